@@ -1,0 +1,57 @@
+"""What keys and shapes tell about a model: its components, its stacks of blocks, and what each tensor is."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+from ..tensor import LazyTensor
+from .components import Component, find_components
+from .roles import PREDICTION_MARKER, is_learned, is_linear
+from .stacks import Stack, find_stacks
+
+__all__ = ["Anatomy", "Component", "Stack"]
+
+
+class Anatomy:
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
+        self._tensors = tensors
+
+    @cached_property
+    def learned(self) -> frozenset[str]:
+        """The keys that may be merged or cast."""
+        return frozenset(key for key, tensor in self._tensors.items() if is_learned(key, tensor))
+
+    @cached_property
+    def markers(self) -> list[str]:
+        """The keys, outside any prefix, that tell a sampler what the diffusion model predicts."""
+        return [key for key in self._tensors if PREDICTION_MARKER.fullmatch(key)]
+
+    @cached_property
+    def components(self) -> list[Component]:
+        return find_components(list(self._tensors), self.learned)
+
+    @cached_property
+    def component_of(self) -> dict[str, Component]:
+        return {key: component for component in self.components for key in component.keys}
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        return [stack for component in self.components for stack in find_stacks(component, self._tensors)]
+
+    @cached_property
+    def matrices(self) -> frozenset[str]:
+        """The weights of all linear layers."""
+        return frozenset(key for key in self.learned if is_linear(key, self._tensors[key]))
+
+    @cached_property
+    def linear(self) -> frozenset[str]:
+        """`@linear`: the linear weights inside repeated blocks, less those that the family keeps wide."""
+        return frozenset(
+            key
+            for stack in self.stacks
+            for keys in stack.blocks.values()
+            for key in keys
+            if key in self.matrices and not stack.component.family.keeps_wide(stack.component.bare(key))
+        )
+
+    def of_kind(self, kind: str) -> list[Component]:
+        return [component for component in self.components if component.kind == kind]

@@ -1,0 +1,61 @@
+"""Finding the lists of repeated blocks, in any architecture."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..tensor import LazyTensor
+from .components import Component
+
+_NUMBER = re.compile(r"\.(0|[1-9][0-9]{0,5})(?=\.)")
+_STACK_NAME = re.compile(r"(blocks?|layers|refiner)$")
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    name: str  # what comes before the block number, with the component's prefix
+    component: Component
+    blocks: Mapping[int, tuple[str, ...]]  # each block's keys, in ascending order of blocks
+
+    @property
+    def bare_name(self) -> str:
+        return self.component.bare(self.name)
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def has_gaps(self) -> bool:
+        return max(self.blocks) >= self.depth
+
+    def inner(self, key: str) -> str:
+        """A key's name within its block."""
+        return key[len(self.name) + 1 :].partition(".")[2]
+
+    def key(self, block: int, inner: str) -> str:
+        return f"{self.name}.{block}.{inner}"
+
+
+def find_stacks(component: Component, tensors: Mapping[str, LazyTensor]) -> list[Stack]:
+    candidates: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for key in component.keys:
+        for match in _NUMBER.finditer(key, len(component.prefix)):
+            candidates[key[: match.start()]][int(match[1])].append(key)
+    stacks = [
+        Stack(name, component, {index: tuple(blocks[index]) for index in sorted(blocks)})
+        for name, blocks in sorted(candidates.items())
+    ]
+    return [stack for stack in stacks if _repeats(stack, tensors)]
+
+
+def _repeats(stack: Stack, tensors: Mapping[str, LazyTensor]) -> bool:
+    """A number in a key may also be a position in a small sequence of layers, as in `time_embed.2`."""
+    blocks = [{stack.inner(key): tensors[key].shape for key in keys} for keys in stack.blocks.values()]
+    if not any("." in inner for block in blocks for inner in block):
+        return stack.depth > 1 and not stack.has_gaps and all(block == blocks[0] for block in blocks)
+    if _STACK_NAME.search(stack.name):
+        return True
+    shared = set(blocks[0]).intersection(*blocks)
+    return stack.depth > 1 and 2 * len(shared) >= min(map(len, blocks))

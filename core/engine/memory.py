@@ -1,0 +1,78 @@
+"""Memory that is used again and again: touching fresh pages costs more than the arithmetic."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ..errors import WeightloomError
+from ..wording import size_text
+from .step import CHUNK
+
+HELD_BUDGET = 384 * 2**20
+_UNIT = 4 * CHUNK
+
+
+def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    try:
+        return torch.empty(numel, dtype=dtype, device="cpu")
+    except (RuntimeError, MemoryError):
+        nbytes = numel * dtype.itemsize
+        raise WeightloomError(
+            f"Out of memory while asking for {size_text(nbytes)}. Close other programs, or select fewer tensors."
+        ) from None
+
+
+class ChunkPool:
+    """One worker's chunk buffers. The last one returned is the next one lent, while it is still in cache."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
+
+    def lend(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+        """A chunk, and the buffer to give back when done with it."""
+        size = max(1, -(-numel * dtype.itemsize // _UNIT)) * _UNIT
+        free = self._free[size]
+        buffer = free.pop() if free else allocate(size)
+        return buffer.view(dtype)[:numel], buffer
+
+    def give_back(self, buffer: torch.Tensor) -> None:
+        self._free[buffer.numel()].append(buffer)
+
+
+class Budget:
+    """Blocks for held results, shared by the workers. A job that is larger than the budget runs alone."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._lent = 0
+        self._idle: list[torch.Tensor] = []
+        self._changed = threading.Condition()
+        self._queue = threading.Lock()  # first come, first served: small jobs cannot starve a large one
+
+    @contextmanager
+    def block(self, nbytes: int) -> Iterator[torch.Tensor]:
+        if nbytes == 0:
+            yield allocate(0)
+            return
+        with self._queue, self._changed:
+            self._changed.wait_for(lambda: self._lent == 0 or self._lent + nbytes <= self._limit)
+            block = self._take(nbytes)
+            self._lent += block.numel()
+        try:
+            yield block
+        finally:
+            with self._changed:
+                self._lent -= block.numel()
+                self._idle.append(block)
+                self._changed.notify_all()
+
+    def _take(self, nbytes: int) -> torch.Tensor:
+        self._idle.sort(key=torch.Tensor.numel)
+        for index in range(len(self._idle)):
+            if nbytes <= self._idle[index].numel() <= max(nbytes, self._limit):
+                return self._idle.pop(index)
+        self._idle.clear()
+        return allocate(nbytes)

@@ -1,0 +1,122 @@
+"""Decides, from shapes alone, what is computed together and what must be held in memory."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .step import Step
+
+_ALIGNMENT = 64
+
+
+@dataclass(eq=False)
+class Stage:
+    """Results of one length that are made side by side, chunk by chunk."""
+
+    results: list[Step]
+    steps: list[Step] = field(default_factory=list)  # those that only this stage uses, inputs first
+
+
+@dataclass
+class Job:
+    """The work for one tensor, or for a few that share steps. Held stages come first."""
+
+    held_stages: list[Stage]
+    output_stages: list[Stage]
+    offsets: dict[Step, int]  # where each held result lies in the job's block of memory
+    held_bytes: int
+    has_arithmetic: bool
+
+
+def group(outputs: Mapping[str, Step]) -> list[list[str]]:
+    """Put outputs that share a computed step together, so that it is computed once."""
+    leader = {key: key for key in outputs}
+
+    def find(key: str) -> str:
+        while leader[key] != key:
+            leader[key] = leader[leader[key]]
+            key = leader[key]
+        return key
+
+    first_user: dict[Step, str] = {}
+    for key, output in outputs.items():
+        pending = [output]
+        while pending:
+            step = pending.pop()
+            if step in first_user:
+                leader[find(key)] = find(first_user[step])
+            elif step.parents or step.is_whole:
+                first_user[step] = key
+                pending += step.parents
+    groups = defaultdict(list)
+    for key in outputs:
+        groups[find(key)].append(key)
+    return list(groups.values())
+
+
+def plan(outputs: Iterable[Step]) -> Job:
+    """Give each step to the one stage that uses it. A step that several need, or one needs whole, is held."""
+    by_length: dict[int, Stage] = {}
+    users: dict[Step, set[Stage]] = defaultdict(set)
+    for step in dict.fromkeys(outputs):
+        stage = by_length.setdefault(step.numel, Stage([]))
+        stage.results.append(step)
+        users[step].add(stage)
+    output_stages = list(by_length.values())
+
+    order = _inputs_first(list(users))
+    needed_whole = {parent for step in order for parent in step.whole_inputs}
+    held_stages = []
+    for step in reversed(order):
+        if step.is_whole or step in needed_whole or len(users[step]) > 1:
+            stage = Stage([step])
+            held_stages.append(stage)
+        else:
+            (stage,) = users[step]
+        stage.steps.append(step)
+        for parent in step.parents:
+            users[parent].add(stage)
+    held_stages.reverse()
+    for stage in held_stages + output_stages:
+        stage.steps.reverse()
+
+    offsets, held_bytes = _lay_out(held_stages, users)
+    return Job(held_stages, output_stages, offsets, held_bytes, any(step.is_arithmetic for step in order))
+
+
+def _inputs_first(outputs: list[Step]) -> list[Step]:
+    """Depth first and deepest branch first, which keeps few chunks alive. No recursion: chains can be long."""
+    order: list[Step] = []
+    seen: set[Step] = set()
+    pending = [(step, False) for step in reversed(outputs)]
+    while pending:
+        step, parents_done = pending.pop()
+        if parents_done:
+            order.append(step)
+        elif step not in seen:
+            seen.add(step)
+            pending.append((step, True))
+            deepest_first = sorted(step.parents, key=lambda parent: -parent.depth)
+            pending += [(parent, False) for parent in reversed(deepest_first)]
+    return order
+
+
+def _lay_out(stages: list[Stage], users: Mapping[Step, set[Stage]]) -> tuple[dict[Step, int], int]:
+    """Place held results in one block. Each gives its slot up after the last stage that reads it."""
+    position = {stage: index for index, stage in enumerate(stages)}
+    offsets: dict[Step, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)  # offsets, by slot size
+    expiring: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    total = 0
+    for index, stage in enumerate(stages):
+        (step,) = stage.results
+        size = -(-step.nbytes // _ALIGNMENT) * _ALIGNMENT
+        if not free[size]:
+            free[size].append(total)
+            total += size
+        offsets[step] = free[size].pop()
+        last_use = max(position.get(user, len(stages)) for user in users[step])
+        expiring[last_use].append((size, offsets[step]))
+        for slot_size, offset in expiring.pop(index, ()):
+            free[slot_size].append(offset)
+    return offsets, total

@@ -1,0 +1,47 @@
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING:
+    from .workspace import Workspace
+
+CHUNK = 1 << 19  # elements; fixed, so that results never depend on the machine's load or the worker count
+
+Span = tuple["Step", int, int]  # a step, and a flat range of its result
+
+
+class Step:
+    """A promise of a flat array. It keeps no data and no open file, and is never changed once made."""
+
+    is_whole = False  # filled by one call, and held while later steps need it
+    is_source = False  # brings data in from outside
+    is_arithmetic = True  # false if it only moves bits
+
+    def __init__(
+        self,
+        numel: int,
+        dtype: torch.dtype,
+        origin: str,
+        inputs: Sequence["Step"] = (),
+        whole_inputs: Sequence["Step"] = (),
+    ) -> None:
+        self.numel = numel
+        self.dtype = dtype
+        self.origin = origin  # the node or file to name in messages
+        self.inputs = tuple(inputs)
+        self.whole_inputs = tuple(whole_inputs)
+        self.parents = self.inputs + self.whole_inputs
+        self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def needs(self, start: int, stop: int) -> Sequence[Span]:
+        """The ranges of `inputs` from which this range is made."""
+        return [(step, start, stop) for step in self.inputs]
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: "Workspace") -> None:
+        """Write the range that begins at `start`. `given` is what `needs` named, then `whole_inputs`; read-only."""
+        raise NotImplementedError

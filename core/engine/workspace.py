@@ -1,0 +1,55 @@
+import threading
+from collections import Counter
+from contextlib import ExitStack
+from io import FileIO
+
+import torch
+
+from ..source_file import SourceFile
+from .memory import ChunkPool
+
+
+class Stopped(Exception):
+    """Unwinds a worker after a cancel, or after another worker's error."""
+
+
+class Workspace:
+    """What one worker offers to the steps that it runs."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        self.key = ""  # the output in hand, for messages
+        self.pool = ChunkPool()
+        self.counts: Counter[tuple[str, str]] = Counter()
+        self._stop = stop
+        self._scratch: list[torch.Tensor] = []
+        self._files: dict[SourceFile, FileIO] = {}
+        self._closers = ExitStack()
+
+    def scratch(self, numel: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """A chunk-sized buffer that lasts until `fill` returns."""
+        chunk, buffer = self.pool.lend(numel, dtype)
+        self._scratch.append(buffer)
+        return chunk
+
+    def file(self, source: SourceFile) -> FileIO:
+        """The source, open until this job ends."""
+        if source not in self._files:
+            self._files[source] = self._closers.enter_context(source.open())
+        return self._files[source]
+
+    def count(self, origin: str, event: str, number: int) -> None:
+        """Record what only the data shows, for the sink's report."""
+        if number:
+            self.counts[origin, event] += number
+
+    def check_stop(self) -> None:
+        if self._stop.is_set():
+            raise Stopped
+
+    def end_step(self) -> None:
+        while self._scratch:
+            self.pool.give_back(self._scratch.pop())
+
+    def end_job(self) -> None:
+        self._files.clear()
+        self._closers.close()

@@ -1,0 +1,2 @@
+class WeightloomError(Exception):
+    """A refusal. Its message names the file or key, the cause and the remedy."""

@@ -1,0 +1,5 @@
+from .family import Family, PruneRule
+
+FAMILIES = (
+    Family("Mochi", marks=("^t5_yproj",), prune_rules=(PruneRule("*", True, "ComfyUI always builds 48 blocks"),)),
+)

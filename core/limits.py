@@ -1,0 +1,30 @@
+"""Bounds on what a stranger's file may ask of us. Each lies well above what real models need."""
+
+from .errors import WeightloomError
+
+HEADER_BYTES = 100_000_000  # the safetensors library's own bound
+PICKLE_BYTES = 100_000_000
+PICKLE_OPERATIONS = 10_000_000
+JSON_BYTES = 50_000_000
+JSON_VALUES = 5_000_000
+NESTING = 64
+TENSORS = 500_000
+SHARDS = 100_000
+DIMENSIONS = 32
+KEY_LENGTH = 1_000
+SIDE_FILES = 2_000
+GRAPH_NODES = 5_000
+SELECTOR_TERMS = 2_000
+
+
+def unpacked_bytes(file_size: int) -> int:
+    """Compression, ties and expanded views let a pickle stand for more bytes than it has."""
+    return 2**28 + 16 * file_size
+
+
+def enforce(found: int, limit: int, what: str, where: object) -> None:
+    if found > limit:
+        raise WeightloomError(
+            f"{where}: too many {what} ({found:,}; the limit is {limit:,}). "
+            "No ordinary model needs that many. Check where it came from, or split it up."
+        )

@@ -1,0 +1,56 @@
+from collections import Counter
+
+from ..config import read_config, with_config
+from ..dtypes import BY_NAME, DType
+from ..report import Report
+from ..selector import select_weights
+from ..state_dict import StateDict
+from ..steps.rounding import Round
+from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..wording import counted, require_choice, size_text
+
+CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
+
+
+def cast(
+    state_dict: StateDict, dtype: str = "bf16", keys: str = "", dequantize: bool = False, *, label: str = "Cast"
+) -> StateDict:
+    """Round the selected weights to a plain dtype. For fp8, `keys` defaults to the linear layers in blocks."""
+    require_choice("dtype", dtype, CAST_DTYPES)
+    target = BY_NAME[dtype]
+    tensors = dict(state_dict.tensors)
+    outcomes: Counter[str] = Counter()
+    for key in select_weights(state_dict, keys, narrow_default(state_dict) if target.bits == 8 else "*"):
+        tensor = tensors[key]
+        if isinstance(tensor, QuantizedTensor) and not dequantize:
+            outcomes["quantized"] += 1
+        elif isinstance(tensor, PlainTensor) and tensor.dtype is target and tensor.is_rounded:
+            outcomes["already"] += 1
+        else:
+            tensors[key] = rounded(tensor, target, label)
+            outcomes["cast"] += 1
+
+    report = Report([("Cast", f"{counted(outcomes['cast'], 'tensor')} to {dtype}")])
+    already = f", {outcomes['already']:,} of them already {dtype}" if outcomes["already"] else ""
+    report.add("Copied", counted(len(tensors) - outcomes["cast"], "tensor") + already)
+    if outcomes["quantized"]:
+        report.warn(f"{counted(outcomes['quantized'], 'quantized layer')} passed through. `dequantize` casts them too.")
+    config = read_config(state_dict)
+    if target.bits > 8 and all(tensors[key].encoding == dtype for key in state_dict.anatomy.learned):
+        config |= {field: target.torch_name for field in ("dtype", "torch_dtype") if field in config}
+    result = state_dict.edited(report, tensors=tensors, side_files=with_config(state_dict, config))
+    report_size(report, state_dict, result)
+    return result
+
+
+def rounded(tensor: LazyTensor, dtype: DType, label: str) -> PlainTensor:
+    return PlainTensor(tensor.shape, dtype, Round(tensor.values, dtype.carrier, label))
+
+
+def narrow_default(state_dict: StateDict) -> str:
+    """What goes to 8 bits unless the user says otherwise."""
+    return "@diffusion @linear" if state_dict.anatomy.of_kind("diffusion") else "@linear"
+
+
+def report_size(report: Report, before: StateDict, after: StateDict) -> None:
+    report.add("Size", f"{size_text(before.nbytes)} -> {size_text(after.nbytes)}")

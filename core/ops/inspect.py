@@ -1,0 +1,49 @@
+from collections import Counter
+
+from ..report import Report
+from ..selector import select_keys
+from ..state_dict import StateDict
+from ..wording import counted, ranges_text, shape_text, size_text, some
+from .loadability import comfy_warnings
+
+_MOST_VALUE_CHARACTERS = 100
+
+
+def inspect(state_dict: StateDict, keys: str = "") -> Report:
+    """Describe a state dict from its headers. `keys` narrows the list of tensors."""
+    tensors = state_dict.tensors
+    report = Report([("Name", state_dict.name)])
+    report.extend(summary(state_dict))
+    for stack in state_dict.anatomy.stacks:
+        report.add("Stack", f"{stack.name}: {counted(stack.depth, 'block')} ({ranges_text(stack.blocks)})")
+    sizes: Counter[str] = Counter()
+    counts = Counter(tensor.encoding for tensor in tensors.values())
+    for tensor in tensors.values():
+        sizes[tensor.encoding] += tensor.nbytes
+    for encoding, nbytes in sizes.most_common():
+        report.add("Stored as", f"{encoding}: {size_text(nbytes)} in {counted(counts[encoding], 'tensor')}")
+    for name, value in sorted(state_dict.metadata.items()):
+        text = " ".join(value[: _MOST_VALUE_CHARACTERS + 1].split())
+        report.add("Metadata", f"{name} = {text}{'...' if len(value) > _MOST_VALUE_CHARACTERS else ''}")
+    if state_dict.side_files:
+        report.add("Side files", some(state_dict.side_files, 8))
+
+    listed = select_keys(state_dict, keys)
+    if keys.strip():
+        report.add("Selected", f"{counted(len(listed), 'tensor')}, {size_text(sum(tensors[k].nbytes for k in listed))}")
+    width = min(max(map(len, listed)), 80)
+    report.detail = [f"{key:<{width}}  {tensors[key].encoding}  {shape_text(tensors[key].shape)}" for key in listed]
+    return report
+
+
+def summary(state_dict: StateDict) -> Report:
+    report = Report(warnings=comfy_warnings(state_dict))
+    anatomy = state_dict.anatomy
+    for component in anatomy.components:
+        size = size_text(sum(state_dict.tensors[key].nbytes for key in component.keys))
+        family = "" if component.kind in ("other", "ema") else f"{component.family}, "
+        under = f", under {component.prefix}" if component.prefix else ""
+        label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())
+        report.add(label, f"{family}{counted(len(component.keys), 'tensor')}, {size}{under}")
+    report.add("Parameters", f"{state_dict.parameters:,}")
+    return report

@@ -1,0 +1,55 @@
+import os
+from pathlib import Path
+
+from .. import limits
+from ..disk.listing import find_models, models_among
+from ..disk.side_files import CONFIG, find_side_files
+from ..errors import WeightloomError
+from ..formats.json_text import parse_object
+from ..formats.quantized import join_layers
+from ..formats.shards import find_set, read_set, stem_of
+from ..report import Report
+from ..source_file import SourceFile
+from ..state_dict import StateDict
+from ..wording import counted, some
+from .inspect import summary
+
+
+def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: bool = True) -> StateDict:
+    """Read the headers of a file, of a set of shards (by its index or any shard), or of a folder's one model."""
+    entry = _entry(Path(os.path.abspath(path)))
+    files = find_set(entry)
+    contents = read_set(files)
+    if not contents.tensors:
+        raise WeightloomError(f"{entry} holds no tensors. Pick a model's file.")
+    beside = find_side_files(entry) if side_files else {}
+    config = {}
+    if CONFIG in beside:
+        limits.enforce(beside[CONFIG].size, limits.JSON_BYTES, "bytes of JSON", beside[CONFIG].path)
+        config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
+    tensors, metadata = join_layers(contents.tensors, contents.metadata, config, entry)
+
+    report = Report()
+    sources = frozenset([files.entry, *files.shards.values(), *beside.values()])
+    state_dict = StateDict(tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report)
+    report.extend(summary(state_dict))
+    shards = len(files.shards)
+    report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
+    report.extend(contents.report)
+    return state_dict
+
+
+def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
+    """Every file that `load` would use, without reading a header."""
+    files = find_set(entry)
+    return [files.entry, *files.shards.values(), *(find_side_files(entry).values() if side_files else ())]
+
+
+def _entry(path: Path) -> Path:
+    if not os.path.isdir(path):
+        return path
+    models = models_among(path, next(os.walk(path), ("", [], []))[2]) or find_models(path)
+    if len(models) != 1:
+        found = f"{len(models)} separate models: {some(models, 12)}. Name one" if models else "no model. Check the path"
+        raise WeightloomError(f"{path} holds {found}.")
+    return path / models[0]

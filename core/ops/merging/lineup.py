@@ -1,0 +1,155 @@
+"""What every merge shares: lining the models up, dealing with mismatches, and reporting both."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from ...errors import WeightloomError
+from ...report import Report
+from ...selector import select_weights
+from ...state_dict import StateDict
+from ...tensor import LazyTensor
+from ...wording import counted, require_choice, shape_text, some
+from . import inpainting
+from .matching import match_keys, pair_components
+
+ON_MISMATCH = ("stop", "keep_first")
+
+# Gets a key and each model's tensor, the first model's first. None stands for one that is missing or unused.
+MergeTensors = Callable[[str, list[LazyTensor | None]], LazyTensor]
+
+
+class Lineup:
+    """Models by the name of their input. The first gives the key names, the metadata, and all outside `keys`."""
+
+    def __init__(self, models: Mapping[str, StateDict], keys: str, on_mismatch: str, label: str) -> None:
+        require_choice("on_mismatch", on_mismatch, ON_MISMATCH)
+        for name, model in models.items():
+            if model.anatomy.of_kind("lora"):
+                raise WeightloomError(
+                    f"{name} ({model.name}) is a LoRA. Averaging the factors of LoRAs adds cross terms that none "
+                    "of them has: bake each into a model with Bake LoRA instead."
+                )
+        (_, self.first), *others = models.items()
+        self.keys = select_weights(self.first, keys)
+        self.report = Report()
+        self._partners = [_Partner(self.first, name, model) for name, model in others]
+        self._stops = on_mismatch == "stop"
+        self._label = label
+
+    def merged(self, merge: MergeTensors, is_used: Callable[[str, int], bool] = lambda key, index: True) -> StateDict:
+        """`is_used` says whether a key's result depends on the model at an index; if not, that one is ignored."""
+        for index, partner in enumerate(self._partners, 1):
+            partner.line_up([key for key in self.keys if is_used(key, index)], self._stops)
+
+        tensors = dict(self.first.tensors)
+        for key in self.keys:
+            found = [tensors[key], *(partner.found.get(key) for partner in self._partners)]
+            if any(key in partner.notes["channels"] for partner in self._partners):
+                tensors[key] = inpainting.on_shared_channels(found, partial(merge, key), self._label)
+            else:
+                tensors[key] = merge(key, found)
+
+        changed = sum(tensors[key] is not self.first.tensors[key] for key in self.keys)
+        self.report.add("Merged", counted(changed, "tensor"))
+        self.report.add("Copied", f"{counted(len(tensors) - changed, 'tensor')} from the first model")
+        if not changed:
+            self.report.warn("Nothing was merged: the result is the first model.")
+        for partner in self._partners:
+            partner.describe(self.report)
+        sources = self.first.sources.union(*(partner.model.sources for partner in self._partners))
+        return self.first.edited(self.report, tensors=tensors, sources=sources, name=f"the result of {self._label}")
+
+
+class _Partner:
+    def __init__(self, first: StateDict, name: str, model: StateDict) -> None:
+        self.model = model
+        self.found: dict[str, LazyTensor] = {}
+        self.notes: dict[str, list[str]] = defaultdict(list)
+        self._first, self._name, self._title = first, name, f"{name} ({model.name})"
+        pairs = pair_components(first, model)
+        self._matches = match_keys(first, model, pairs)
+        spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
+        self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
+
+    def line_up(self, keys: list[str], stops: bool) -> None:
+        if not keys:
+            return
+        self._require_one_spelling(keys)
+        for key in keys:
+            if key in self._matches:
+                self._consider(key, self.model.tensors[self._matches[key]])
+            elif self._first.anatomy.component_of[key] in self._absent:
+                self.notes["absent"].append(key)
+            else:
+                self.notes["mismatched"].append(f"{key} is missing")
+        if not any(key in self._matches for key in keys):
+            raise WeightloomError(
+                f"{self._title} has none of the selected keys of {self._first.name}. The first has "
+                f"{some(keys, 2)}; the other has {some(self.model.tensors, 2)}. Merge models of one architecture."
+            )
+        if (faults := self.notes["mismatched"]) and (stops or not self.found):
+            remedy = ", narrow `keys`, or set `on_mismatch` to `keep_first`" if self.found else ""
+            raise WeightloomError(
+                f"{self._title} does not line up with {self._first.name}: {'; '.join(faults[:3])}"
+                f"{f'; and {len(faults) - 3:,} more' if len(faults) > 3 else ''}. "
+                f"Merge models of one architecture and size{remedy}."
+            )
+
+    def _consider(self, key: str, tensor: LazyTensor) -> None:
+        shape, component = self._first.tensors[key].shape, self._first.anatomy.component_of[key]
+        if self._matches[key] not in self.model.anatomy.learned and tensor.numel:
+            self.notes["mismatched"].append(f"{key} is {tensor.encoding} there, not a weight")
+            return
+        if tensor.shape != shape:
+            if _squeezed(tensor.shape) == _squeezed(shape):
+                self.notes["reshaped"].append(key)
+            elif component.bare(key) == component.family.image_input and inpainting.differ_in_channels(
+                shape, tensor.shape
+            ):
+                self.notes["channels"].append(key)
+            else:
+                self.notes["mismatched"].append(f"{key} is {shape_text(tensor.shape)} there, not {shape_text(shape)}")
+                return
+        self.found[key] = tensor
+
+    def _require_one_spelling(self, keys: list[str]) -> None:
+        """Two spellings of one family may share many keys, so a merge would half work."""
+        for ours in {self._first.anatomy.component_of[key] for key in keys}:
+            for theirs in self.model.anatomy.of_kind(ours.kind):
+                one, other = ours.family, theirs.family
+                if one.name == other.name and one.diffusers_names != other.diffusers_names:
+                    diffusers = self._first.name if one.diffusers_names else self._title
+                    remedy = "Put To Comfy Keys after it" if one.spelling or other.spelling else "Use its single file"
+                    raise WeightloomError(
+                        f"Both models are {one.name}, but {diffusers} has diffusers key names. {remedy}."
+                    )
+
+    def describe(self, report: Report) -> None:
+        if not self.found:
+            return
+        name, notes, anatomy = self._name, self.notes, self._first.anatomy
+        if respelled := [key for key in self.found if self._matches[key] != key]:
+            report.add("Lined up", f"{name}: {counted(len(respelled), 'key')}, such as {self._matches[respelled[0]]}")
+        if notes["reshaped"]:
+            report.add("Reshaped", f"{name}: {some(notes['reshaped'])}")
+        if notes["absent"]:
+            lacking = dict.fromkeys(str(anatomy.component_of[key]) for key in notes["absent"])
+            report.add("From first", f"{name} has no {', '.join(lacking)}")
+        matched = set(self._matches.values())
+        if dropped := [key for key in self.model.tensors if key not in matched]:
+            report.add("Dropped", f"{counted(len(dropped), 'key')} that only {name} has: {some(dropped, 2)}")
+        for key in notes["channels"]:
+            ours, theirs = self._first.tensors[key].shape[1], self.found[key].shape[1]
+            report.add("Inpainting", f"{key}: {ours} and {theirs} input channels; 4 are merged, the result has {ours}")
+        if faults := notes["mismatched"]:
+            report.warn(f"{counted(len(faults), 'tensor')} of {name} did not line up and were skipped: {some(faults)}.")
+        if differing := sorted(set(anatomy.markers) ^ set(self.model.anatomy.markers)):
+            report.warn(
+                f"Only one of the first model and {name} has {', '.join(differing)}: they may predict different "
+                "things. The result has the first model's markers."
+            )
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -1,0 +1,35 @@
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from ..errors import WeightloomError
+from ..formats.json_text import parse_object
+from ..formats.quantized.names import HEADER
+from ..report import Report
+from ..state_dict import StateDict, without_stale
+from ..wording import some
+
+
+def edit_metadata(
+    state_dict: StateDict, entries: Mapping[str, str] | None = None, remove: Iterable[str] = ()
+) -> StateDict:
+    """Remove the entries that match the globs in `remove`, then set `entries`."""
+    entries = dict(entries or {})
+    if ours := [name for name in entries if name == HEADER or name not in without_stale(entries)]:
+        raise WeightloomError(f"{some(ours)} describes one exact file, so only Save may write it. Leave it out.")
+    if "config" in entries:  # ComfyUI crashes on anything else
+        parse_object(entries["config"], "The metadata entry `config`")
+
+    report, metadata = Report(), dict(state_dict.metadata)
+    for pattern in remove:
+        names = [name for name in state_dict.metadata if fnmatchcase(name, pattern.replace("[", "[[]"))]
+        if not names and pattern != "*":
+            raise WeightloomError(
+                f"`{pattern}` matches no metadata of {state_dict.name}, which has "
+                f"{some(state_dict.metadata, 12) or 'none'}. Correct `remove`."
+            )
+        for name in names:
+            metadata.pop(name, None)
+    if removed := [name for name in state_dict.metadata if name not in without_stale(metadata)]:
+        report.add("Removed", some(removed, 8))
+    report.add("Set", some(entries, 8) or "nothing")
+    return state_dict.edited(report, metadata=metadata | entries)

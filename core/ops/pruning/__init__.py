@@ -1,0 +1,1 @@
+"""Dropping blocks from a stack, and keeping the model's description in step."""

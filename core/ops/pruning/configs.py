@@ -1,0 +1,94 @@
+"""Making config.json and the `config` metadata describe the pruned stack."""
+
+import json
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from ...anatomy import Stack
+from ...config import read_config, with_config
+from ...formats.json_text import parse_object
+from ...report import Report
+from ...source_file import SourceFile
+from ...state_dict import StateDict
+
+# The fields that may hold a stack's depth. The first glob that fits its name decides.
+_DEPTH_FIELDS = {
+    "*single*": ("num_single_layers", "depth_single_blocks"),
+    "*refiner*": ("num_refiner_layers", "n_refiner_layers"),
+    "*decoder.block": ("num_decoder_layers",),
+    "*decoder.layers": ("decoder_layers", "num_hidden_layers"),
+    "*": ("num_layers", "num_hidden_layers", "n_layers", "n_layer", "encoder_layers", "depth", "num_blocks"),
+}
+_BLOCK_NUMBERS = ("vace_layers", "mlp_only_layers", "cross_attention_layers", "dual_attention_layers")
+_LEADING_BLOCKS = ("max_window_layers", "first_k_dense_replace")
+_SHORTEST_UNNAMED_LIST = 5  # shorter ones may be patch sizes or axes that have the depth's length by chance
+
+
+def follow_prune(
+    state_dict: StateDict, stack: Stack, kept: list[int], report: Report
+) -> tuple[dict[str, str], dict[str, SourceFile | bytes]]:
+    """The new metadata and side files."""
+    config, metadata = read_config(state_dict), dict(state_dict.metadata)
+    if config:
+        _follow(config, "config.json", stack, kept, report)
+    if "config" in metadata:
+        embedded = parse_object(metadata["config"], f"The `config` metadata of {state_dict.name}")
+        section = embedded.get("transformer", embedded) if stack.component.kind == "diffusion" else {}
+        if _follow(section, "config metadata", stack, kept, report):
+            metadata["config"] = json.dumps(embedded)
+    return metadata, with_config(state_dict, config)
+
+
+def _follow(config: Any, where: str, stack: Stack, kept: list[int], report: Report) -> bool:
+    fields = next(fields for pattern, fields in _DEPTH_FIELDS.items() if fnmatchcase(stack.name, pattern))
+    depth = max(stack.blocks) + 1
+    sections = list(_sections(config, ""))
+    if stack.name.endswith("vace_blocks"):  # its depth is the length of a list
+        return _follow_vace(sections, depth, kept, where, report)
+    if stack.name.endswith(".block") and "num_layers" in config and config.get("is_encoder_decoder"):
+        config.setdefault("num_decoder_layers", config["num_layers"])  # T5 would take it from `num_layers`
+
+    stating = [(name, section) for name, section in sections if any(section.get(field) == depth for field in fields)]
+    if len(stating) > 1:  # as with `text_config` and `vision_config`
+        is_vision = "vision" in stack.name or "visual" in stack.name
+        stating = [(name, section) for name, section in stating if ("vision" in name) == is_vision]
+    if not stating and (where == "config.json" or any(field in it for _, it in sections for field in fields)):
+        report.warn(f"The {where} has no field that says {depth} for {stack.bare_name}, and is unchanged. Check it.")
+    for _, section in stating:
+        changes = dict(_changes(section, fields, depth, kept))
+        section.update(changes)
+        report.add("Updated", f"{where}: {', '.join(changes)}")
+    return bool(stating)
+
+
+def _sections(config: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(config, dict):
+        yield name, config
+        for inner_name, inner in config.items():
+            yield from _sections(inner, inner_name)
+
+
+def _changes(
+    section: dict[str, Any], fields: tuple[str, ...], depth: int, kept: list[int]
+) -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        if name in fields and value == depth:
+            yield name, len(kept)
+        elif name in _LEADING_BLOCKS and isinstance(value, int):
+            yield name, sum(block < value for block in kept)
+        elif name in _BLOCK_NUMBERS and isinstance(value, list):
+            yield name, [kept.index(block) for block in value if block in kept]
+        elif isinstance(value, list) and len(value) == depth and ("layer" in name or depth >= _SHORTEST_UNNAMED_LIST):
+            yield name, [value[block] for block in kept]
+
+
+def _follow_vace(
+    sections: list[tuple[str, dict[str, Any]]], depth: int, kept: list[int], where: str, report: Report
+) -> bool:
+    lists = [it["vace_layers"] for _, it in sections if isinstance(it.get("vace_layers"), list)]
+    lists = [layers for layers in lists if len(layers) == depth]
+    for layers in lists:
+        layers[:] = [layers[block] for block in kept]
+        report.add("Updated", f"{where}: vace_layers")
+    return bool(lists)

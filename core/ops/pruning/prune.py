@@ -1,0 +1,135 @@
+import re
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+from ...anatomy import Stack
+from ...errors import WeightloomError
+from ...report import Report
+from ...state_dict import StateDict
+from ...tensor import LazyTensor
+from ...wording import counted, ranges_text, require_choice, shape_text, some
+from ..cast import report_size
+from ..loadability import comfy_warnings
+from ..merging.weighted import weighted_sum
+from .configs import follow_prune
+
+# The shares of a kept block and of those dropped into it, in order, by how many there are in all.
+DROPPED: dict[str, Callable[[int], list[float]]] = {
+    "remove": lambda count: [1.0] + [0.0] * (count - 1),
+    "average": lambda count: [1 / count] * count,
+    "fold": lambda count: [0.5 ** (count - max(position, 1)) for position in range(count)],
+}
+_BLOCKS = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
+
+
+def prune(
+    state_dict: StateDict,
+    keep: str | Sequence[int] = "",
+    stack: str = "",
+    dropped: str = "remove",
+    *,
+    label: str = "Prune",
+) -> StateDict:
+    """Keep the listed blocks of one stack, as in `0-2,4`, and renumber them."""
+    require_choice("dropped", dropped, DROPPED)
+    chosen = choose_stack(state_dict, stack)
+    kept = _parse_keep(keep if isinstance(keep, str) else ",".join(map(str, keep)), chosen, state_dict)
+    report = Report([("Stack", f"{chosen.name}: {chosen.depth} -> {counted(len(kept), 'block')}")])
+    gone = [block for block in chosen.blocks if block not in kept]
+    report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
+    if gone:
+        _check_family(state_dict, chosen, kept, report)
+
+    absorbed: dict[int, list[int]] = {block: [] for block in kept}
+    for block in gone if dropped != "remove" else ():
+        absorbed[kept[max(bisect_right(kept, block) - 1, 0)]].append(block)
+    numbers = {block: number for number, block in enumerate(kept)}
+    block_of = {key: block for block, keys in chosen.blocks.items() for key in keys}
+    tensors = {}
+    for key, tensor in state_dict.tensors.items():
+        if key not in block_of:
+            tensors[key] = tensor
+        elif block_of[key] in numbers:
+            mixed = _absorb(state_dict, chosen, key, absorbed[block_of[key]], dropped, label)
+            tensors[chosen.key(numbers[block_of[key]], chosen.inner(key))] = mixed
+
+    metadata, side_files = follow_prune(state_dict, chosen, kept, report)
+    result = state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files)
+    report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
+    report_size(report, state_dict, result)
+    report.warnings += comfy_warnings(result)
+    return result
+
+
+def choose_stack(state_dict: StateDict, name: str) -> Stack:
+    """By its full name, or by its last segments if those fit only one."""
+    stacks, name = state_dict.anatomy.stacks, name.strip().strip(".")
+    found = [stack for stack in stacks if name in (stack.name, stack.bare_name)]
+    found = found or [stack for stack in stacks if not name or stack.name.endswith(f".{name}")]
+    found = found or [stack for stack in stacks if name.endswith(f"diffusion_model.{stack.bare_name}")]
+    if len(found) == 1:
+        return found[0]
+    if not stacks:
+        raise WeightloomError(f"{state_dict.name} has no numbered, repeated blocks to prune. Inspect lists its keys.")
+    problem = "has several stacks" if found else f"has no stack `{name}`"
+    raise WeightloomError(f"{state_dict.name} {problem}. Set `stack` to one of: {_listing(found or stacks)}.")
+
+
+def _listing(stacks: Sequence[Stack]) -> str:
+    return some([f"{stack.name} (blocks {ranges_text(stack.blocks)})" for stack in stacks], 40)
+
+
+def _parse_keep(text: str, stack: Stack, state_dict: StateDict) -> list[int]:
+    items = [
+        item for item in re.split(r"[,;\s]+", "-".join(map(str.strip, text.replace("\u2013", "-").split("-")))) if item
+    ]
+    if not items:
+        raise WeightloomError(
+            f"`keep` is empty. List the blocks to keep, as in `0-2,4`. {state_dict.name} has "
+            f"{_listing(state_dict.anatomy.stacks)}."
+        )
+    kept: list[int] = []
+    for item in items:
+        if not (match := _BLOCKS.fullmatch(item)):
+            raise WeightloomError(f"`keep` has `{item}`, which is no block number or range. Write it as in `0-2,4`.")
+        low, high = int(match[1]), int(match[2] or match[1])
+        if high < low or (kept and low <= kept[-1]):
+            raise WeightloomError(f"`keep` repeats a block or is out of order at `{item}`. List each once, ascending.")
+        if low not in stack.blocks or high not in stack.blocks:
+            raise WeightloomError(
+                f"`keep` has `{item}`, but {state_dict.name} has {_listing([stack])}. "
+                "Blocks count from 0, and a range includes both ends."
+            )
+        kept += [block for block in stack.blocks if low <= block <= high]
+    return kept
+
+
+def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:
+    family = stack.component.family
+    if rule := family.prune_rule(stack.bare_name):
+        if rule.refuse:
+            raise WeightloomError(
+                f"{stack.bare_name} of {family.name} ({state_dict.name}) cannot be pruned: {rule.reason}. "
+                "To make it smaller, use Quantize or Cast."
+            )
+        report.warn(f"{family.name}: {rule.reason}.")
+    surviving = {stack.inner(key) for block in kept for key in stack.blocks[block]}
+    lost = [key for keys in stack.blocks.values() for key in keys if stack.inner(key) not in surviving]
+    if needed := [key for key in lost if family.first_block_needs in stack.inner(key).split(".")[:-1]]:
+        raise WeightloomError(f"{family.name} needs {needed[0]}, which no kept block has. Add block 0 to `keep`.")
+    if lost:
+        report.warn(f"No kept block has a tensor like {some(lost)}. If the model needs it, keep that block.")
+
+
+def _absorb(state_dict: StateDict, stack: Stack, key: str, blocks: list[int], dropped: str, label: str) -> LazyTensor:
+    tensors = state_dict.tensors
+    others = [other for block in blocks if (other := stack.key(block, stack.inner(key))) in tensors]
+    if not others or key not in state_dict.anatomy.learned:
+        return tensors[key]
+    for other in others:
+        if tensors[other].shape != tensors[key].shape:
+            raise WeightloomError(
+                f"{other} is {shape_text(tensors[other].shape)} and {key} is {shape_text(tensors[key].shape)}, so "
+                f"`{dropped}` cannot mix them. Set `dropped` to `remove`, or keep both blocks."
+            )
+    return weighted_sum([tensors[name] for name in (key, *others)], DROPPED[dropped](1 + len(others)), label)

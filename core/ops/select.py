@@ -1,0 +1,30 @@
+from ..anatomy import Component
+from ..errors import WeightloomError
+from ..report import Report
+from ..selector import select_keys
+from ..state_dict import StateDict
+from ..wording import counted
+from .cast import report_size
+
+
+def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> StateDict:
+    """Keep only `keys`. If that is one whole component, `strip_prefix` spells it as a file of its own."""
+    kept = select_keys(state_dict, keys)
+    report = Report([("Kept", f"{len(kept):,} of {counted(len(state_dict.tensors), 'tensor')}")])
+    members = set(kept) - set(state_dict.anatomy.markers)
+    names = {key: key for key in kept}
+    for component in state_dict.anatomy.components:
+        if strip_prefix and component.prefix and members == set(component.keys):
+            names |= {key: component.standalone(key) for key in component.keys}
+            report.add("Stripped", component.model_prefix)
+    result = state_dict.edited(report, tensors={names[key]: state_dict.tensors[key] for key in kept})
+    if len(result.tensors) < len(kept):
+        raise WeightloomError(f"Two keys of {state_dict.name} are alike without their prefix. Turn `strip_prefix` off.")
+    report_size(report, state_dict, result)
+    return result
+
+
+def standalone(state_dict: StateDict, component: Component) -> StateDict:
+    """One component as a file of its own would hold it."""
+    keys = [*component.keys, *(state_dict.anatomy.markers if component.kind == "diffusion" else ())]
+    return state_dict.edited(Report(), tensors={component.standalone(key): state_dict.tensors[key] for key in keys})

@@ -1,0 +1,88 @@
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..anatomy import Component
+from ..disk.side_files import CONFIG
+from ..engine import Step
+from ..errors import WeightloomError
+from ..families import FAMILIES
+from ..families.translation import Place, Translation
+from ..report import Report
+from ..state_dict import StateDict
+from ..steps.pieces import Pieces
+from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..wording import counted, shape_text, some
+
+
+def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> StateDict:
+    """Give a diffusion model under diffusers names those that ComfyUI loads. No value changes."""
+    model = next(iter(state_dict.anatomy.of_kind("diffusion")), None)
+    if model and model.family.is_known and not model.family.diffusers_names:
+        return state_dict.edited(Report([("Unchanged", f"{model.family} already has ComfyUI's names")]))
+    if model is None or model.family.spelling is None:
+        known = dict.fromkeys(family.name for family in FAMILIES if family.spelling)
+        found = f"is {model.family}" if model else "has no diffusion model"
+        raise WeightloomError(
+            f"{state_dict.name} {found}. To Comfy Keys knows {', '.join(known)}; for others, use the model's "
+            "single-file release."
+        )
+
+    translation = Translation(model.family.spelling)
+    places = {key: translation.place(model.bare(key)) for key in model.keys if key not in state_dict.anatomy.markers}
+    if strangers := [key for key, place in places.items() if place is None]:
+        raise WeightloomError(
+            f"{state_dict.name} is a variant of {model.family.name} with keys that To Comfy Keys cannot place: "
+            f"{some(strangers)}. Use its single-file release, or drop those with Select if they are not needed."
+        )
+    groups: dict[str, list[tuple[Place | None, str]]] = defaultdict(list)
+    for key in state_dict.tensors:
+        place = places.get(key)
+        groups[_prefix(model) + place.name if place else key].append((place, key))
+
+    tensors = {name: _assemble(state_dict, name, members, label) for name, members in groups.items()}
+    report = Report(
+        [("Converted", f"{model.family.name}: {counted(len(state_dict.tensors), 'tensor')} to {len(tensors):,}")]
+    )
+    report.add("Fused", counted(sum(len(members) > 1 for members in groups.values()), "tensor"))
+    was_quantized = [
+        name for name, members in groups.items() if isinstance(state_dict.tensors[members[0][1]], QuantizedTensor)
+    ]
+    if widened := [name for name in was_quantized if not isinstance(tensors[name], QuantizedTensor)]:
+        report.warn(
+            f"{counted(len(widened), 'fused layer')} had separate scales, and are now wide. Quantize after this."
+        )
+    side_files = {name: file for name, file in state_dict.side_files.items() if name != CONFIG}  # it is diffusers'
+    return state_dict.edited(report, tensors=tensors, side_files=side_files)
+
+
+def _prefix(model: Component) -> str:
+    """Wrappers of diffusers' own, such as `transformer.`, go: ComfyUI does not look under them."""
+    return model.prefix if model.prefix.startswith("model.") else ""
+
+
+def _assemble(state_dict: StateDict, name: str, members: list[tuple[Place | None, str]], label: str) -> LazyTensor:
+    members.sort(key=lambda member: member[0].position if member[0] else 0)
+    place, pieces = members[0][0], [state_dict.tensors[key] for _, key in members]
+    if len(pieces) != (place.pieces if place else 1) or len({piece.shape[1:] for piece in pieces}) > 1:
+        found = ", ".join(f"{key} {shape_text(state_dict.tensors[key].shape)}" for _, key in members)
+        raise WeightloomError(
+            f"{name} is made of {counted(place.pieces if place else 1, 'tensor')} of one width, but "
+            f"{state_dict.name} has {found}. Load the complete model."
+        )
+    swap = place is not None and place.swaps_halves
+    return _joined(pieces, swap, label) if swap or len(pieces) > 1 else pieces[0]
+
+
+def _joined(pieces: Sequence[LazyTensor], swap: bool, label: str) -> LazyTensor:
+    def rearranged(steps: Sequence[Step]) -> Step:
+        (first, *_), half = steps, steps[0].numel // 2
+        spans = [(first, half, first.numel), (first, 0, half)] if swap else [(it, 0, it.numel) for it in steps]
+        return Pieces(spans, label)
+
+    shape = (sum(sum(piece.shape[:1]) or piece.numel for piece in pieces), *pieces[0].shape[1:])
+    plain = [piece for piece in pieces if isinstance(piece, PlainTensor)]
+    if len(plain) == len(pieces) and len({(piece.dtype, piece.is_rounded) for piece in plain}) == 1:
+        return replace(plain[0], shape=shape, data=rearranged([piece.data for piece in plain]))
+    widest = max(pieces, key=lambda piece: piece.nbytes / max(piece.numel, 1))
+    return replace(widest.with_values(rearranged([piece.values for piece in pieces])), shape=shape)

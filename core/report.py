@@ -1,0 +1,33 @@
+from dataclasses import dataclass, field
+
+from .wording import printable
+
+
+@dataclass
+class Report:
+    """What an operation did or will do: labelled rows, warnings, and lines of detail."""
+
+    rows: list[tuple[str, str]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    detail: list[str] = field(default_factory=list)
+
+    def add(self, label: str, text: str) -> None:
+        self.rows.append((label, text))
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def extend(self, other: "Report") -> None:
+        self.rows += other.rows
+        self.detail += other.detail
+        for warning in other.warnings:
+            self.warn(warning)
+
+    def __str__(self) -> str:
+        width = max((len(label) for label, _ in self.rows), default=0)
+        lines = [f"{label:<{width}}  {text}" for label, text in self.rows]
+        lines += [f"Warning: {warning}" for warning in self.warnings]
+        if self.detail:
+            lines += ["", *self.detail]
+        return printable("\n".join(lines))

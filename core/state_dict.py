@@ -1,0 +1,83 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from .anatomy import Anatomy
+from .report import Report
+from .source_file import SourceFile
+from .tensor import LazyTensor, PlainTensor
+from .wording import counted, size_text
+
+# Hashes and recipes describe the file that they came from, and no other.
+_STALE_METADATA = {
+    "modelspec.hash_sha256",
+    "sshs_model_hash",
+    "sshs_legacy_hash",
+    "prompt",
+    "workflow",
+    "weightloom",
+    "sd_merge_recipe",
+    "sd_merge_models",
+    "mecha_recipe",
+}
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StateDict:
+    """Promised tensors with their metadata and side files: what a wire carries.
+
+    It is not a Mapping on purpose: ComfyUI walks the values of those on every run.
+    """
+
+    tensors: Mapping[str, LazyTensor]
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    side_files: Mapping[str, SourceFile | bytes] = field(default_factory=dict)  # by path within the model's folder
+    name: str = "the state dict"  # for messages
+    stem: str = "model"  # what its shards are called
+    sources: frozenset[SourceFile] = frozenset()  # every file that it was made from
+    report: Report = field(default_factory=Report)  # of the operation that made it
+
+    def __post_init__(self) -> None:
+        for name in ("tensors", "metadata", "side_files"):
+            object.__setattr__(self, name, MappingProxyType(dict(getattr(self, name))))
+
+    @classmethod
+    def from_tensors(
+        cls, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None, name: str = "memory"
+    ) -> "StateDict":
+        """Wrap plain tensors that are already in memory. They are not copied, so leave them unchanged."""
+        lazy = {key: PlainTensor.of(tensor, f"{key} in {name}") for key, tensor in tensors.items()}
+        return cls(lazy, metadata or {}, name=name)
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return Anatomy(self.tensors)
+
+    @property
+    def parameters(self) -> int:
+        """The number of learned values."""
+        return sum(self.tensors[key].numel for key in self.anatomy.learned)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    def side_file(self, name: str) -> bytes:
+        content = self.side_files[name]
+        return content if isinstance(content, bytes) else content.read()
+
+    def edited(self, report: Report, **changes: Any) -> "StateDict":
+        """The result of an operation on this state dict."""
+        metadata = changes.pop("metadata", self.metadata)
+        return replace(self, report=report, metadata=without_stale(metadata), **changes)
+
+    def __repr__(self) -> str:
+        return f"<StateDict {self.name}: {counted(len(self.tensors), 'tensor')}, {size_text(self.nbytes)}>"
+
+
+def without_stale(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in metadata.items() if key not in _STALE_METADATA}

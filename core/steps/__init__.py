@@ -1,0 +1,1 @@
+"""The steps from which operations are built."""

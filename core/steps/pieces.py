@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+
+import torch
+
+from ..engine import Span, Step, Workspace
+from ..engine.bits import as_integers
+
+
+class Pieces(Step):
+    """Ranges of other steps, end to end: a slice, a concatenation of rows, or a swap."""
+
+    is_arithmetic = False
+
+    def __init__(self, pieces: Sequence[Span], origin: str) -> None:
+        steps = [step for step, _, _ in pieces]
+        super().__init__(sum(stop - start for _, start, stop in pieces), steps[0].dtype, origin, steps)
+        self._pieces = pieces
+
+    def needs(self, start: int, stop: int) -> Sequence[Span]:
+        spans, position = [], 0
+        for step, low, high in self._pieces:
+            first, last = max(start - position, 0), min(stop - position, high - low)
+            if first < last:
+                spans.append((step, low + first, low + last))
+            position += high - low
+        return spans
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        torch.cat([as_integers(piece) for piece in given], out=as_integers(out))

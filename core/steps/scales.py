@@ -1,0 +1,63 @@
+"""Between real values and codes with scales."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from ..engine import Step, Workspace
+from .rounding import finite_peak
+
+
+class TensorScale(Step):
+    """The one scale that maps the largest magnitude onto `limit`."""
+
+    is_whole = True
+
+    def __init__(self, values: Step, limit: float, origin: str) -> None:
+        super().__init__(1, torch.float32, origin, whole_inputs=[values])
+        self._limit = limit
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        largest = finite_peak(given[0], self.whole_inputs[0].origin, work)
+        out.fill_(largest or self._limit).div_(self._limit).clamp_(min=torch.finfo(torch.float32).tiny)
+
+
+class DivideByScale(Step):
+    def __init__(self, values: Step, scale: Step, limit: float, origin: str) -> None:
+        super().__init__(values.numel, torch.float32, origin, [values], [scale])
+        self._limit = limit
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        # The quotient can pass the limit by one rounding error, which is no loss to report.
+        torch.div(given[0], given[1], out=out).clamp_(-self._limit, self._limit)
+
+
+class MultiplyByScales(Step):
+    """Codes of `width` columns, times one scale for each tile. A tile may be a row, or the whole tensor."""
+
+    def __init__(self, codes: Step, scales: Step, width: int, tile: tuple[int, int]) -> None:
+        super().__init__(codes.numel, torch.float32, codes.origin, [codes], [scales])
+        self._width, self._tile = width, tile
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        codes, scales = given
+        if scales.numel() == 1:
+            torch.mul(codes, scales, out=out)
+            return
+        grid = scales.view(-1, -(-self._width // self._tile[1]))
+        for part, rows, columns in rectangles(start, out.numel(), self._width):
+            factors = grid[torch.arange(rows.start, rows.stop) // self._tile[0]]
+            if grid.shape[1] > 1:
+                factors = factors[:, torch.arange(columns.start, columns.stop) // self._tile[1]]
+            torch.mul(codes[part].view(len(factors), -1), factors, out=out[part].view(len(factors), -1))
+
+
+def rectangles(start: int, numel: int, width: int) -> Iterator[tuple[slice, slice, slice]]:
+    """A flat range of a matrix as at most three rectangles: their part of the chunk, their rows and their columns."""
+    done = 0
+    while done < numel:
+        row, column = divmod(start + done, width)
+        columns = min(width - column, numel - done)
+        rows = (numel - done) // width if columns == width else 1
+        yield slice(done, done + rows * columns), slice(row, row + rows), slice(column, column + columns)
+        done += rows * columns

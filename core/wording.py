@@ -1,0 +1,65 @@
+"""How sizes, shapes and lists are written for people."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from difflib import get_close_matches
+from itertools import islice
+
+from .errors import WeightloomError
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i)?)?b", re.IGNORECASE)
+
+
+def size_text(nbytes: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= factor:
+            return f"{nbytes / factor:.2f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return str(list(shape))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Collection[str], most: int = 3) -> str:
+    shown = ", ".join(islice(names, most))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def ranges_text(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 4 as `0-2,4`."""
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(low) if low == high else f"{low}-{high}" for low, high in runs)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    near = get_close_matches(name[:200], list(islice(known, 5000)))
+    return f" Did you mean {' or '.join(near)}?" if near else ""
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey: names and metadata come from strangers."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise WeightloomError(f"Unknown {name} {value!r}. Choose one of: {', '.join(choices)}.")
+
+
+def parse_size(text: str, what: str) -> int:
+    """`5GB` is decimal and `500MiB` binary. A bare number or a comma could mean several things, so both are refused."""
+    match = _SIZE.fullmatch(text.strip())
+    nbytes = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
+    if not nbytes or nbytes < 1:
+        raise WeightloomError(f"{what} is {text!r}, which is no size. Write it like `5GB`, `1.5 GB` or `500MiB`.")
+    return int(nbytes)
