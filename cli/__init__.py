@@ -1,0 +1,1 @@
+"""The command line. It runs the same node classes as ComfyUI does."""

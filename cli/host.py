@@ -1,0 +1,37 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..nodes.host import Host
+
+# As in ComfyUI: folders with a second name, and those under the output folder that also hold models.
+_OLDER_NAMES = {"diffusion_models": "unet", "text_encoders": "clip"}
+_IN_OUTPUT = {
+    "checkpoints": "checkpoints",
+    "diffusion_models": "diffusion_models",
+    "loras": "loras",
+    "vae": "vae",
+    "text_encoders": "clip",
+}
+
+
+@dataclass
+class FolderHost(Host):
+    models: Path  # shaped like ComfyUI's `models`
+    output: Path
+
+    def model_folders(self) -> dict[str, list[Path]]:
+        folders = {path.name: [path] for path in self.models.glob("*") if path.is_dir()}
+        for kind, older in _OLDER_NAMES.items():
+            folders.setdefault(kind, []).extend(folders.get(older, ()))
+        for kind, name in _IN_OUTPUT.items():
+            folders.setdefault(kind, []).append(self.output / name)
+        return folders
+
+    def output_folder(self) -> Path:
+        return self.output
+
+
+def default_base() -> Path:
+    """The ComfyUI that this pack sits in, or else the current folder."""
+    pack = Path(__file__).parents[1]
+    return pack.parents[1] if pack.parent.name == "custom_nodes" else Path()

@@ -1,0 +1,36 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import comfy.model_management
+import comfy.utils
+import folder_paths
+from comfy.cli_args import args
+
+from ...core.engine import Progress
+from ..host import Host
+
+_NOT_MODELS = ("custom_nodes", "configs", "datasets")
+
+
+class ComfyHost(Host):
+    embeds_workflows = not args.disable_metadata
+
+    def model_folders(self) -> dict[str, list[Path]]:
+        kinds = [kind for kind in folder_paths.folder_names_and_paths if kind not in _NOT_MODELS]
+        return {kind: [Path(root) for root in folder_paths.get_folder_paths(kind)] for kind in kinds}
+
+    def output_folder(self) -> Path:
+        return Path(folder_paths.get_output_directory())
+
+    @contextmanager
+    def progress(self, label: str) -> Iterator[Progress]:
+        bar = comfy.utils.ProgressBar(1)
+        with super().progress(label) as console:
+
+            def advance(done: int, total: int) -> None:
+                comfy.model_management.throw_exception_if_processing_interrupted()  # the bar's own check is throttled
+                bar.update_absolute(done, max(total, 1))
+                console(done, total)
+
+            yield advance

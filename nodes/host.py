@@ -1,0 +1,54 @@
+"""What the nodes need from their surroundings. ComfyUI supplies it, or the command line does."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..core.engine import Progress
+
+
+class Host(ABC):
+    embeds_workflows = True
+
+    @abstractmethod
+    def model_folders(self) -> dict[str, list[Path]]:
+        """The roots of each kind of model folder, in order of precedence."""
+
+    @abstractmethod
+    def output_folder(self) -> Path: ...
+
+    @contextmanager
+    def progress(self, label: str) -> Iterator[Progress]:
+        """A bar on the console, in bytes."""
+        with tqdm(desc=label, unit="B", unit_scale=True, delay=0.3) as bar:
+
+            def advance(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield advance
+
+
+_current: Host | None = None
+
+
+def current() -> Host:
+    global _current
+    if _current is None:
+        from .comfy.host import ComfyHost
+
+        _current = ComfyHost()
+    return _current
+
+
+@contextmanager
+def using(host: Host) -> Iterator[None]:
+    global _current
+    before, _current = _current, host
+    try:
+        yield
+    finally:
+        _current = before

@@ -1,0 +1,52 @@
+import hashlib
+from typing import Any
+
+from .. import core
+from ..core.ops.load import files_of
+from . import catalogue
+from .node import Node
+from .schema import STATE_DICT, Input, Output
+from .watch import Watch
+
+_loaded = Watch()
+
+
+class Load(Node):
+    TITLE = "Load"
+    DESCRIPTION = (
+        "Opens a safetensors file, a PyTorch pickle or a set of shards. Only headers are read, and no code in the "
+        "file is run."
+    )
+    INPUTS = {
+        "checkpoint": Input(
+            catalogue.model_names,
+            "Any model in ComfyUI's model folders. A set of shards is listed once, by its index or first shard.",
+            is_required=True,
+        )
+    }
+    OUTPUTS = (Output("state_dict", STATE_DICT, "The model's tensors, metadata and side files."),)
+
+    def run(self, checkpoint: str) -> core.StateDict:
+        name = checkpoint.replace("\\", "/")
+        loaded = core.load(catalogue.locate(name), name=name, side_files=catalogue.has_own_folder(name))
+        _loaded.record(None, (source.path for source in loaded.sources))
+        return loaded
+
+    @classmethod
+    def check(cls, widgets: dict[str, Any]) -> None:
+        if "checkpoint" in widgets:
+            catalogue.locate(widgets["checkpoint"])
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, checkpoint: str | None = None) -> bool | str:
+        return cls._verdict(checkpoint=checkpoint)
+
+    @classmethod
+    def IS_CHANGED(cls, checkpoint: str | None = None, **_: object) -> str:
+        if checkpoint is None:  # it is linked, and ComfyUI does not tell us the name
+            return _loaded.changes(None)
+        try:
+            files = files_of(catalogue.locate(checkpoint), catalogue.has_own_folder(checkpoint))
+        except core.WeightloomError:
+            return "broken"  # the run will say how
+        return hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()

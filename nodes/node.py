@@ -1,0 +1,77 @@
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from ..core import Report, StateDict, WeightloomError
+from .schema import STATE_DICT, Input, Output
+
+Result = tuple[Report, tuple[Any, ...]]
+
+
+class Node:
+    """Turns a declaration into what ComfyUI expects of a node class."""
+
+    TITLE: ClassVar[str]
+    DESCRIPTION: ClassVar[str]
+    INPUTS: ClassVar[dict[str, Input]]  # saved workflows depend on this order: new widgets go at the end
+    OUTPUTS: ClassVar[tuple[Output, ...]] = (Output("state_dict", STATE_DICT, "The result. Nothing is computed yet."),)
+    NEEDS_COMFY: ClassVar[bool] = False
+
+    CATEGORY = "Weightloom"
+    FUNCTION = "execute"
+    OUTPUT_NODE = False
+    HAS_INTERMEDIATE_OUTPUT = True  # so that a cached node still shows its report
+    RETURN_TYPES: ClassVar[tuple[str, ...]]
+    RETURN_NAMES: ClassVar[tuple[str, ...]]
+    OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
+
+    label: str  # names this node in messages that a sink raises on its behalf
+    prompt: dict[str, Any] | None
+    extra_pnginfo: dict[str, Any] | None
+
+    def __init_subclass__(cls) -> None:
+        cls.RETURN_TYPES = tuple(output.type for output in cls.OUTPUTS)
+        cls.RETURN_NAMES = tuple(output.name for output in cls.OUTPUTS)
+        cls.OUTPUT_TOOLTIPS = tuple(output.tooltip for output in cls.OUTPUTS)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, dict[str, Any]]:
+        return {
+            "required": {name: spec.declared() for name, spec in cls.INPUTS.items() if spec.is_required},
+            "optional": {name: spec.declared() for name, spec in cls.INPUTS.items() if not spec.is_required},
+            "hidden": {"unique_id": "UNIQUE_ID", "prompt": "PROMPT", "extra_pnginfo": "EXTRA_PNGINFO"},
+        }
+
+    @classmethod
+    def check(cls, widgets: dict[str, Any]) -> None:
+        """Raise for widget values that are wrong whatever the wires carry. Linked widgets are absent."""
+
+    @classmethod
+    def _verdict(cls, **widgets: Any) -> bool | str:
+        """`check`, as `VALIDATE_INPUTS` answers."""
+        try:
+            cls.check({name: str(value) for name, value in widgets.items() if value is not None})
+        except WeightloomError as error:
+            return str(error)
+        return True
+
+    def execute(
+        self,
+        unique_id: str | None = None,
+        prompt: dict[str, Any] | None = None,
+        extra_pnginfo: dict[str, Any] | None = None,
+        **given: Any,
+    ) -> dict[str, Any]:
+        self.label = self.TITLE if unique_id is None else f"{self.TITLE} #{unique_id}"
+        self.prompt, self.extra_pnginfo = prompt, extra_pnginfo
+        if missing := [name for name, spec in self.INPUTS.items() if spec.is_required and given.get(name) is None]:
+            raise WeightloomError(f"{self.TITLE} has nothing in `{missing[0]}`. Connect it, or fill it in.")
+        inputs = {
+            name: spec.accepted(name, given[name]) if name in given else spec.default
+            for name, spec in self.INPUTS.items()
+        }
+        result = self.run(**inputs)
+        report, outputs = (result.report, (result,)) if isinstance(result, StateDict) else result
+        return {"ui": {"text": [str(report)], "weightloom": [asdict(report)]}, "result": outputs}
+
+    def run(self, *args: Any, **inputs: Any) -> StateDict | Result:
+        raise NotImplementedError

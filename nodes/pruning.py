@@ -1,0 +1,27 @@
+from typing import Any
+
+from .. import core
+from ..core.ops.pruning.prune import DROPPED
+from . import schema
+from .node import Node
+
+
+class Prune(Node):
+    TITLE = "Prune"
+    DESCRIPTION = (
+        "Keeps some blocks of a stack, renumbers them, and updates config.json and the metadata. "
+        "Without retraining this costs quality."
+    )
+    INPUTS = {
+        "state_dict": schema.state_dict("The model to prune."),
+        "keep": schema.text("The blocks to keep, counted from 0, as in `0-2,4,26-27`. Ranges include both ends."),
+        "stack": schema.text("The stack, such as `double_blocks`. It may be empty if the model has only one."),
+        "dropped": schema.choice(
+            "`remove` discards them. `average` counts a kept block and those dropped after it equally. "
+            "`fold` mixes each in turn half and half into the kept block before it.",
+            DROPPED,
+        ),
+    }
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        return core.prune(**inputs, label=self.label)

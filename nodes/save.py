@@ -1,0 +1,95 @@
+import os
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from .. import core
+from ..core.disk.paths import relative_parts, require_portable
+from ..core.formats import CONTAINERS
+from ..core.formats.quantized import LAYOUTS
+from ..core.sinks.file_plan import shard_limit
+from ..core.sinks.target import IF_EXISTS, folder_for
+from . import host, schema
+from .embedding import embedded_workflow
+from .node import Node, Result
+from .schema import STATE_DICT, Output
+from .watch import Watch, stamp
+
+_written = Watch()
+# ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice.
+_results: WeakKeyDictionary[core.StateDict, dict[str, tuple[Result, dict[Path, Any]]]] = WeakKeyDictionary()
+
+
+class Save(Node):
+    TITLE = "Save"
+    DESCRIPTION = (
+        "Runs the graph in one streaming pass and writes it under the output folder. The file appears only once "
+        "it is complete and checked."
+    )
+    OUTPUT_NODE = True
+    INPUTS = {
+        "state_dict": schema.state_dict("The model to write."),
+        "filename": schema.text(
+            "A bare name goes by content to checkpoints, diffusion_models, loras, vae or clip, where the stock "
+            "loaders list it. A name with a folder, such as `merges/x` or `./x`, is taken as written.",
+            "weightloom",
+        ),
+        "shard_size": schema.text("Empty for one file; a size such as `5GB` or `500MiB`; or `tensor` for one each."),
+        "as_folder": schema.switch(
+            "Write a folder with config.json and the other side files. Shards always do.", False
+        ),
+        "format": schema.choice("`pytorch` writes pickles, which hold no metadata.", CONTAINERS),
+        "quant_layout": schema.choice(
+            "How scales are spelled. Every ComfyUI reads `legacy`, which holds only scaled fp8_e4m3fn. "
+            "`tagged` holds all formats, and 0.3.64 cannot read it. `auto` is legacy where it can be.",
+            LAYOUTS,
+        ),
+        "if_exists": schema.choice("`number` adds _2, _3 and so on. `replace` swaps in the finished file.", IF_EXISTS),
+        "embed_workflow": schema.switch("Store this workflow in the file, so that dropping it opens the graph.", True),
+    }
+    OUTPUTS = (
+        Output("state_dict", STATE_DICT, "The input, unchanged."),
+        Output("path", "STRING", "The saved file or folder, relative to the output folder."),
+    )
+
+    def run(self, state_dict: core.StateDict, filename: str, embed_workflow: bool, **options: Any) -> Result:
+        output = host.current().output_folder()
+        parts = _parts(filename)
+        has_folder = "/" in filename or "\\" in filename
+        target = output.joinpath(*([] if has_folder else [folder_for(state_dict)]), *parts)
+
+        request = repr((target, embed_workflow, options))
+        earlier, stamps = _results.get(state_dict, {}).get(request, (None, {}))
+        if earlier is None or any(stamp(path) != old for path, old in stamps.items()):
+            embeds = embed_workflow and host.current().embeds_workflows
+            embedded = embedded_workflow(self.prompt, self.extra_pnginfo) if embeds else {}
+            with host.current().progress(self.label) as progress:
+                saved = core.save(state_dict, target, embedded=embedded, progress=progress, **options)
+            earlier = saved.report, (saved.path.relative_to(os.path.abspath(output)).as_posix(),)
+            stamps = {path: stamp(path) for path in (saved.path, *saved.path.glob("*"))}
+            _results.setdefault(state_dict, {})[request] = earlier, stamps
+        for name in (filename, None):
+            _written.record(name, stamps)
+        return earlier[0], (state_dict, *earlier[1])
+
+    @classmethod
+    def check(cls, widgets: dict[str, Any]) -> None:
+        if "filename" in widgets:
+            _parts(widgets["filename"])
+        shard_limit(widgets.get("shard_size", ""))
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, filename: str | None = None) -> bool | str:
+        return cls._verdict(filename=filename)  # ComfyUI would repeat the message for each further input named here
+
+    @classmethod
+    def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
+        return _written.changes(filename)
+
+
+def _parts(filename: str) -> list[str]:
+    parts = relative_parts(filename.strip(), "`filename`", "the output folder")
+    require_portable(parts, "`filename`")
+    if hidden := [part for part in parts if part.startswith(".")]:
+        raise core.WeightloomError(f"`filename` has the hidden name {hidden[0]!r}. Leave out its leading dot.")
+    return parts

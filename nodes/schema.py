@@ -1,0 +1,95 @@
+"""Inputs and outputs, declared once for ComfyUI and for the command line."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core import WeightloomError
+from ..core.wording import require_choice
+
+STATE_DICT = "WEIGHTLOOM_STATE_DICT"
+
+
+@dataclass(frozen=True)
+class Input:
+    type: str | tuple[str, ...] | Callable[[], list[str]]  # a type's name, or the choices
+    tooltip: str
+    default: Any = None
+    is_required: bool = False
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_widget(self) -> bool:
+        return self.default is not None or callable(self.type)
+
+    def declared(self) -> tuple[Any, dict[str, Any]]:
+        kind = self.type if isinstance(self.type, str) else self.type() if callable(self.type) else list(self.type)
+        default = {} if self.default is None else {"default": self.default}
+        return kind, {"tooltip": self.tooltip, **default, **self.options}
+
+    def accepted(self, name: str, value: Any) -> Any:
+        """A widget's value as its type. ComfyUI leaves linked values unchecked, and API workflows may hold text."""
+        if isinstance(self.type, tuple):
+            require_choice(name, value, self.type)
+        if not self.is_widget or not isinstance(value, str | int | float | list | dict | None):
+            return value
+        try:
+            return self._converted(value)
+        except (TypeError, ValueError, KeyError, OverflowError):
+            bounds = f" from {self.options['min']} to {self.options['max']}" if "min" in self.options else ""
+            kinds = {bool: "true or false", int: "a whole number", float: "a number with a decimal point"}
+            wanted = kinds.get(type(self.default), "text")
+            raise WeightloomError(f"`{name}` is {str(value)[:80]!r}. It must be {wanted}{bounds}.") from None
+
+    def _converted(self, value: Any) -> Any:
+        if isinstance(self.default, bool):
+            return {"true": True, "1": True, "false": False, "0": False}[str(value).strip().lower()]
+        if isinstance(self.default, int | float):
+            number = value if isinstance(value, int) else float(value)
+            if not math.isfinite(number) or not self.options["min"] <= number <= self.options["max"]:
+                raise ValueError
+            if isinstance(self.default, int) and number != int(number):
+                raise ValueError
+            return type(self.default)(number)
+        if isinstance(value, list | dict | None):
+            raise TypeError
+        return str(value)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    type: str
+    tooltip: str
+
+
+def state_dict(tooltip: str, is_required: bool = True) -> Input:
+    return Input(STATE_DICT, tooltip, is_required=is_required)
+
+
+def text(tooltip: str, default: str = "", multiline: bool = False) -> Input:
+    return Input("STRING", tooltip, default, options={"multiline": True} if multiline else {})
+
+
+def switch(tooltip: str, default: bool) -> Input:
+    return Input("BOOLEAN", tooltip, default)
+
+
+def choice(tooltip: str, choices: Iterable[str]) -> Input:
+    """The first choice is the default."""
+    names = tuple(choices)
+    return Input(names, tooltip, names[0])
+
+
+def number(tooltip: str, default: float, low: float, high: float) -> Input:
+    if isinstance(default, int):
+        return Input("INT", tooltip, default, options={"min": low, "max": high})
+    return Input("FLOAT", tooltip, default, options={"min": low, "max": high, "step": 0.0001})
+
+
+def keys(what: str) -> Input:
+    return text(
+        f"{what} For example `attn1`, `blocks.0-9`, `*.bias`, `@diffusion`, `@text`, `@vae`, `@linear`. "
+        "A comma means or, a space means and, `!` takes away."
+    )

@@ -1,0 +1,36 @@
+"""Runs the demo, the tests or the linters in `.venv`, which it sets up first. It needs only Python."""
+
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
+TASKS = {
+    "demo": ("", [["-m", "weightloom", "demo"]]),
+    "test": ("[test]", [["-m", "pytest"]]),
+    "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
+}
+
+
+def main() -> int:
+    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
+        print(f"usage: python tools/in_venv.py {'|'.join(TASKS)} [ARGUMENTS]", file=sys.stderr)
+        return 2
+    extras, commands = TASKS[sys.argv[1]]
+    if not PYTHON.exists():
+        print(f"Setting up {VENV}. Installing torch takes a few minutes, once.", flush=True)
+        venv.create(VENV, with_pip=True)
+    install = ["-m", "pip", "install", "--quiet", "--editable", f".{extras}"]
+    for command in (install, *([*command, *sys.argv[2:]] for command in commands)):
+        if status := subprocess.call([PYTHON, *([] if command is install else ["-I"]), *command], cwd=ROOT):
+            return status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
