@@ -25,14 +25,22 @@ def as_integers(chunk: torch.Tensor) -> torch.Tensor:
     return chunk.view(_SIGNED[chunk.element_size()])
 
 
+def as_array(chunk: torch.Tensor) -> NDArray[Any]:
+    """The chunk's memory as signed integers. Chunks are reused, so the array is kept on the chunk."""
+    kept: dict[str, NDArray[Any]] = vars(chunk)
+    if "as_array" not in kept:
+        kept["as_array"] = as_integers(chunk).numpy()
+    return kept["as_array"]
+
+
 def as_bytes(chunk: torch.Tensor) -> memoryview:
     """The memory of a flat, non-empty chunk."""
-    return chunk.view(torch.uint8).numpy().data
+    return as_array(chunk).data.cast("B")
 
 
 def peak(chunk: torch.Tensor) -> float:
     """The largest magnitude in a non-empty float chunk; NaN or inf if it holds one."""
-    signed: NDArray[Any] = as_integers(chunk).numpy()
+    signed = as_array(chunk)
     sign = 1 << (8 * signed.itemsize - 1)
     if chunk.dtype in _NAN_IS_MINUS_ZERO and signed.min() == -sign:
         return math.nan

@@ -13,6 +13,7 @@ from .step import CHUNK
 
 HELD_BUDGET = 384 * 2**20
 _UNIT = 4 * CHUNK
+_MOST_VIEWS = 64
 
 
 def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -25,21 +26,37 @@ def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         ) from None
 
 
+class Buffer:
+    """Memory for one chunk. It remembers its views: every torch call, however small, hands the GIL over."""
+
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        self._bytes = allocate(nbytes)
+        self._views: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def view(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        if (numel, dtype) not in self._views:
+            if len(self._views) == _MOST_VIEWS:
+                self._views.clear()
+            self._views[numel, dtype] = self._bytes.view(dtype)[:numel]
+        return self._views[numel, dtype]
+
+
 class ChunkPool:
     """One worker's chunk buffers. The last one returned is the next one lent, while it is still in cache."""
 
     def __init__(self) -> None:
-        self._free: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._free: dict[int, list[Buffer]] = defaultdict(list)
 
-    def lend(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    def lend(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, Buffer]:
         """A chunk, and the buffer to give back when done with it."""
         size = max(1, -(-numel * dtype.itemsize // _UNIT)) * _UNIT
         free = self._free[size]
-        buffer = free.pop() if free else allocate(size)
-        return buffer.view(dtype)[:numel], buffer
+        buffer = free.pop() if free else Buffer(size)
+        return buffer.view(numel, dtype), buffer
 
-    def give_back(self, buffer: torch.Tensor) -> None:
-        self._free[buffer.numel()].append(buffer)
+    def give_back(self, buffer: Buffer) -> None:
+        self._free[buffer.nbytes].append(buffer)
 
 
 class Budget:

@@ -7,7 +7,7 @@ import torch
 
 from ..errors import WeightloomError
 from .bits import FLOATS, peak
-from .memory import Budget
+from .memory import Budget, Buffer
 from .plan import Stage, plan
 from .step import CHUNK, Span, Step
 from .workspace import Workspace
@@ -65,12 +65,12 @@ class Worker:
 
     def _pull(
         self, stage: Stage, start: int, stop: int, home: torch.Tensor | None
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    ) -> tuple[list[torch.Tensor], list[Buffer]]:
         """One range of each of the stage's results, and the buffers that they lie in."""
         wanted = [(step, start, stop) for step in stage.results]
         program, readers = _trace(stage, wanted)
         chunks: dict[Span, torch.Tensor] = {}
-        buffers: dict[Span, torch.Tensor] = {}
+        buffers: dict[Span, Buffer] = {}
 
         def fetch(span: Span) -> torch.Tensor:
             return chunks[span] if span in chunks else self._held[span[0]][span[1] : span[2]]

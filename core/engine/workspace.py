@@ -6,7 +6,7 @@ from io import FileIO
 import torch
 
 from ..source_file import SourceFile
-from .memory import ChunkPool
+from .memory import Buffer, ChunkPool
 
 
 class Stopped(Exception):
@@ -21,7 +21,7 @@ class Workspace:
         self.pool = ChunkPool()
         self.counts: Counter[tuple[str, str]] = Counter()
         self._stop = stop
-        self._scratch: list[torch.Tensor] = []
+        self._scratch: list[Buffer] = []
         self._files: dict[SourceFile, FileIO] = {}
         self._closers = ExitStack()
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..engine import Step, Workspace
-from ..engine.bits import as_integers, peak
+from ..engine.bits import as_array, as_integers, peak
 from ..errors import WeightloomError
 
 
@@ -60,8 +60,8 @@ def finite_peak(values: torch.Tensor, origin: str, work: Workspace) -> float:
 
 
 def _flushed(before: torch.Tensor, after: torch.Tensor, work: Workspace) -> int:
-    codes = as_integers(after).numpy()
-    unsigned = np.add(codes, codes, out=as_integers(work.scratch(len(codes), after.dtype)).numpy())  # drops the sign
+    codes = as_array(after)
+    unsigned = np.add(codes, codes, out=as_array(work.scratch(len(codes), after.dtype)))  # drops the sign
     zeros = len(codes) - int(np.count_nonzero(unsigned))
     if zeros:
         zeros -= int(np.count_nonzero(np.equal(before.numpy(), 0, out=work.scratch(len(codes), torch.bool).numpy())))

@@ -1,0 +1,34 @@
+import pytest
+
+from support.comfy import find_comfy, find_oldest_comfy, running
+
+_NO_COMFY = "no ComfyUI was found: set COMFYUI_DIR"
+_NO_OLDEST = "no ComfyUI 0.3.64 was found: set COMFYUI_OLDEST_DIR"
+
+
+def _server(folder, reason, tmp_path_factory):
+    if folder is None:
+        pytest.skip(reason)
+    with running(folder, tmp_path_factory.mktemp("comfy")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def comfy(tmp_path_factory):
+    yield from _server(find_comfy(), _NO_COMFY, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def oldest_comfy(tmp_path_factory):
+    yield from _server(find_oldest_comfy(), _NO_OLDEST, tmp_path_factory)
+
+
+@pytest.fixture(params=["comfy", "oldest_comfy"])
+def any_comfy(request):
+    return request.getfixturevalue(request.param)
+
+
+def pytest_terminal_summary(terminalreporter):
+    for folder, reason in ((find_comfy(), _NO_COMFY), (find_oldest_comfy(), _NO_OLDEST)):
+        if folder is None:
+            terminalreporter.write_line(f"NOT TESTED in the real host: {reason}.", yellow=True, bold=True)

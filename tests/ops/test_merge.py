@@ -1,0 +1,180 @@
+import pytest
+import torch
+
+from support import models
+from support.models import prefixed
+from support.tensors import E4M3, assert_same, lazy, read_all, refused, written
+from weightloom import core
+
+
+def mean(a, b):
+    return (a.float() * 0.5 + b.float() * 0.5).to(a.dtype)
+
+
+def test_only_the_selected_component_is_merged():
+    a, b = models.checkpoint(0), models.checkpoint(1)
+    merged = core.merge([lazy(a, {"title": "a"}), lazy(b, {"title": "b"})], keys="@diffusion")
+    assert_same(merged, {key: mean(a[key], b[key]) if key.startswith("model.") else a[key] for key in a})
+    assert merged.metadata == {"title": "a"}
+
+
+@pytest.mark.parametrize("prefix", ["vae.", "text_encoders.t5xxl.transformer."])
+def test_newer_component_prefixes_stay_with_the_first_too(prefix):
+    a, b = (prefixed("model.diffusion_model.", models.flux(n)) | prefixed(prefix, models.t5(n)) for n in (0, 1))
+    merged = core.to_tensors(core.merge([lazy(a), lazy(b)], keys="@diffusion"))
+    assert_same(merged, {key: a[key] if key.startswith(prefix) else mean(a[key], b[key]) for key in a})
+
+
+@pytest.mark.parametrize("old_first", [True, False])
+def test_old_and_new_text_encoder_keys_line_up(old_first):
+    new = {key: torch.ones_like(tensor) for key, tensor in models.checkpoint().items()}
+    old = {key.replace("text_model.", ""): tensor for key, tensor in new.items()}
+    pair = [old, new] if old_first else [new, old]
+    merged = core.merge([lazy(tensors) for tensors in pair])
+    assert_same(merged, pair[0])
+    assert "Lined up" in str(merged.report) and "Dropped" not in str(merged.report)
+
+
+@pytest.mark.parametrize(
+    "prefixes", [("model.diffusion_model.", ""), ("", "model.diffusion_model."), ("module.", "net.")]
+)
+def test_prefixes_and_comfys_norm_names_line_up(prefixes):
+    a, b = models.flux(0), models.flux(1)
+    renamed = {key.replace("_norm.scale", "_norm.weight"): tensor for key, tensor in b.items()}
+    merged = core.merge([lazy(prefixed(prefixes[0], a)), lazy(prefixed(prefixes[1], renamed))])
+    assert_same(merged, {prefixes[0] + key: mean(a[key], b[key]) for key in a})
+
+
+def test_a_lone_text_encoder_finds_its_like_among_several():
+    small, large, other = models.clip(0), models.clip(1, d=16), models.clip(2)
+    first = prefixed("text_encoders.clip_g.transformer.", large) | prefixed("text_encoders.clip_l.transformer.", small)
+    merged = core.to_tensors(core.merge([lazy(first), lazy(other)]))
+    key = "text_model.final_layer_norm.weight"
+    assert torch.equal(merged[f"text_encoders.clip_l.transformer.{key}"], mean(small[key], other[key]))
+    assert torch.equal(merged[f"text_encoders.clip_g.transformer.{key}"], large[key])
+
+
+def test_a_component_that_an_input_lacks_comes_from_the_first():
+    a, b = models.checkpoint(0), models.unet(1, c=8)
+    merged = core.merge([lazy(a), lazy(b)], [1, 3])
+    result = core.to_tensors(merged)
+    assert_same(
+        {k: result[k] for k in a if not k.startswith("model.")}, {k: a[k] for k in a if not k.startswith("model.")}
+    )
+    assert "state_dict_2 has no text" in str(merged.report)
+
+
+@pytest.mark.parametrize("weights", [[1, 0], [0, 1]])
+def test_a_model_of_weight_zero_is_not_read(weights, tmp_path):
+    good, bad = {"w": torch.tensor([1.0, -0.0])}, {"w": torch.full((2,), torch.nan)}
+    paths = [written(tmp_path / f"{n}.safetensors", good if weight else bad) for n, weight in enumerate(weights)]
+    merged = core.merge([core.load(path) for path in paths], weights)
+    paths[weights.index(0)].unlink()
+    assert_same(merged, good)
+
+
+def test_bookkeeping_is_never_merged_or_cast():
+    kept = {
+        "ids": torch.arange(77),
+        "mask": torch.tensor([True, False]),
+        "tokenizer_json": torch.arange(9, dtype=torch.uint8),
+        "alphas_cumprod": torch.rand(9),
+        "model_sampling.sigmas": torch.rand(9),
+        "edm_vpred.sigma_max": torch.tensor(14.6146),
+        "text.position_ids": torch.arange(77.0),
+        "v_pred": torch.empty(0),
+    }
+    other = {key: torch.zeros_like(tensor) for key, tensor in kept.items()}
+    merged = core.merge([lazy(kept | {"w": torch.ones(2)}), lazy(other | {"w": torch.ones(2)})], [0.25, 0.75], keys="*")
+    assert_same(core.cast(merged, "fp16", keys="*"), kept | {"w": torch.ones(2, dtype=torch.float16)})
+    with refused("selects no weights"):
+        core.cast(merged, keys="ids")
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        (
+            {"embed.weight": torch.ones(32002, 8), "b": torch.ones(2)},
+            ["embed.weight is [32002, 8] there, not [32000, 8]"],
+        ),
+        ({"embed.weight": torch.ones(1, 8), "b": torch.ones(2)}, ["[1, 8]"]),
+        ({"embed.weight": torch.ones(8, 32000), "b": torch.ones(2)}, ["[8, 32000]"]),
+        ({"embed.weight": torch.ones(32000, 8, dtype=torch.int8), "b": torch.ones(2)}, ["int8"]),
+        ({"b": torch.ones(2)}, ["embed.weight is missing", "keep_first"]),
+    ],
+)
+def test_a_mismatch_stops_or_goes_to_the_first(other, words):
+    pair = [lazy({"embed.weight": torch.full((32000, 8), 3.0), "b": torch.full((2,), 3.0)}), lazy(other, name="b.pt")]
+    with refused("state_dict_2 (b.pt)", *words):
+        core.merge(pair)
+    merged = core.merge(pair, on_mismatch="keep_first")
+    assert_same(merged, {"embed.weight": torch.full((32000, 8), 3.0), "b": torch.full((2,), 2.0)})
+    assert "embed.weight" in merged.report.warnings[0]
+
+
+def test_the_share_of_a_missing_tensor_goes_to_the_first_alone():
+    full = [lazy({"a": torch.tensor(value), "b": torch.tensor(value)}) for value in (8.0, 16.0)]
+    merged = core.merge([*full, lazy({"a": torch.tensor(0.0)})], [1, 1, 2], on_mismatch="keep_first")
+    assert_same(merged, {"a": torch.tensor(6.0), "b": torch.tensor(10.0)})
+
+
+@pytest.mark.parametrize("on_mismatch", ["stop", "keep_first"])
+def test_models_with_no_keys_in_common_stop(on_mismatch):
+    with refused("has none of the selected keys", "one architecture"):
+        core.merge([lazy(models.wan()), lazy(models.flux())], on_mismatch=on_mismatch)
+
+
+def test_another_architecture_is_no_absent_component():
+    other = prefixed("model.diffusion_model.", models.wan()) | prefixed("first_stage_model.", models.vae())
+    with refused("is missing"):
+        core.merge([lazy(models.checkpoint()), lazy(other)])
+
+
+def test_a_one_by_one_convolution_is_reshaped_and_never_broadcast():
+    a, b = torch.randn(4, 4), torch.randn(4, 4, 1, 1)
+    assert_same(core.merge([lazy({"w": a}), lazy({"w": b})]), {"w": mean(a, b.view(4, 4))})
+    assert_same(core.merge([lazy({"w": a}), lazy({"w": b})], [0, 1]), {"w": b.view(4, 4)})
+
+
+def test_keys_and_markers_that_only_another_model_has_are_reported():
+    extra = {"lm_head.weight": torch.ones(2), "v_pred": torch.empty(0)}
+    merged = core.merge([lazy({"w": torch.ones(2)}), lazy({"w": torch.ones(2)} | extra)])
+    assert list(merged.tensors) == ["w"]
+    assert "lm_head.weight" in dict(merged.report.rows)["Dropped"] and "v_pred" in merged.report.warnings[0]
+
+
+@pytest.mark.parametrize("weights", [[1, -1], [0, 0], [0.1, 0.2, -0.3], [1, float("nan")]])
+def test_weights_that_cannot_be_normalized_stop(weights):
+    with refused("weight"):
+        core.merge([lazy({"w": torch.ones(2)})] * len(weights), weights)
+
+
+def test_loras_are_refused():
+    lora = lazy({"lora_unet_a.lora_up.weight": torch.ones(4, 2), "lora_unet_a.lora_down.weight": torch.ones(2, 4)})
+    with refused("is a LoRA", "Bake LoRA"):
+        core.merge([lora, lora])
+
+
+def test_a_chain_of_fp8_models_is_rounded_once_and_save_says_that_it_grew(tmp_path):
+    inputs = [torch.randn(64).to(E4M3) for _ in range(4)]
+    pairs = [core.merge([lazy({"w": a}), lazy({"w": b})]) for a, b in (inputs[:2], inputs[2:])]
+    saved = core.save(core.merge(pairs), tmp_path / "out")
+    assert_same(read_all(saved.path), {"w": (sum(tensor.float() for tensor in inputs) / 4).bfloat16()})
+    assert "The file grew" in str(saved.report)
+
+
+@pytest.mark.parametrize("channels", [(9, 4), (8, 4), (4, 9), (9, 8)])
+def test_inpainting_models_merge_on_the_latent_channels(channels):
+    a, b = (models.checkpoint(seed, count) for seed, count in enumerate(channels))
+    merged = core.merge([lazy(a), lazy(b)])
+    key = "model.diffusion_model.input_blocks.0.0.weight"
+    expected = a[key].clone()
+    expected[:, :4] = mean(a[key][:, :4], b[key][:, :4])
+    assert torch.equal(core.to_tensors(merged)[key], expected)
+    assert f"{channels[0]} and {channels[1]} input channels" in str(merged.report)
+
+
+def test_other_layers_with_such_channel_counts_do_not():
+    with refused("[2, 4, 3, 3]"):
+        core.merge([lazy({"conv.weight": torch.ones(2, count, 3, 3)}) for count in (9, 4)])

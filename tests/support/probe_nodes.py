@@ -1,0 +1,65 @@
+"""Nodes that the tests put into ComfyUI, to feed samplers and to get tensors out."""
+
+import uuid
+from pathlib import Path
+
+import folder_paths
+import torch
+from safetensors.torch import save_file
+
+
+def node(outputs, **inputs):
+    """Makes a function a node. One with no outputs returns tensors, which go into a file."""
+
+    def register(function):
+        def run(self, **arguments):
+            result = function(**arguments)
+            if outputs:
+                return result
+            path = Path(folder_paths.get_temp_directory(), f"{uuid.uuid4()}.safetensors")
+            path.parent.mkdir(exist_ok=True)
+            save_file({key: torch.as_tensor(value).contiguous().clone() for key, value in result.items()}, path)
+            return {"ui": {"file": [str(path)]}}
+
+        members = {
+            "INPUT_TYPES": classmethod(lambda cls: {"required": {name: (kind, {}) for name, kind in inputs.items()}}),
+            "VALIDATE_INPUTS": classmethod(lambda cls, input_types: True),
+            "RETURN_TYPES": outputs,
+            "OUTPUT_NODE": not outputs,
+            "FUNCTION": "run",
+            "run": run,
+        }
+        name = "Probe" + function.__name__.title().replace("_", "")
+        NODE_CLASS_MAPPINGS[name] = type(name, (), members)
+
+    return register
+
+
+NODE_CLASS_MAPPINGS = {}
+
+
+@node(("CONDITIONING", "LATENT"), width="INT", pooled="INT", shape="STRING")
+def inputs(width, pooled, shape):
+    generator = torch.Generator().manual_seed(1)
+    context = torch.randn(1, 8, width, generator=generator)
+    extra = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+    return [[context, extra]], {"samples": torch.zeros([int(size) for size in shape.split(",")])}
+
+
+@node((), value="*")
+def keep(value):
+    """A latent, a conditioning or an image."""
+    return {
+        "samples": value["samples"] if isinstance(value, dict) else value[0][0] if isinstance(value, list) else value
+    }
+
+
+@node((), model="MODEL", inputs="STRING")
+def forward(model, inputs):
+    """One pass through the bare network."""
+    import comfy.model_management
+    from safetensors.torch import load_file
+
+    comfy.model_management.load_models_gpu([model])
+    given = load_file(inputs)
+    return {"out": model.model.diffusion_model(given.pop("x"), given.pop("timestep"), **given, transformer_options={})}
