@@ -4,7 +4,7 @@ from .errors import WeightloomError
 
 HEADER_BYTES = 100_000_000  # the safetensors library's own bound
 PICKLE_BYTES = 100_000_000
-PICKLE_OPERATIONS = 10_000_000
+PICKLE_OPERATIONS = 3_000_000  # about 35 for a tensor
 JSON_BYTES = 50_000_000
 JSON_VALUES = 5_000_000
 NESTING = 64

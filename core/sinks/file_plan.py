@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..config import read_config, with_config
 from ..errors import WeightloomError
+from ..families.old_diffusers import current_name
 from ..formats import Container
 from ..formats.container import FileLayout, check_keys
 from ..formats.quantized import spell_out
@@ -53,6 +54,10 @@ def plan_files(
     if not container.holds_metadata and (lost := [name for name in metadata if name != "format"]):
         report.warn(f"The {container.name} format has no place for metadata, so {some(lost, 5)} is left out.")
     shards = _fill_shards(groups, limit)
+    if len(shards) > 1 and (outdated := [key for key in state_dict.tensors if current_name(key) != key]):
+        # diffusers renames these as it loads one file, but from shards it leaves the layers random.
+        shards = [{current_name(key): tensor for key, tensor in tensors.items()} for tensors in shards]
+        report.add("Renamed", f"{counted(len(outdated), 'old attention key')}, which diffusers cannot read from shards")
     if not as_folder:
         if state_dict.side_files:
             report.add("Not written", f"{some(state_dict.side_files)}; `as_folder` keeps side files")

@@ -18,7 +18,7 @@ _TRAINING_STATE = ("optimizer", "optimizers", "optimizer_states", "optimizer_sta
 
 def find_tensors(root: Any, where: object, report: Report) -> dict[str, Call]:
     """The calls that would rebuild each tensor, by key."""
-    if isinstance(root, Call) and not root.items:
+    if isinstance(root, Call) and (_as_tensor(root) or not root.items):
         what = "one tensor with no name" if _as_tensor(root) else f"a whole Python object ({root.name})"
         raise WeightloomError(
             f"{where} holds {what}, not a state dict. Weightloom runs no code from a file: "

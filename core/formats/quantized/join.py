@@ -53,11 +53,15 @@ def join_layers(
                 f"{where} has {layer}{next(iter(members))} but no {layer}weight. "
                 "It is a part of a model: load the whole set of shards, by its index."
             )
-        for name in members.keys() - {codes_name}:
-            del joined[layer + name]
+        for name in {*members, TAG} - {codes_name}:
+            joined.pop(layer + name, None)
+        foreign = next((name for sign, name in _FOREIGN.items() if sign in members), None)
         codes = members.pop(codes_name)
         marker = markers.get(max((prefix for prefix in markers if layer.startswith(prefix)), key=len, default=""))
-        joined[layer + codes_name] = _join(codes, members, tags.get(layer), marker, settings)
+        if foreign:
+            joined[layer + codes_name] = QuantizedTensor(codes.shape, foreign, codes, members, tags.get(layer))
+        else:
+            joined[layer + codes_name] = _join(codes, members, tags.get(layer), marker, settings)
     return joined, {key: value for key, value in metadata.items() if key != HEADER}
 
 
@@ -129,8 +133,6 @@ def _join(
 
     if TAG in parts:
         return undecodable("a format with an unreadable tag")
-    if foreign := next((name for sign, name in _FOREIGN.items() if sign in parts), None):
-        return undecodable(foreign)
     if tag is not None and (name := _unusual(tag, codes)):
         packed = len(codes.shape) == 2 and name in ("nvfp4", "convrot_w4a4", "asym_w4a8_int8")
         return undecodable(name, (codes.shape[0], 2 * codes.shape[1]) if packed else codes.shape)

@@ -3,6 +3,7 @@
 import re
 
 from ...anatomy import Component
+from ...families.old_diffusers import current_name
 from ...state_dict import StateDict
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model|diffusion_model|transformer|text_model)\.)+")
@@ -10,7 +11,7 @@ _WRAPPERS = re.compile(r"^((module|_orig_mod|model|diffusion_model|transformer|t
 
 def plain_name(component: Component, key: str) -> str:
     """A key without what tools disagree on. ComfyUI saves Flux's `norm.scale` as `norm.weight`."""
-    name = _WRAPPERS.sub("", component.bare(key))
+    name = _WRAPPERS.sub("", current_name(component.bare(key)))
     return name.removesuffix("scale") + "weight" if name.endswith("norm.scale") else name
 
 

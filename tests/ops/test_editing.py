@@ -1,0 +1,152 @@
+import pytest
+import torch
+
+from support import models
+from support.models import prefixed
+from support.tensors import assert_same, lazy, refused
+from weightloom import core
+from weightloom.nodes import NODE_CLASS_MAPPINGS
+
+MARKERS = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}
+DIFFUSION = "model.diffusion_model."
+
+
+def test_select_takes_a_component_out_as_its_own_loader_expects_it():
+    checkpoint = lazy(models.checkpoint() | MARKERS)
+    assert_same(core.select(checkpoint, "@diffusion"), models.unet(c=8) | MARKERS)
+    assert_same(core.select(checkpoint, "@vae"), models.vae())
+    assert_same(core.select(checkpoint, "@text"), models.clip())
+    assert_same(core.select(checkpoint, "@vae", strip_prefix=False), prefixed("first_stage_model.", models.vae()))
+    assert all(key.startswith(DIFFUSION) for key in core.select(checkpoint, "time_embed").tensors)
+
+
+def test_select_drops_ema_weights():
+    with_ema = models.checkpoint() | {
+        "model_ema.decay": torch.ones(()),
+        "model_ema.diffusion_modelout2bias": torch.ones(4),
+    }
+    assert_same(core.select(lazy(with_ema), "!model_ema"), models.checkpoint())
+
+
+@pytest.mark.parametrize(
+    ("find", "replace", "match", "expected"),
+    [
+        ("", "net", "prefix", ["net.a.b.a", "net.ab.a"]),
+        ("a.", "", "prefix", ["b.a", "ab.a"]),
+        ("a", "x.y", "prefix", ["x.y.b.a", "ab.a"]),
+        ("a", "x", "segments", ["x.b.x", "ab.x"]),
+        ("b.a", "", "segments", ["a", "ab.a"]),
+        ("a", "\\1", "text", ["\\1.b.\\1", "\\1b.\\1"]),
+    ],
+)
+def test_rename(find, replace, match, expected):
+    values = [torch.zeros(1), torch.ones(1)]
+    renamed = core.rename(lazy(dict(zip(["a.b.a", "ab.a"], values, strict=True))), find, replace, match)
+    assert_same(renamed, dict(zip(expected, values, strict=True)))
+
+
+def test_a_rename_that_collides_or_does_nothing_stops():
+    model = lazy({"a.w": torch.ones(1), "b.w": torch.ones(1)})
+    with refused("would both be called b.w"):
+        core.rename(model, "a", "b")
+    with refused("changes no key"):
+        core.rename(model, "c", "d")
+    with refused("nothing to look for"):
+        core.rename(model)
+
+
+def test_scales_and_their_marker_follow_a_rename():
+    quantized = core.quantize(lazy(models.wan()))
+    assert_same(core.rename(quantized, "", DIFFUSION), prefixed(DIFFUSION, core.to_tensors(quantized)))
+    with refused("no loader would find its scale"):
+        core.rename(quantized, "weight", "kernel", "segments")
+
+
+def test_combine_puts_another_vae_in_and_leaves_nothing_of_the_old():
+    old = models.checkpoint() | {"first_stage_model.loss.logvar": torch.ones(())}
+    expected = models.checkpoint() | prefixed("first_stage_model.", models.vae(1))
+    assert_same(core.combine(lazy(old), lazy(models.vae(1))), expected)
+    assert_same(core.combine(lazy(old), core.select(lazy(models.checkpoint(1)), "@vae", strip_prefix=False)), expected)
+
+
+def test_combine_builds_a_checkpoint_from_its_parts():
+    built = core.combine(core.combine(lazy(models.unet(c=8) | MARKERS), lazy(models.vae())), lazy(models.clip()))
+    assert_same(built, {key: it for key, it in models.checkpoint().items() if key != "alphas_cumprod"} | MARKERS)
+
+    flux = core.combine(core.combine(lazy(models.flux()), lazy(models.t5())), lazy(models.vae()))
+    parts = prefixed(DIFFUSION, models.flux()) | prefixed("vae.", models.vae())
+    assert_same(flux, parts | prefixed("text_encoders.t5xxl.transformer.", models.t5()))
+
+
+def test_prediction_markers_go_with_the_diffusion_model():
+    swapped = core.combine(lazy(models.checkpoint() | MARKERS), lazy(models.unet(1, c=8)))
+    assert_same(swapped, models.checkpoint() | prefixed(DIFFUSION, models.unet(1, c=8)))
+
+
+def test_combine_asks_where_it_cannot_know():
+    with refused("Give it a `prefix`"):
+        core.combine(lazy(models.wan()), lazy(models.t5()))
+    placed = core.combine(lazy(models.wan()), lazy(models.t5()), prefix="text_encoders.umt5xxl.transformer")
+    assert "text_encoders.umt5xxl.transformer.shared.weight" in placed.tensors
+    with refused("no diffusion model"):
+        core.combine(lazy(models.vae()), lazy(models.wan()))
+
+
+def test_combine_key_by_key():
+    a, b = {"x": torch.zeros(1), "y": torch.zeros(1)}, {"y": torch.ones(1), "z": torch.ones(1)}
+    assert_same(core.combine(lazy(a), lazy(b), "override_keys"), a | b)
+    assert_same(core.combine(lazy(a), lazy(b), "add_keys", "second"), a | prefixed("second.", b))
+    with refused("both have y"):
+        core.combine(lazy(a), lazy(b), "add_keys")
+
+
+def edit_metadata(metadata, **inputs):
+    node = NODE_CLASS_MAPPINGS["WeightloomMetadata"]()
+    return node.execute(state_dict=lazy({"w": torch.ones(1)}, metadata), **inputs)["result"][0].metadata
+
+
+def test_the_metadata_node():
+    before = {"modelspec.title": "old", "modelspec.author": "kept", "ss_a": "1", "ss_b": "2"}
+    after = edit_metadata(before, title="new", license="MIT", entries="a = b = c\r\n\r\nempty=", remove="ss_*")
+    assert after == {
+        "modelspec.title": "new",
+        "modelspec.author": "kept",
+        "modelspec.license": "MIT",
+        "a": "b = c",
+        "empty": "",
+    }
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"entries": "a = 1\njust words"}, "Line 2"),
+        ({"entries": "config = not json"}, "`config` is not valid JSON"),
+        ({"entries": "sshs_model_hash = 0"}, "only Save may write"),
+        ({"entries": "_quantization_metadata = {}"}, "only Save may write"),
+        ({"remove": "titel"}, "matches no metadata"),
+    ],
+)
+def test_bad_metadata_stops_before_any_work(inputs, words):
+    with refused(words):
+        edit_metadata({"title": "x"}, **inputs)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        core.cast,
+        core.quantize,
+        core.edit_metadata,
+        lambda model: core.prune(model, "0"),
+        lambda model: core.merge([model, model]),
+        lambda model: core.select(model, "blocks"),
+        lambda model: core.rename(model, "", "net"),
+        lambda model: core.combine(model, lazy(models.vae())),
+    ],
+)
+def test_stale_hashes_and_recipes_never_survive_an_edit(edit):
+    stale = dict.fromkeys(
+        ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256", "prompt", "workflow", "sd_merge_recipe"), "x"
+    )
+    assert edit(lazy(models.wan(), stale | {"title": "kept"})).metadata == {"title": "kept"}
