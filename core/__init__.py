@@ -6,6 +6,11 @@ from .ops.cast import cast
 from .ops.combine import combine
 from .ops.inspect import inspect
 from .ops.load import load
+from .ops.lora.bake import bake_lora
+from .ops.lora.extract import extract_lora
+from .ops.merging.blend import blend
+from .ops.merging.deltas import merge_deltas
+from .ops.merging.difference import add_difference
 from .ops.merging.weighted import merge
 from .ops.metadata import edit_metadata
 from .ops.pruning.prune import prune
@@ -15,23 +20,33 @@ from .ops.select import select
 from .ops.to_comfy_keys import to_comfy_keys
 from .report import Report
 from .selector import select_keys
+from .sinks.compare import Comparison, compare
 from .sinks.memory import hold, to_tensors
 from .sinks.save import Saved, save
 from .state_dict import StateDict
+from .weights import BlockWeights
 
 __all__ = [
+    "BlockWeights",
+    "Comparison",
     "Report",
     "Saved",
     "StateDict",
     "WeightloomError",
+    "add_difference",
+    "bake_lora",
+    "blend",
     "cast",
     "combine",
+    "compare",
     "edit_metadata",
+    "extract_lora",
     "find_models",
     "hold",
     "inspect",
     "load",
     "merge",
+    "merge_deltas",
     "prune",
     "quantize",
     "rename",

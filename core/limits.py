@@ -15,6 +15,7 @@ KEY_LENGTH = 1_000
 SIDE_FILES = 2_000
 GRAPH_NODES = 5_000
 SELECTOR_TERMS = 2_000
+RULE_CHARACTERS = 200_000
 
 
 def unpacked_bytes(file_size: int) -> int:

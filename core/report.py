@@ -1,4 +1,5 @@
 from dataclasses import dataclass, field
+from typing import Any
 
 from .wording import printable
 
@@ -10,6 +11,7 @@ class Report:
     rows: list[tuple[str, str]] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     detail: list[str] = field(default_factory=list)
+    view: dict[str, Any] = field(default_factory=dict)  # JSON for the editor to draw
 
     def add(self, label: str, text: str) -> None:
         self.rows.append((label, text))
@@ -21,6 +23,7 @@ class Report:
     def extend(self, other: "Report") -> None:
         self.rows += other.rows
         self.detail += other.detail
+        self.view |= other.view
         for warning in other.warnings:
             self.warn(warning)
 

@@ -1,21 +1,23 @@
 """The nodes: a schema and one call each. Only `nodes/comfy` touches ComfyUI."""
 
-from .bridges import ToModel
+from .block_weights import BlockWeights
+from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae
 from .editing import Combine, Metadata, Rename, Select, ToComfyKeys
 from .load import Load
-from .merging import Merge
+from .loras import BakeLora, ExtractLora
+from .merging import AddDifference, Blend, Merge, MergeDeltas
 from .node import Node
 from .precision import Cast, Quantize
 from .pruning import Prune
 from .save import Save
-from .viewing import Hold, Inspect
+from .viewing import Compare, Hold, Inspect
 
 NODES: tuple[type[Node], ...] = (
-    *(Load, Inspect, Hold, Save),
+    *(Load, Inspect, Compare, Hold, Save),
     *(Cast, Quantize, Prune),
-    *(Merge,),
+    *(Merge, Blend, AddDifference, MergeDeltas, BlockWeights, BakeLora, ExtractLora),
     *(Select, Rename, Combine, Metadata, ToComfyKeys),
-    *(ToModel,),
+    *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from ..core import Report, StateDict
 from ..core.engine import Progress
 
 
@@ -19,6 +20,12 @@ class Host(ABC):
 
     @abstractmethod
     def output_folder(self) -> Path: ...
+
+    def clip_types(self) -> list[str]:
+        return ["stable_diffusion"]
+
+    def add_verdict(self, state_dict: StateDict, report: Report) -> None:  # noqa: B027
+        """Say what ComfyUI makes of a model, where there is a ComfyUI to ask."""
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Progress]:

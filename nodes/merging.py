@@ -1,9 +1,13 @@
 from typing import Any
 
 from .. import core
+from ..core.ops.merging import deltas
+from ..core.ops.merging.blend import METHODS as BLENDS
+from ..core.ops.merging.difference import METHODS as DIFFERENCES
 from ..core.ops.merging.lineup import ON_MISMATCH
 from . import schema
 from .node import Node
+from .schema import Input
 
 _NUMBERS = range(1, 9)
 _LINING_UP = {
@@ -23,19 +27,83 @@ def _connected(inputs: dict[str, Any]) -> tuple[dict[str, core.StateDict], list[
     return {name: model for name, model, _ in slots}, [weight for _, _, weight in slots]
 
 
+def _numbered(first: str, others: str) -> dict[str, Input]:
+    return {
+        "state_dict_1": schema.state_dict(first),
+        **{f"state_dict_{n}": schema.state_dict(others, is_required=False) for n in _NUMBERS[1:]},
+        **{f"weight_{n}": schema.weight(f"How much of state_dict_{n}. At 0 it is not read.", 1.0) for n in _NUMBERS},
+    }
+
+
 class Merge(Node):
     TITLE = "Merge"
     DESCRIPTION = "The weighted sum of up to 8 models, in fp32. Key names, dtypes and metadata are the first model's."
     INPUTS = {
-        "state_dict_1": schema.state_dict("The first model. It gives the key names, and everything outside `keys`."),
-        **{f"state_dict_{n}": schema.state_dict("Another model.", is_required=False) for n in _NUMBERS[1:]},
-        **{
-            f"weight_{n}": schema.number(f"How much of state_dict_{n}. At 0 it is not read.", 1.0, -10, 10)
-            for n in _NUMBERS
-        },
+        **_numbered("The first model. It gives the key names, and everything outside `keys`.", "Another model."),
         "normalize": schema.switch("Divide the weights by their sum, so that 1 and 3 mean 25% and 75%.", True),
         **_LINING_UP,
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
         return core.merge(*_connected(inputs), **inputs, label=self.label)
+
+
+class Blend(Node):
+    TITLE = "Blend"
+    DESCRIPTION = "Mixes two models by B's share. Block lists from other tools belong here, through Block Weights."
+    INPUTS = {
+        "state_dict_a": schema.state_dict("Model A. It gives the key names, and everything outside `keys`."),
+        "state_dict_b": schema.state_dict("Model B."),
+        "share_b": schema.weight("0 is all A, 1 is all B.", 0.5),
+        "method": schema.choice("`slerp` follows the arc between two tensors, which keeps their length.", BLENDS),
+        **_LINING_UP,
+    }
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        return core.blend(**inputs, label=self.label)
+
+
+class AddDifference(Node):
+    TITLE = "Add Difference"
+    DESCRIPTION = "A + strength (B - C): gives A what B learned since C."
+    INPUTS = {
+        "state_dict_a": schema.state_dict("The model to add to. It gives the key names."),
+        "state_dict_b": schema.state_dict("The fine-tune that has what you want."),
+        "state_dict_c": schema.state_dict("The model that B was tuned from."),
+        "strength": schema.weight("1 adds the whole difference, 0 nothing, below 0 takes it away.", 1.0),
+        "method": schema.choice(
+            "`train_difference` adds less where A already resembles B. `perpendicular` adds only what does not lie "
+            "along A's own difference from C.",
+            DIFFERENCES,
+        ),
+        **_LINING_UP,
+    }
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        return core.add_difference(**inputs, label=self.label)
+
+
+class MergeDeltas(Node):
+    TITLE = "Merge Deltas"
+    DESCRIPTION = "Merges up to 8 fine-tunes of one base by their differences from it: TIES, DARE, DELLA and others."
+    INPUTS = {
+        "base": schema.state_dict("The model that the others were tuned from. It gives the key names."),
+        **_numbered("A fine-tune of the base.", "Another fine-tune of the base."),
+        "method": schema.choice(
+            "`ties` keeps the largest changes and averages those that agree in sign. `dare` keeps random ones and "
+            "adds them. The help page gives every formula.",
+            deltas.METHODS,
+        ),
+        "density": schema.number(
+            "The share of each difference to keep. Not for task_arithmetic or model_stock.", 0.5, 0, 1
+        ),
+        "strength": schema.weight("Multiplies the merged difference. 0 gives the base.", 1.0),
+        "mask_seed": schema.number(
+            "The same seed gives the same random masks in dare, dare_ties and della.", 0, 0, 2**32 - 1
+        ),
+        **_LINING_UP,
+        "device": schema.DEVICE,
+    }
+
+    def run(self, base: core.StateDict, **inputs: Any) -> core.StateDict:
+        return core.merge_deltas(base, *_connected(inputs), **inputs, label=self.label)

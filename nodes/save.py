@@ -65,6 +65,7 @@ class Save(Node):
             embedded = embedded_workflow(self.prompt, self.extra_pnginfo) if embeds else {}
             with host.current().progress(self.label) as progress:
                 saved = core.save(state_dict, target, embedded=embedded, progress=progress, **options)
+            host.current().add_verdict(state_dict, saved.report)
             earlier = saved.report, (saved.path.relative_to(os.path.abspath(output)).as_posix(),)
             stamps = {path: stamp(path) for path in (saved.path, *saved.path.glob("*"))}
             _results.setdefault(state_dict, {})[request] = earlier, stamps

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import WeightloomError
+from ..core.steps.functions import DEVICES
+from ..core.weights.rules import LIMIT
 from ..core.wording import require_choice
 
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
+BLOCK_WEIGHTS = "WEIGHTLOOM_BLOCK_WEIGHTS"
 
 
 @dataclass(frozen=True)
@@ -88,8 +91,17 @@ def number(tooltip: str, default: float, low: float, high: float) -> Input:
     return Input("FLOAT", tooltip, default, options={"min": low, "max": high, "step": 0.0001})
 
 
+def weight(tooltip: str, default: float) -> Input:
+    """A number that also takes a wire from Block Weights."""
+    plain = number(f"{tooltip} Block Weights plugs in here.", default, -LIMIT, LIMIT)
+    return replace(plain, type=f"FLOAT,{BLOCK_WEIGHTS}", options={"widgetType": "FLOAT", **plain.options})
+
+
 def keys(what: str) -> Input:
     return text(
         f"{what} For example `attn1`, `blocks.0-9`, `*.bias`, `@diffusion`, `@text`, `@vae`, `@linear`. "
         "A comma means or, a space means and, `!` takes away."
     )
+
+
+DEVICE = choice("Where the heavy work runs. `auto` takes a CUDA or ROCm GPU if there is one.", DEVICES)

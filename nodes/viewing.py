@@ -16,7 +16,28 @@ class Inspect(Node):
 
     def run(self, state_dict: core.StateDict, keys: str) -> Result:
         report = core.inspect(state_dict, keys)
+        host.current().add_verdict(state_dict, report)
         return report, (state_dict, str(report))
+
+
+class Compare(Node):
+    TITLE = "Compare"
+    DESCRIPTION = (
+        "Measures how far B is from A: overall, by block, by layer kind and for the worst tensors. It shows "
+        "whether a merge did anything, and what fp8 cost."
+    )
+    OUTPUT_NODE = True
+    INPUTS = {
+        "state_dict_a": schema.state_dict("The reference. Errors are relative to its size."),
+        "state_dict_b": schema.state_dict("The model to measure."),
+        "keys": schema.keys("The tensors to compare; empty means all."),
+    }
+    OUTPUTS = (Output("state_dict", STATE_DICT, "A, unchanged."), Output("text", "STRING", "The comparison."))
+
+    def run(self, state_dict_a: core.StateDict, state_dict_b: core.StateDict, keys: str) -> Result:
+        with host.current().progress(self.label) as progress:
+            report = core.compare(state_dict_a, state_dict_b, keys, label=self.label, progress=progress).report
+        return report, (state_dict_a, str(report))
 
 
 class Hold(Node):

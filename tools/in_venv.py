@@ -9,6 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+# Oracles for the tests. Most of what they depend on is of no use to us.
+PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8"]
 # The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
 TASKS = {
     "demo": ("", [["-m", "weightloom", "demo"]]),
@@ -25,9 +27,10 @@ def main() -> int:
     if not PYTHON.exists():
         print(f"Setting up {VENV}. Installing torch takes a few minutes, once.", flush=True)
         venv.create(VENV, with_pip=True)
-    install = ["-m", "pip", "install", "--quiet", "--editable", f".{extras}"]
-    for command in (install, *([*command, *sys.argv[2:]] for command in commands)):
-        if status := subprocess.call([PYTHON, *([] if command is install else ["-I"]), *command], cwd=ROOT):
+    installs = [["--editable", f".{extras}"], *([["--no-deps", *PEERS]] if extras == "[test]" else [])]
+    steps = [["-m", "pip", "install", "--quiet", *what] for what in installs]
+    for step in steps + [["-I", *command, *sys.argv[2:]] for command in commands]:
+        if status := subprocess.call([PYTHON, *step], cwd=ROOT):
             return status
     return 0
 

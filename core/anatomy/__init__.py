@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ..tensor import LazyTensor
+from .blocks import Block, outer_blocks
 from .components import Component, find_components
 from .roles import PREDICTION_MARKER, is_learned, is_linear
 from .stacks import Stack, find_stacks
 
-__all__ = ["Anatomy", "Component", "Stack"]
+__all__ = ["Anatomy", "Block", "Component", "Stack"]
 
 
 class Anatomy:
@@ -36,6 +37,20 @@ class Anatomy:
     @cached_property
     def stacks(self) -> list[Stack]:
         return [stack for component in self.components for stack in find_stacks(component, self._tensors)]
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        """The outermost blocks, the diffusion model's first."""
+        return outer_blocks(self.stacks)
+
+    @cached_property
+    def block_of(self) -> dict[str, Block]:
+        return {key: block for block in self.blocks for key in block.keys}
+
+    @cached_property
+    def trunk(self) -> list[Block]:
+        """The main component's blocks, less side branches such as refiners."""
+        return [it for it in self.blocks if it.is_in_trunk and it.stack.component is self.blocks[0].stack.component]
 
     @cached_property
     def matrices(self) -> frozenset[str]:

@@ -81,6 +81,7 @@ def plan(outputs: Iterable[Step]) -> Job:
         stage.steps.reverse()
 
     offsets, held_bytes = _lay_out(held_stages, users)
+    held_bytes += max(step.working_bytes for step in order)  # reserved, and never touched
     return Job(held_stages, output_stages, offsets, held_bytes, any(step.is_arithmetic for step in order))
 
 

@@ -5,6 +5,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import groupby
 
 import torch
 
@@ -69,6 +70,10 @@ def _findings(crew: list[Worker]) -> Report:
     counts: Counter[tuple[str, str]] = sum((worker.work.counts for worker in crew), Counter())
     for (origin, event), number in sorted(counts.items()):
         report.add(origin, f"{number:,} {'value' if number == 1 else 'values'} {event}")
+    shares = sorted(share for worker in crew for share in worker.work.shares)
+    for (origin, event), alike in groupby(shares, key=lambda share: share[:2]):
+        part, whole = (sum(column) for column in zip(*(share[2:] for share in alike), strict=True))
+        report.add(origin, f"{part / whole:.1%} {event}" if whole else "the two models do not differ")
     if spoiled := sorted(origin for worker in crew for origin in worker.copied_non_finite):
         report.warn(f"NaN or inf was copied unchanged from {some(spoiled, 10)}.")
     return report

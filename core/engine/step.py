@@ -17,6 +17,7 @@ class Step:
     is_whole = False  # filled by one call, and held while later steps need it
     is_source = False  # brings data in from outside
     is_arithmetic = True  # false if it only moves bits
+    working_bytes = 0  # what it allocates for itself, which counts against the budget
 
     def __init__(
         self,

@@ -20,6 +20,7 @@ class Workspace:
         self.key = ""  # the output in hand, for messages
         self.pool = ChunkPool()
         self.counts: Counter[tuple[str, str]] = Counter()
+        self.shares: list[tuple[str, str, float, float]] = []
         self._stop = stop
         self._scratch: list[Buffer] = []
         self._files: dict[SourceFile, FileIO] = {}
@@ -41,6 +42,9 @@ class Workspace:
         """Record what only the data shows, for the sink's report."""
         if number:
             self.counts[origin, event] += number
+
+    def share(self, origin: str, event: str, part: float, whole: float) -> None:
+        self.shares.append((origin, event, part, whole))
 
     def check_stop(self) -> None:
         if self._stop.is_set():

@@ -10,7 +10,7 @@ from ..families import FAMILIES
 from ..families.translation import Place, Translation
 from ..report import Report
 from ..state_dict import StateDict
-from ..steps.pieces import Pieces
+from ..steps.pieces import Pieces, halves_swapped
 from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..wording import counted, shape_text, some
 
@@ -76,9 +76,7 @@ def _assemble(state_dict: StateDict, name: str, members: list[tuple[Place | None
 
 def _joined(pieces: Sequence[LazyTensor], swap: bool, label: str) -> LazyTensor:
     def rearranged(steps: Sequence[Step]) -> Step:
-        (first, *_), half = steps, steps[0].numel // 2
-        spans = [(first, half, first.numel), (first, 0, half)] if swap else [(it, 0, it.numel) for it in steps]
-        return Pieces(spans, label)
+        return halves_swapped(steps[0]) if swap else Pieces([(step, 0, step.numel) for step in steps], label)
 
     shape = (sum(sum(piece.shape[:1]) or piece.numel for piece in pieces), *pieces[0].shape[1:])
     plain = [piece for piece in pieces if isinstance(piece, PlainTensor)]

@@ -27,3 +27,11 @@ class Pieces(Step):
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         torch.cat([as_integers(piece) for piece in given], out=as_integers(out))
+
+
+def part_of(step: Step, start: int, stop: int) -> Step:
+    return step if (start, stop) == (0, step.numel) else Pieces([(step, start, stop)], step.origin)
+
+
+def halves_swapped(step: Step) -> Step:
+    return Pieces([(step, step.numel // 2, step.numel), (step, 0, step.numel // 2)], step.origin)

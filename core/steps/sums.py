@@ -17,3 +17,7 @@ class WeightedSum(Step):
         product = work.scratch(out.numel())
         for values, weight in zip(given[1:], self._weights[1:], strict=True):
             out.add_(torch.mul(values, weight, out=product))
+
+
+def difference(a: Step, b: Step, origin: str) -> Step:
+    return WeightedSum([(a, 1.0), (b, -1.0)], origin)

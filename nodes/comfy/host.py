@@ -3,12 +3,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import comfy.model_management
+import comfy.sd
 import comfy.utils
 import folder_paths
 from comfy.cli_args import args
 
+from ...core import Report, StateDict, WeightloomError
 from ...core.engine import Progress
+from ...core.ops.loadability import comfy_warnings
+from ...core.wording import some
 from ..host import Host
+from .detection import detect
 
 _NOT_MODELS = ("custom_nodes", "configs", "datasets")
 
@@ -22,6 +27,20 @@ class ComfyHost(Host):
 
     def output_folder(self) -> Path:
         return Path(folder_paths.get_output_directory())
+
+    def clip_types(self) -> list[str]:
+        return [kind.name.lower() for kind in comfy.sd.CLIPType]
+
+    def add_verdict(self, state_dict: StateDict, report: Report) -> None:
+        if not state_dict.anatomy.of_kind("diffusion") or comfy_warnings(state_dict):  # those say why already
+            return
+        try:
+            detected = detect(state_dict)
+        except WeightloomError as error:
+            report.warn(str(error))
+            return
+        unused = f", and ignores {some(detected.unused)}" if detected.unused else ""
+        report.rows.insert(1, ("Verdict", f"ComfyUI loads this as {detected}{unused}"))
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Progress]:

@@ -91,12 +91,12 @@ def test_whole_steps_share_a_budget_and_an_oversized_one_runs_alone(budget, most
     monkeypatch.setattr(memory, "HELD_BUDGET", budget)
     inside, seen = [], []
 
-    def total(out, values):
+    def total(values):
         inside.append(1)
         threading.Event().wait(0.02)
         seen.append(len(inside))
         inside.pop()
-        out.fill_(values.sum())
+        return values.sum()
 
     results = collect({str(n): Whole(total, [Counting(1000)], 1, "test") for n in range(12)}, workers=4)
     assert {result.item() for result in results.values()} == {499_500}

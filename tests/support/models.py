@@ -97,13 +97,14 @@ def clip(seed=0, depth=2, d=8, words=16, dtype=torch.float16):
     )
 
 
-def t5(seed=0, depth=3, d=8, dtype=torch.bfloat16):
-    shapes = layers(bias=False, shared=(32, d), encoder__final_layer_norm=(d,))
+def t5(seed=0, depth=3, d=8, words=32, heads=2, dtype=torch.bfloat16):
+    """T5-base is depth 12, width 768, 32128 words and 12 heads."""
+    shapes = layers(bias=False, shared=(words, d), encoder__final_layer_norm=(d,))
     for block in (f"encoder.block.{index}.layer." for index in range(depth)):
         shapes |= layers(block + "0.SelfAttention.", bias=False, q=(d, d), k=(d, d), v=(d, d), o=(d, d))
-        shapes |= layers(block + "1.DenseReluDense.", bias=False, wi=(2 * d, d), wo=(d, 2 * d))
+        shapes |= layers(block + "1.DenseReluDense.", bias=False, wi=(4 * d, d), wo=(d, 4 * d))
         shapes |= {f"{block}0.layer_norm.weight": (d,), f"{block}1.layer_norm.weight": (d,)}
-    shapes["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"] = (32, 2)
+    shapes["encoder.block.0.layer.0.SelfAttention.relative_attention_bias.weight"] = (32, heads)
     return random_tensors(shapes, seed, dtype)
 
 

@@ -63,3 +63,38 @@ def forward(model, inputs):
     comfy.model_management.load_models_gpu([model])
     given = load_file(inputs)
     return {"out": model.model.diffusion_model(given.pop("x"), given.pop("timestep"), **given, transformer_options={})}
+
+
+@node((), model="MODEL")
+def patched_weights(model):
+    """What the host itself computes with: the network's weights once the patches are in."""
+    import comfy.model_management
+
+    comfy.model_management.load_models_gpu([model], force_full_load=True)
+    return (model.model.diffusion_model if hasattr(model.model, "diffusion_model") else model.model).state_dict()
+
+
+@node(("MODEL",), clip="CLIP")
+def patcher_of(clip):
+    return (clip.patcher,)
+
+
+@node(("MODEL",), model="MODEL")
+def deep_clone(model):
+    return (model.clone(force_deepcopy=True),)
+
+
+@node(("MODEL",), model="MODEL", latent="LATENT")
+def after(model, latent):
+    """Makes what follows wait for a sampler."""
+    return (model,)
+
+
+@node((), after="*", round="INT")
+def memory(after, round):
+    import gc
+
+    import psutil
+
+    gc.collect()
+    return {"bytes": psutil.Process().memory_info().rss}

@@ -1,5 +1,6 @@
 """An inpainting model's first layer has extra input channels. Only the shared ones are merged."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -8,7 +9,8 @@ import torch
 from ...steps.functions import Whole
 from ...tensor import LazyTensor
 
-_CHANNELS = {4, 8, 9}  # a latent; with an image's latent; with a mask as well
+_LATENT = 4
+_CHANNELS = {_LATENT, 8, 9}  # a latent; with an image's latent; with a mask as well
 
 
 def differ_in_channels(one: Sequence[int], other: Sequence[int]) -> bool:
@@ -17,24 +19,21 @@ def differ_in_channels(one: Sequence[int], other: Sequence[int]) -> bool:
 
 
 def on_shared_channels(
-    tensors: Sequence[LazyTensor | None], merge: Callable[[list[LazyTensor | None]], LazyTensor], label: str
+    first: LazyTensor,
+    others: Sequence[LazyTensor | None],
+    merge: Callable[[LazyTensor, list[LazyTensor | None]], LazyTensor],
+    label: str,
 ) -> LazyTensor:
     """The first's other channels stay as they are. An 8- and a 9-channel model share only the latent's four."""
-    first = next(tensor for tensor in tensors if tensor)
-    shared = min(_CHANNELS)
-    merged = merge([tensor and _narrowed(tensor, shared, label) for tensor in tensors])
+    merged = merge(_latent_channels(first, label), [tensor and _latent_channels(tensor, label) for tensor in others])
 
-    def put_back(out: torch.Tensor, original: torch.Tensor, new: torch.Tensor) -> None:
-        out.copy_(original).view(first.shape)[:, :shared] = new.view(merged.shape)
+    def put_back(original: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+        return torch.cat([new.view(merged.shape), original.view(first.shape)[:, _LATENT:]], dim=1)
 
     return first.with_values(Whole(put_back, [first.values, merged.values], first.numel, label))
 
 
-def _narrowed(tensor: LazyTensor, channels: int, label: str) -> LazyTensor:
-    shape = (tensor.shape[0], channels, *tensor.shape[2:])
-
-    def narrow(out: torch.Tensor, values: torch.Tensor) -> None:
-        out.view(shape).copy_(values.view(tensor.shape)[:, :channels])
-
-    values = Whole(narrow, [tensor.values], tensor.numel // tensor.shape[1] * channels, label)
+def _latent_channels(tensor: LazyTensor, label: str) -> LazyTensor:
+    shape = (tensor.shape[0], _LATENT, *tensor.shape[2:])
+    values = Whole(lambda flat: flat.view(tensor.shape)[:, :_LATENT], [tensor.values], math.prod(shape), label)
     return replace(tensor.with_values(values), shape=shape)

@@ -15,8 +15,9 @@ from .matching import match_keys, pair_components
 
 ON_MISMATCH = ("stop", "keep_first")
 
-# Gets a key and each model's tensor, the first model's first. None stands for one that is missing or unused.
-MergeTensors = Callable[[str, list[LazyTensor | None]], LazyTensor]
+# Gets a key, the first model's tensor and the others'. None stands for one that is missing or unused.
+MergeTensors = Callable[[str, LazyTensor, list[LazyTensor | None]], LazyTensor]
+IsUsed = Callable[[str, int], bool]  # whether a key's result depends on the other model at an index
 
 
 class Lineup:
@@ -37,18 +38,19 @@ class Lineup:
         self._stops = on_mismatch == "stop"
         self._label = label
 
-    def merged(self, merge: MergeTensors, is_used: Callable[[str, int], bool] = lambda key, index: True) -> StateDict:
-        """`is_used` says whether a key's result depends on the model at an index; if not, that one is ignored."""
-        for index, partner in enumerate(self._partners, 1):
+    def partners(self, is_used: IsUsed = lambda key, index: True) -> dict[str, list[LazyTensor | None]]:
+        """The other models' tensors, for each selected key."""
+        for index, partner in enumerate(self._partners):
             partner.line_up([key for key in self.keys if is_used(key, index)], self._stops)
+        return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
+    def merged(self, merge: MergeTensors, is_used: IsUsed) -> StateDict:
         tensors = dict(self.first.tensors)
-        for key in self.keys:
-            found = [tensors[key], *(partner.found.get(key) for partner in self._partners)]
+        for key, others in self.partners(is_used).items():
             if any(key in partner.notes["channels"] for partner in self._partners):
-                tensors[key] = inpainting.on_shared_channels(found, partial(merge, key), self._label)
+                tensors[key] = inpainting.on_shared_channels(tensors[key], others, partial(merge, key), self._label)
             else:
-                tensors[key] = merge(key, found)
+                tensors[key] = merge(key, tensors[key], others)
 
         changed = sum(tensors[key] is not self.first.tensors[key] for key in self.keys)
         self.report.add("Merged", counted(changed, "tensor"))

@@ -5,6 +5,7 @@ from ...errors import WeightloomError
 from ...state_dict import StateDict
 from ...steps.sums import WeightedSum
 from ...tensor import LazyTensor
+from ...weights import Weight, describe, per_key
 from .lineup import Lineup
 
 Models = Sequence[StateDict] | Mapping[str, StateDict]
@@ -12,7 +13,7 @@ Models = Sequence[StateDict] | Mapping[str, StateDict]
 
 def merge(
     state_dicts: Models,
-    weights: Sequence[float] | None = None,
+    weights: Sequence[Weight] | None = None,
     normalize: bool = True,
     keys: str = "",
     on_mismatch: str = "stop",
@@ -21,20 +22,23 @@ def merge(
 ) -> StateDict:
     """The weighted sum of models, equal by default. One of weight 0 is not read."""
     models = named(state_dicts)
-    weights = [1.0] * len(models) if weights is None else list(weights)
-    if not models or len(weights) != len(models) or not all(map(math.isfinite, weights)):
-        raise WeightloomError(f"{label} needs a model or more, and one finite weight for each. It got {weights}.")
-    total = math.fsum(weights)
-    if abs(total) <= 1e-9 * math.fsum(map(abs, weights)) and (normalize or not any(weights)):
-        remedy = ", or turn `normalize` off to use them as they are" if any(weights) else ""
-        raise WeightloomError(f"The weights {weights} add up to 0. Change one{remedy}.")
-    shares = [weight / total for weight in weights] if normalize else weights
-
+    if not models:
+        raise WeightloomError(f"{label} needs at least one model.")
     lineup = Lineup(models, keys, on_mismatch, label)
-    for (name, model), share in zip(models.items(), shares, strict=True):
-        lineup.report.add(name, f"{share:.4g} of {model.name}" if share else f"0: {model.name} is not read")
+    given = weights_for(models, weights, lineup, quietly=True)
+    shares = {key: _shares(key, [weight[key] for weight in given], normalize) for key in lineup.keys}
+    for index, (name, model) in enumerate(models.items()):
+        of_model = {key: values[index] for key, values in shares.items()}
+        describe(
+            of_model,
+            lineup.first,
+            name,
+            lineup.report,
+            f" of {model.name}" + " (not read)" * (not any(of_model.values())),
+        )
     return lineup.merged(
-        lambda key, tensors: weighted_sum(tensors, shares, label), lambda key, index: shares[index] != 0
+        lambda key, first, others: weighted_sum(first, others, shares[key], label),
+        lambda key, index: shares[key][index + 1] != 0,
     )
 
 
@@ -44,12 +48,34 @@ def named(state_dicts: Models) -> dict[str, StateDict]:
     return {f"state_dict_{number}": model for number, model in enumerate(state_dicts, 1)}
 
 
-def weighted_sum(tensors: Sequence[LazyTensor | None], shares: Sequence[float], label: str) -> LazyTensor:
-    """The share of a missing tensor goes to the first."""
-    first = tensors[0]
-    assert first is not None
-    own = math.fsum([shares[0], *(share for tensor, share in zip(tensors, shares, strict=True) if tensor is None)])
-    terms = [(tensor, share) for tensor, share in zip(tensors, (own, *shares[1:]), strict=True) if tensor and share]
+def weights_for(
+    models: Mapping[str, StateDict], weights: Sequence[Weight] | None, lineup: Lineup, quietly: bool = False
+) -> list[dict[str, float]]:
+    """Each model's weight, by key."""
+    weights = [1.0] * len(models) if weights is None else weights
+    if len(weights) != len(models):
+        raise WeightloomError(f"There are {len(models)} models and {len(weights)} weights. Give one for each.")
+    return [
+        per_key(weight, lineup.first, name.replace("state_dict", "weight"), lineup.report, lineup.keys, quietly)
+        for name, weight in zip(models, weights, strict=True)
+    ]
+
+
+def _shares(key: str, weights: list[float], normalize: bool) -> list[float]:
+    total = math.fsum(weights)
+    if abs(total) <= 1e-9 * math.fsum(map(abs, weights)) and (normalize or not any(weights)):
+        remedy = ", or turn `normalize` off to use them as they are" if any(weights) else ""
+        raise WeightloomError(f"The weights {weights} add up to 0, first at {key}. Change one{remedy}.")
+    return [weight / total for weight in weights] if normalize else weights
+
+
+def weighted_sum(
+    first: LazyTensor, others: Sequence[LazyTensor | None], shares: Sequence[float], label: str
+) -> LazyTensor:
+    """The first of `shares` is `first`'s. The share of a missing tensor goes to it as well."""
+    pairs = list(zip(others, shares[1:], strict=True))
+    own = math.fsum([shares[0], *(share for tensor, share in pairs if tensor is None)])
+    terms = [(tensor, share) for tensor, share in [(first, own), *pairs] if tensor and share]
     if len(terms) == 1 and math.isclose(terms[0][1], 1, rel_tol=1e-12):
         only = terms[0][0]
         is_alike = (only.encoding, only.shape) == (first.encoding, first.shape)

@@ -1,4 +1,3 @@
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
@@ -12,6 +11,8 @@ from ..cast import report_size
 from ..loadability import comfy_warnings
 from ..merging.weighted import weighted_sum
 from .configs import follow_prune
+from .keep_list import parse_keep
+from .lora import prune_lora
 
 # The shares of a kept block and of those dropped into it, in order, by how many there are in all.
 DROPPED: dict[str, Callable[[int], list[float]]] = {
@@ -19,7 +20,6 @@ DROPPED: dict[str, Callable[[int], list[float]]] = {
     "average": lambda count: [1 / count] * count,
     "fold": lambda count: [0.5 ** (count - max(position, 1)) for position in range(count)],
 }
-_BLOCKS = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?")
 
 
 def prune(
@@ -32,8 +32,11 @@ def prune(
 ) -> StateDict:
     """Keep the listed blocks of one stack, as in `0-2,4`, and renumber them."""
     require_choice("dropped", dropped, DROPPED)
+    keep = keep if isinstance(keep, str) else ",".join(map(str, keep))
+    if state_dict.anatomy.of_kind("lora"):
+        return prune_lora(state_dict, keep, stack, dropped)
     chosen = choose_stack(state_dict, stack)
-    kept = _parse_keep(keep if isinstance(keep, str) else ",".join(map(str, keep)), chosen, state_dict)
+    kept = _kept_blocks(keep, chosen, state_dict)
     report = Report([("Stack", f"{chosen.name}: {chosen.depth} -> {counted(len(kept), 'block')}")])
     gone = [block for block in chosen.blocks if block not in kept]
     report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
@@ -79,29 +82,15 @@ def _listing(stacks: Sequence[Stack]) -> str:
     return some([f"{stack.name} (blocks {ranges_text(stack.blocks)})" for stack in stacks], 40)
 
 
-def _parse_keep(text: str, stack: Stack, state_dict: StateDict) -> list[int]:
-    items = [
-        item for item in re.split(r"[,;\s]+", "-".join(map(str.strip, text.replace("\u2013", "-").split("-")))) if item
-    ]
-    if not items:
-        raise WeightloomError(
-            f"`keep` is empty. List the blocks to keep, as in `0-2,4`. {state_dict.name} has "
-            f"{_listing(state_dict.anatomy.stacks)}."
-        )
-    kept: list[int] = []
-    for item in items:
-        if not (match := _BLOCKS.fullmatch(item)):
-            raise WeightloomError(f"`keep` has `{item}`, which is no block number or range. Write it as in `0-2,4`.")
-        low, high = int(match[1]), int(match[2] or match[1])
-        if high < low or (kept and low <= kept[-1]):
-            raise WeightloomError(f"`keep` repeats a block or is out of order at `{item}`. List each once, ascending.")
-        if low not in stack.blocks or high not in stack.blocks:
+def _kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
+    ranges = parse_keep(keep, f"{state_dict.name} has {_listing(state_dict.anatomy.stacks)}")
+    for run in ranges:
+        if run[0] not in stack.blocks or run[-1] not in stack.blocks:
             raise WeightloomError(
-                f"`keep` has `{item}`, but {state_dict.name} has {_listing([stack])}. "
+                f"`keep` has `{ranges_text(run)}`, but {state_dict.name} has {_listing([stack])}. "
                 "Blocks count from 0, and a range includes both ends."
             )
-        kept += [block for block in stack.blocks if low <= block <= high]
-    return kept
+    return [block for run in ranges for block in run if block in stack.blocks]
 
 
 def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:
@@ -132,4 +121,4 @@ def _absorb(state_dict: StateDict, stack: Stack, key: str, blocks: list[int], dr
                 f"{other} is {shape_text(tensors[other].shape)} and {key} is {shape_text(tensors[key].shape)}, so "
                 f"`{dropped}` cannot mix them. Set `dropped` to `remove`, or keep both blocks."
             )
-    return weighted_sum([tensors[name] for name in (key, *others)], DROPPED[dropped](1 + len(others)), label)
+    return weighted_sum(tensors[key], [tensors[name] for name in others], DROPPED[dropped](1 + len(others)), label)

@@ -1,0 +1,55 @@
+"""A model's outermost blocks, in the order in which data passes through them."""
+
+import re
+from dataclasses import dataclass
+
+from .stacks import Stack
+
+_BESIDE_THE_TRUNK = re.compile(r"refiner|vace|adapter|injector|connector|guidance|nerf")
+_LATE = re.compile(r"single|decoder")
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    stack: Stack
+    number: int | None  # None for a UNet's middle, which people count as one block
+    keys: tuple[str, ...]
+
+    @property
+    def is_in_trunk(self) -> bool:
+        return not _BESIDE_THE_TRUNK.search(self.stack.bare_name)
+
+    def __str__(self) -> str:
+        name = self.stack.bare_name if self.stack.component.kind == "diffusion" else self.stack.name
+        return name if self.number is None else f"{name}.{self.number}"
+
+
+def outer_blocks(stacks: list[Stack]) -> list[Block]:
+    names = {stack.name for stack in stacks}
+    components = list(dict.fromkeys(stack.component for stack in stacks))
+
+    def is_outermost(stack: Stack) -> bool:
+        return not any(stack.name[: match.start()] in names for match in re.finditer(r"\.[0-9]+(\.|$)", stack.name))
+
+    def place(stack: Stack) -> tuple[bool, int, bool, str]:
+        component = stack.component
+        return (
+            component.kind != "diffusion",
+            components.index(component),
+            bool(_LATE.search(stack.bare_name)),
+            stack.name,
+        )
+
+    blocks = []
+    for stack in sorted(filter(is_outermost, stacks), key=place):
+        if stack.bare_name == "middle_block":
+            blocks.append(Block(stack, None, tuple(key for keys in stack.blocks.values() for key in keys)))
+        else:
+            blocks += [Block(stack, number, keys) for number, keys in stack.blocks.items()]
+    return blocks
+
+
+def layer_kind(block: Block, key: str) -> str:
+    """`self_attn.q` for `blocks.3.self_attn.q.weight`."""
+    inner = re.sub(r"^([0-9]+\.|\w*(blocks|attentions|resnets|layer)\.[0-9]+\.)+", "", block.stack.inner(key))
+    return re.sub(r"\.(weight|bias|scale)$", "", inner)

@@ -1,0 +1,121 @@
+"""Fine-tunes of one base, merged by their differences from it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+
+import torch
+
+from ...engine import Step
+from ...errors import WeightloomError
+from ...state_dict import StateDict
+from ...steps.functions import Chunked, Whole, choose_device
+from ...steps.sums import WeightedSum, difference
+from ...tensor import LazyTensor
+from ...weights import Weight, per_key
+from ...wording import require_choice
+from .geometry import inner
+from .lineup import Lineup
+from .sparsifiers import Sparsifier, Thinning, at_random, by_rank, largest
+from .weighted import Models, named, weights_for
+
+Terms = Sequence[tuple[Step, float]]  # deltas and their weights
+_TINY = 1e-6
+
+
+def vote(terms: Terms, label: str, average: bool) -> Step:
+    """Elect each element's sign by the weighted sum, and add up, or average, the deltas that agree."""
+
+    def agreeing(*deltas: torch.Tensor) -> torch.Tensor:
+        weighted = [delta * weight for delta, (_, weight) in zip(deltas, terms, strict=True)]
+        sign = torch.where(sum(weighted[1:], weighted[0]) >= 0, 1.0, -1.0)
+        total, weights = torch.zeros_like(sign), torch.zeros_like(sign)
+        for delta, (_, weight) in zip(weighted, terms, strict=True):
+            agrees = delta.sign().mul_(sign).clamp_(min=0)
+            total.addcmul_(delta, agrees)
+            weights.add_(agrees, alpha=weight)
+        return total.div_(weights.masked_fill_(weights == 0, 1)) if average else total
+
+    return Chunked(agreeing, [delta for delta, _ in terms], label)
+
+
+def stock(terms: Terms, label: str) -> Step:
+    """The mean delta, shortened by how little the deltas agree."""
+
+    def reach(*deltas: torch.Tensor) -> torch.Tensor:
+        sized = [(delta, math.sqrt(inner(delta, delta))) for delta in deltas]
+        cosines = [inner(a, b) / max(one * other, _TINY) for (a, one), (b, other) in combinations(sized, 2)]
+        agreement = sum(cosines) / len(cosines) if cosines else 1.0
+        divisor = 1 + (len(deltas) - 1) * agreement
+        return torch.tensor(len(deltas) * agreement / divisor if abs(divisor) >= _TINY else 0.0)
+
+    total = math.fsum(weight for _, weight in terms)
+    if total <= 0:
+        raise WeightloomError(f"model_stock averages the models, and their weights add up to {total:g}. Raise one.")
+    mean = WeightedSum([(delta, weight / total) for delta, weight in terms], label)
+    return Chunked(torch.mul, [mean], label, [Whole(reach, [delta for delta, _ in terms], 1, label)])
+
+
+@dataclass(frozen=True)
+class Method:
+    thin: Sparsifier | None
+    combine: Callable[[Terms, str], Step]
+    least_models: int = 1
+
+
+METHODS = {
+    "ties": Method(largest, partial(vote, average=True)),
+    "task_arithmetic": Method(None, WeightedSum),
+    "dare": Method(at_random, WeightedSum),
+    "dare_ties": Method(at_random, partial(vote, average=False)),
+    "della": Method(by_rank, partial(vote, average=True)),
+    "model_stock": Method(None, stock, least_models=2),
+}
+
+
+def merge_deltas(
+    base: StateDict,
+    state_dicts: Models,
+    weights: Sequence[Weight] | None = None,
+    method: str = "ties",
+    density: float = 0.5,
+    strength: Weight = 1.0,
+    mask_seed: int = 0,
+    keys: str = "",
+    on_mismatch: str = "stop",
+    device: str = "auto",
+    *,
+    label: str = "Merge Deltas",
+) -> StateDict:
+    """base + strength * (the models' differences from it, thinned and combined by `method`)."""
+    require_choice("method", method, METHODS)
+    models, chosen, where = named(state_dicts), METHODS[method], choose_device(device)
+    if len(models) < chosen.least_models or not 0 < density <= 1:
+        raise WeightloomError(
+            f"{method} needs {chosen.least_models} or more models besides the base, and a `density` above 0 and "
+            f"at most 1. It has {len(models)} and {density:g}."
+        )
+    lineup = Lineup({"base": base, **models}, keys, on_mismatch, label)
+    lineup.report.add("Method", f"{method}, density {density:g}, on {where.type}" if chosen.thin else method)
+    shares = weights_for(models, weights, lineup)
+    strengths = per_key(strength, base, "strength", lineup.report, lineup.keys)
+
+    def merge(key: str, first: LazyTensor, others: list[LazyTensor | None]) -> LazyTensor:
+        terms = []
+        for name, tensor, share in zip(models, others, shares, strict=True):
+            if tensor is not None:
+                delta = difference(tensor.values, first.values, label)
+                if chosen.thin and density < 1:
+                    delta = chosen.thin(
+                        delta, Thinning(first.shape, density, f"{mask_seed} {name} {key}", where, label)
+                    )
+                terms.append((delta, share[key]))
+        if not terms:
+            return first
+        return first.with_values(
+            WeightedSum([(first.values, 1.0), (chosen.combine(terms, label), strengths[key])], label)
+        )
+
+    return lineup.merged(merge, lambda key, index: shares[index][key] != 0 and strengths[key] != 0)

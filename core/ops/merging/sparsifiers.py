@@ -1,0 +1,94 @@
+"""Ways to thin a delta out to a `density`."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from ...engine import CHUNK, Step
+from ...steps.functions import Chunked, RowWise, Whole
+from .geometry import total_magnitude
+
+_DELLA_SPREAD = 0.15
+_NEGLIGIBLE = 1e-7
+
+
+@dataclass(frozen=True)
+class Thinning:
+    shape: tuple[int, ...]
+    density: float
+    seed: str  # differs for each tensor and each model
+    device: torch.device
+    label: str
+
+    def chances(self, start: int, like: torch.Tensor) -> torch.Tensor:
+        """Uniform numbers that depend only on the seed and the position."""
+        generator = np.random.PCG64(int.from_bytes(hashlib.sha256(self.seed.encode()).digest(), "little"))
+        numbers = np.random.Generator(generator.advance(start)).random(like.numel())
+        return torch.from_numpy(numbers).view(like.shape).to(like.device)
+
+
+Sparsifier = Callable[[Step, Thinning], Step]
+
+
+def largest(delta: Step, thinning: Thinning) -> Step:
+    """Exactly floor(density n) entries, and at least one. Among equals, the earliest stay."""
+    count = max(1, int(thinning.density * delta.numel))
+
+    def trim(values: torch.Tensor) -> torch.Tensor:
+        result = values.abs()
+        threshold = select_threshold(result, count)
+        places_left = count - sum(int((piece > threshold).sum()) for piece in result.split(CHUNK))
+        for piece, out in zip(values.split(CHUNK), result.split(CHUNK), strict=True):
+            keep = piece.abs() > threshold
+            if places_left and threshold:
+                equals = (piece.abs() == threshold).nonzero().view(-1)[:places_left]
+                keep[equals], places_left = True, places_left - len(equals)
+            torch.mul(piece, keep, out=out)
+        return result
+
+    return Whole(trim, [delta], delta.numel, thinning.label, copies=1, device=thinning.device)
+
+
+def select_threshold(magnitudes: torch.Tensor, count: int) -> float:
+    """The `count`-th largest, by selection: sorting is many times slower. It may reorder `magnitudes`."""
+    position = len(magnitudes) - count
+    if magnitudes.device.type != "cpu":
+        return float(magnitudes.kthvalue(position + 1).values)
+    magnitudes.numpy().partition(position)
+    return float(magnitudes[position])
+
+
+def at_random(delta: Step, thinning: Thinning) -> Step:
+    def drop(rows: slice, values: torch.Tensor) -> torch.Tensor:
+        return values * (thinning.chances(rows.start, values) < thinning.density)
+
+    return _rescaled(delta, RowWise(drop, delta, 1, thinning.label), thinning.label)
+
+
+def by_rank(delta: Step, thinning: Thinning) -> Step:
+    """The chance to stay rises with an entry's rank along the second dimension."""
+    shape = thinning.shape if len(thinning.shape) > 1 else (1, delta.numel)
+    width, spread = math.prod(shape[1:]), min(_DELLA_SPREAD, thinning.density, 1 - thinning.density)
+
+    def drop(rows: slice, values: torch.Tensor) -> torch.Tensor:
+        values = values.view(len(values), shape[1], -1)
+        ladder = torch.linspace(-spread, spread, shape[1], device=values.device) * (shape[1] > 1) + thinning.density
+        order = values.abs().argsort(dim=1, stable=True)
+        chances = torch.empty_like(values).scatter_(1, order, ladder[:, None].expand_as(values))
+        return values * (thinning.chances(rows.start * width, values) < chances)
+
+    return _rescaled(delta, RowWise(drop, delta, width, thinning.label, device=thinning.device), thinning.label)
+
+
+def _rescaled(delta: Step, thinned: Step, label: str) -> Step:
+    """Back to the L1 norm that it had."""
+
+    def ratio(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+        remaining = total_magnitude(after)
+        return torch.tensor(total_magnitude(before) / remaining if remaining >= _NEGLIGIBLE else 1.0)
+
+    return Chunked(torch.mul, [thinned], label, [Whole(ratio, [delta, thinned], 1, label)])

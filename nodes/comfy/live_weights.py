@@ -1,0 +1,94 @@
+"""The weights of a MODEL, CLIP or VAE with its patches applied, one key at a time.
+
+Clones share one network, which sampling patches in place. So each weight is looked up as it is read, from the
+backup if there is one: what the network holds at that moment may already include a LoRA, or another clone's.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.lora
+import comfy.model_patcher
+import torch
+
+from ...core import Report, WeightloomError
+from ...core.dtypes import BF16, BY_TORCH
+from ...core.engine import Workspace
+from ...core.formats.quantized.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
+from ...core.steps.sources import Source
+from ...core.tensor import PlainTensor
+from ...core.wording import some
+
+_QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), "pre_quant_scale")
+_NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "weight_wrapper_patches", "forced_hooks")
+
+
+def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, PlainTensor]:
+    """By key, less `prefix`."""
+    tensors = {}
+    for key in patcher.model_state_dict(prefix):
+        leaf = key.rpartition(".")[2]
+        if leaf in _QUANTIZATION_PARTS or (leaf.startswith("weight_") and not _is_attribute(patcher, key)):
+            continue
+        weight, _ = _original(patcher, key)
+        is_narrow = weight.is_floating_point() and (weight.element_size() == 1 or hasattr(weight, "_qdata"))
+        is_scaled = is_narrow and (
+            hasattr(weight, "_qdata") or _is_attribute(patcher, key[: -len(leaf)] + "scale_weight")
+        )
+        is_computed = is_scaled or bool(patcher.patches.get(key))
+        dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
+        step = _LiveWeight(patcher, key, weight, is_computed, f"{key} of the {title}")
+        tensors[key[len(prefix) :]] = PlainTensor(
+            tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed
+        )
+    patched = sum(key.startswith(prefix) for key in patcher.patches)
+    report.add(title, f"{len(tensors):,} tensors, {patched:,} of them patched")
+    if left_out := _other_patches(patcher):
+        report.warn(f"The {title} has patches that are not weights, and are left out: {some(left_out, 8)}.")
+    return tensors
+
+
+def _is_attribute(patcher: Any, key: str) -> bool:
+    owner, _, name = key.rpartition(".")
+    return getattr(patcher.model.get_submodule(owner), name, None) is not None
+
+
+def _original(patcher: Any, key: str) -> tuple[torch.Tensor, Any]:
+    weight, _, convert = comfy.model_patcher.get_key_weight(patcher.model, key)
+    if key in patcher.hook_backup:
+        weight = patcher.hook_backup[key][0]
+    if key in patcher.backup:
+        weight = patcher.backup[key].weight
+    return weight, convert
+
+
+def _other_patches(patcher: Any) -> list[str]:
+    names = [name for name in patcher.model_options if name != "transformer_options"]
+    for name, value in patcher.model_options.get("transformer_options", {}).items():
+        names += map(str, value) if isinstance(value, dict) and name.startswith("patches") else [name]
+    for attribute in _NOT_WEIGHTS:
+        value = getattr(patcher, attribute, None)
+        if isinstance(value, dict):
+            names += [str(name) if attribute == "object_patches" else attribute for name, it in value.items() if it]
+        elif value:
+            names.append(attribute)
+    return [name for name in dict.fromkeys(names) if name != "manual_cast_dtype"]
+
+
+class _LiveWeight(Source):
+    is_whole = True
+
+    def __init__(self, patcher: Any, key: str, like: torch.Tensor, is_computed: bool, origin: str) -> None:
+        super().__init__(like.numel(), torch.float32 if is_computed else like.dtype, origin)
+        self.working_bytes = 3 * self.nbytes if is_computed else 0
+        self._patcher, self._key, self._is_computed = patcher, key, is_computed
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        weight, convert = _original(self._patcher, self._key)
+        if self._is_computed:
+            weight = weight.to(device="cpu", dtype=torch.float32, copy=True)
+            weight = convert(weight, inplace=True) if convert else weight
+            weight = comfy.lora.calculate_weight(self._patcher.patches.get(self._key, []), weight, self._key)
+        if weight.numel() != len(out):
+            raise WeightloomError(f"A patch changes the shape of {self.origin}. Save this model with the stock nodes.")
+        out.view(weight.shape).copy_(weight)

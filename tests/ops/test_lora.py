@@ -1,0 +1,156 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from support import models
+from support.layouts import layout, needs_layouts, sparse_file, sparse_layout
+from support.loras import lora_of, wan_lora
+from support.tensors import assert_same, dequantized, lazy, real_values, refused, relative_error, scaled
+from weightloom import core
+from weightloom.core.engine import CHUNK
+
+
+def delta(lora, module):
+    return lora[f"{module}.lora_up.weight"] @ lora[f"{module}.lora_down.weight"] * 2 / 3
+
+
+@pytest.mark.parametrize("shape", [(3, CHUNK + 5), (CHUNK // 100, 301), (4, 4)])
+def test_a_plain_lora_streams_across_chunks(shape):
+    weight, lora = torch.randn(shape), lora_of("lora", {"lora_unet_a_b": shape})
+    baked = core.bake_lora(lazy({"a.b.weight": weight}), lazy(lora), -0.5)
+    torch.testing.assert_close(core.to_tensors(baked)["a.b.weight"], weight - 0.5 * delta(lora, "lora_unet_a_b"))
+
+
+def test_on_a_scaled_base_it_adds_to_the_real_values_and_rounds_once():
+    quantized, lora, key = core.quantize(lazy(models.wan())), wan_lora(models.wan()), "blocks.1.ffn.0.weight"
+    exact = dequantized(core.to_tensors(quantized))[key] + delta(lora, "diffusion_model.blocks.1.ffn.0")
+    baked = core.bake_lora(quantized, lazy(lora))
+    torch.testing.assert_close(real_values(baked)[key], exact)
+    assert (core.to_tensors(core.quantize(baked))[key].float() != scaled(exact)[0].float()).float().mean() < 1e-3
+    assert "40 modules" in str(baked.report)
+
+
+def test_a_strength_for_each_block():
+    wan, lora = models.wan(dtype=torch.float32), wan_lora(models.wan())
+    baked = core.to_tensors(core.bake_lora(lazy(wan), lazy(lora), core.BlockWeights("blocks = 0 -> 1.5")))
+    for block in range(4):
+        module = f"blocks.{block}.self_attn.q"
+        expected = wan[f"{module}.weight"] + block / 2 * delta(lora, f"diffusion_model.{module}")
+        torch.testing.assert_close(baked[f"{module}.weight"], expected)
+
+
+@pytest.mark.parametrize(
+    ("stray", "words"),
+    [
+        (lora_of("lora", {"lora_te_text_model_encoder_layers_0_mlp_fc1": (4, 4)}), "lora_te_text_model"),
+        (lora_of("lora", {"diffusion_model.head.head": (128, 64)}), "do not make [64, 128]"),
+        (lora_of("loha", {"diffusion_model.head.head": (128, 64)}), "do not make [64, 128]"),
+        ({"diffusion_model.head.head.lora_up.weight": torch.ones(64, 2)}, "do not make"),
+        ({"diffusion_model.head.head.oft_blocks": torch.ones(2, 2, 2)}, "oft_blocks"),
+    ],
+)
+def test_a_module_with_no_home_stops_unless_allowed(stray, words):
+    wan, lora = lazy(models.wan()), wan_lora(models.wan())
+    with refused("1 module", words, "allow_unmatched"):
+        core.bake_lora(wan, lazy(lora | stray))
+    allowed = core.bake_lora(wan, lazy(lora | stray), allow_unmatched=True)
+    assert words in allowed.report.warnings[0]
+    assert_same(allowed, core.to_tensors(core.bake_lora(wan, lazy(lora))))
+
+
+def test_a_lora_for_another_model_or_swapped_wires_stop():
+    with refused("found no home"):
+        core.bake_lora(lazy(models.flux()), lazy(wan_lora(models.wan())), allow_unmatched=True)
+    with refused("Check the two wires"):
+        core.bake_lora(lazy(wan_lora(models.wan())), lazy(models.wan()))
+
+
+@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
+def test_a_peft_folder_is_baked_as_peft_merges_it(options, tmp_path):
+    network = torch.nn.ModuleDict({"a": torch.nn.Linear(8, 6), "b": torch.nn.Linear(6, 6)})
+    base = {key: tensor.clone() for key, tensor in network.state_dict().items()}
+    tuned = get_peft_model(
+        network, LoraConfig(r=4, lora_alpha=12, target_modules=["a", "b"], init_lora_weights=False, **options)
+    )
+    tuned.save_pretrained(tmp_path)
+    baked = core.to_tensors(core.bake_lora(lazy(base), core.load(tmp_path)))
+    torch.testing.assert_close(baked, dict(tuned.merge_and_unload().state_dict()))
+
+
+def test_open_clip_takes_split_q_k_v():
+    shapes = {"transformer.resblocks.0.attn.in_proj_weight": (24, 8), "token_embedding.weight": (4, 8)}
+    encoder = models.prefixed("conditioner.embedders.1.model.", models.random_tensors(shapes, dtype=torch.float32))
+    module = "lora_te2_text_model_encoder_layers_0_self_attn_k_proj"
+    lora, key = lora_of("lora", {module: (8, 8)}), next(iter(encoder))
+    expected = encoder[key].clone()
+    expected[8:16] += delta(lora, module)
+    checkpoint = lazy(
+        encoder | models.prefixed("conditioner.embedders.0.transformer.", models.clip(d=1, words=1, depth=1))
+    )
+    torch.testing.assert_close(core.to_tensors(core.bake_lora(checkpoint, lazy(lora)))[key], expected)
+
+
+@needs_layouts
+@pytest.mark.parametrize(
+    ("lora", "base"),
+    [
+        *(
+            (f"flux_{name}", "flux1_dev_allinone")
+            for name in ("kohya", "kohya_te", "diffusers", "comfy", "onetrainer_dora")
+        ),
+        *((f"sdxl_{name}", "sdxl_single") for name in ("kohya", "diffusers", "comfy")),
+        *((f"wan14b_{name}", "wan21_t2v_14b_fp8_scaled") for name in ("kohya", "diffusers", "comfy")),
+        ("flux_diffusers", "flux1_dev_diffusers"),
+        ("sdxl_diffusers", "sdxl_unet_diffusers"),
+    ],
+)
+def test_real_loras_map_wholly_onto_their_bases(lora, base, tmp_path):
+    keys = layout(f"lora_{lora}")
+    baked = core.bake_lora(
+        core.load(sparse_layout(tmp_path, base)), core.load(sparse_file(tmp_path / "l.safetensors", keys))
+    )
+    assert baked.report.rows[0][1].startswith(f"{sum('lora_up' in key or 'lora_B' in key for key in keys):,} modules")
+
+
+@pytest.mark.parametrize("shape", [(40, 30), (300, 200), (16, 8, 3, 3)])
+def test_extraction_is_the_truncated_svd_and_reports_its_share(shape):
+    torch.manual_seed(0)
+    rows, columns = shape[0], torch.Size(shape[1:]).numel()
+    size = min(rows, columns)
+    values = 0.8 ** torch.arange(size)
+    left, right = (torch.linalg.qr(torch.randn(count, size)).Q for count in (rows, columns))
+    base = {"blocks.0.a.weight": torch.randn(shape), "blocks.0.a.bias": torch.randn(rows)}
+    tuned = {
+        "blocks.0.a.weight": base["blocks.0.a.weight"] + (left * values @ right.T).view(shape),
+        "blocks.0.a.bias": torch.ones(rows),
+    }
+    lora, report = core.extract_lora(lazy(tuned), lazy(base), rank=4, dtype="fp32"), core.Report()
+
+    baked = core.to_tensors(core.bake_lora(lazy(base), lora), report=report)
+    best = (left[:, :4] * values[:4] @ right[:, :4].T).view(shape)
+    assert relative_error(baked["blocks.0.a.weight"] - base["blocks.0.a.weight"], best) < 1e-3
+    torch.testing.assert_close(baked["blocks.0.a.bias"], torch.ones(rows))
+    assert f"{values[:4].square().sum() / values.square().sum():.1%} of the factored" in str(report)
+
+
+def test_extraction_from_equal_models_is_zero():
+    report = core.Report()
+    lora = core.to_tensors(core.extract_lora(lazy(models.wan()), lazy(models.wan()), 2), report=report)
+    assert not any(tensor.any() for tensor in lora.values()) and "do not differ" in str(report)
+
+
+@pytest.mark.parametrize("kohya", [False, True])
+def test_a_lora_follows_its_pruned_model(kohya):
+    wan = models.wan(depth=12, vace=1)
+    lora = {key: tensor for key, tensor in wan_lora(wan).items() if ".blocks.2." not in key}
+    if kohya:
+        lora = {
+            "lora_unet_" + "_".join(key.split(".")[1:5]) + "." + ".".join(key.split(".")[5:]): it
+            for key, it in lora.items()
+            if "attn" in key
+        }
+    keep = {"keep": "1-2,10-11", "stack": "blocks"}
+    pruned_first = core.bake_lora(core.prune(lazy(wan), **keep), core.prune(lazy(lora), **keep))
+    assert_same(pruned_first, core.to_tensors(core.prune(core.bake_lora(lazy(wan), lazy(lora)), **keep)))
+    with refused("cannot be mixed"):
+        core.prune(lazy(lora), **keep, dropped="fold")
