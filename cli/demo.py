@@ -10,31 +10,33 @@ from safetensors.torch import load_file
 
 from .. import core
 from ..core.wording import size_text
+from ..graphs.files import read_workflow
 from ..nodes import host
-from .graph import Graph, run_graph
+from ..nodes.links import Graph
 from .host import FolderHost
+from .jobs import run_graph
 from .peak_memory import peak_memory
 from .random_wan import random_model, wan_shapes
-from .workflow import read_workflow
 
 _WORKFLOW = Path(__file__).with_name("demo.json")
 
 
 def demo(keep_in: Path | None) -> None:
     with tempfile.TemporaryDirectory(prefix="weightloom-") as scratch:
-        folders = FolderHost(*((keep_in or Path(scratch)) / name for name in ("models", "output")))
+        base = keep_in or Path(scratch)
+        folders = FolderHost(base / "models", base / "output")
         idle_memory = peak_memory()
         print("Making two sharded models with Wan's layout and random weights...\n")
         models = [
             core.save(
                 random_model(wan_shapes(16, 768, 3072), seed),
-                folders.models / "diffusion_models" / name,
+                base / "models" / "diffusion_models" / name,
                 "100MB",
                 if_exists="replace",
             )
             for seed, name in enumerate("ab")
         ]
-        graph, started = read_workflow(_WORKFLOW), time.perf_counter()
+        graph, started = read_workflow(_WORKFLOW).graph, time.perf_counter()
         with host.using(folders):
             saved = folders.output / run_graph(graph)["6"][1]
         seconds, peak = time.perf_counter() - started, peak_memory()

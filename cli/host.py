@@ -1,4 +1,5 @@
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..nodes.host import Host
@@ -16,10 +17,13 @@ _IN_OUTPUT = {
 
 @dataclass
 class FolderHost(Host):
-    models: Path  # shaped like ComfyUI's `models`
+    models: Path | None  # shaped like ComfyUI's `models`
     output: Path
+    aliases: Mapping[str, Path] = field(default_factory=dict)
 
     def model_folders(self) -> dict[str, list[Path]]:
+        if self.models is None:
+            return {}
         folders = {path.name: [path] for path in self.models.glob("*") if path.is_dir()}
         for kind, older in _OLDER_NAMES.items():
             folders.setdefault(kind, []).extend(folders.get(older, ()))

@@ -2,7 +2,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
 
@@ -16,6 +16,7 @@ class SourceFile:
     path: Path
     size: int
     modified_ns: int
+    name: str = field(default="", compare=False)  # of a file with weights, as a workflow would name it
 
     @classmethod
     def at(cls, path: Path) -> "SourceFile":

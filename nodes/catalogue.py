@@ -1,6 +1,9 @@
 """Models by the names that workflows use: `folder/relative/path`."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from ..core import WeightloomError, find_models
@@ -9,6 +12,8 @@ from ..core.disk.paths import relative_parts
 from ..core.wording import suggestion
 from . import host
 
+_allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
+
 
 def model_names() -> list[str]:
     folders = host.current().model_folders()
@@ -16,16 +21,29 @@ def model_names() -> list[str]:
     return sorted(names, key=str.casefold)
 
 
-def locate(name: str) -> Path:
+def locate(name: str, suggest: bool = True) -> Path:
+    if name in host.current().aliases:
+        return host.current().aliases[name]
     kind, *rest = relative_parts(name, "`checkpoint`", "the model folders")
-    for root in host.current().model_folders().get(kind, ()):
+    tidy, allowed = "/".join([kind, *rest]), _allowed.get()
+    for root in host.current().model_folders().get(kind, ()) if allowed is None or tidy in allowed else ():
         path = root.joinpath(*rest)
         if rest and is_weights(path.name) and os.path.lexists(path):
             return path
-    near = suggestion("/".join([kind, *rest]), model_names())
+    near = suggestion(tidy, model_names()) if suggest else ""
     raise WeightloomError(f"There is no model {name} in the model folders.{near or ' Put it there, or pick another.'}")
 
 
 def has_own_folder(name: str) -> bool:
     """A file that lies directly in `checkpoints` does not own the files around it."""
     return len(relative_parts(name, "`checkpoint`", "the model folders")) > 2
+
+
+@contextmanager
+def only_listed() -> Iterator[None]:
+    """Within this, `locate` finds nothing but what the drop-down lists."""
+    token = _allowed.set(frozenset(model_names()))
+    try:
+        yield
+    finally:
+        _allowed.reset(token)

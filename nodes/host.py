@@ -1,7 +1,7 @@
 """What the nodes need from their surroundings. ComfyUI supplies it, or the command line does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ..core.engine import Progress
 
 class Host(ABC):
     embeds_workflows = True
+    aliases: Mapping[str, Path] = {}  # names for files that the user gave on the command line
 
     @abstractmethod
     def model_folders(self) -> dict[str, list[Path]]:

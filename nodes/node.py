@@ -2,6 +2,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from ..core import Report, StateDict, WeightloomError
+from .links import Graph
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
@@ -25,8 +26,9 @@ class Node:
     OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
 
     label: str  # names this node in messages that a sink raises on its behalf
-    prompt: dict[str, Any] | None
-    extra_pnginfo: dict[str, Any] | None
+    node_id: str
+    prompt: Graph
+    extra_pnginfo: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
         cls.RETURN_TYPES = tuple(output.type for output in cls.OUTPUTS)
@@ -57,21 +59,36 @@ class Node:
     def execute(
         self,
         unique_id: str | None = None,
-        prompt: dict[str, Any] | None = None,
+        prompt: Graph | None = None,
         extra_pnginfo: dict[str, Any] | None = None,
         **given: Any,
     ) -> dict[str, Any]:
-        self.label = self.TITLE if unique_id is None else f"{self.TITLE} #{unique_id}"
-        self.prompt, self.extra_pnginfo = prompt, extra_pnginfo
+        report, outputs = self.placed(unique_id, prompt, extra_pnginfo).call("run", given)
+        return {"ui": {"text": [str(report)], "weightloom": [asdict(report)]}, "result": outputs}
+
+    def placed(self, node_id: str | None, prompt: Graph | None, extra_pnginfo: dict[str, Any] | None) -> "Node":
+        self.node_id, self.prompt, self.extra_pnginfo = str(node_id), prompt or {}, extra_pnginfo or {}
+        self.label = self.TITLE if node_id is None else f"{self.TITLE} #{node_id}"
+        return self
+
+    def call(self, method: str, given: dict[str, Any]) -> Result:
+        """`run`, `plan` or `preview`, with every input checked and the defaults filled in."""
         if missing := [name for name, spec in self.INPUTS.items() if spec.is_required and given.get(name) is None]:
             raise WeightloomError(f"{self.TITLE} has nothing in `{missing[0]}`. Connect it, or fill it in.")
         inputs = {
             name: spec.accepted(name, given[name]) if name in given else spec.default
             for name, spec in self.INPUTS.items()
         }
-        result = self.run(**inputs)
-        report, outputs = (result.report, (result,)) if isinstance(result, StateDict) else result
-        return {"ui": {"text": [str(report)], "weightloom": [asdict(report)]}, "result": outputs}
+        result: StateDict | Result = getattr(self, method)(**inputs)
+        return (result.report, (result,)) if isinstance(result, StateDict) else result
 
     def run(self, *args: Any, **inputs: Any) -> StateDict | Result:
         raise NotImplementedError
+
+    def plan(self, *args: Any, **inputs: Any) -> StateDict | Result:
+        """`run` without moving data, for a dry run. Only sinks differ."""
+        return self.run(**inputs)
+
+    def preview(self, *args: Any, **inputs: Any) -> StateDict | Result:
+        """What the editor draws before any run."""
+        return self.plan(**inputs)

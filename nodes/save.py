@@ -10,14 +10,14 @@ from ..core.formats.quantized import LAYOUTS
 from ..core.sinks.file_plan import shard_limit
 from ..core.sinks.target import IF_EXISTS, folder_for
 from . import host, schema
-from .embedding import embedded_workflow
 from .node import Node, Result
+from .recipe import embedded_metadata
 from .schema import STATE_DICT, Output
 from .watch import Watch, stamp
 
 _written = Watch()
 # ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice.
-_results: WeakKeyDictionary[core.StateDict, dict[str, tuple[Result, dict[Path, Any]]]] = WeakKeyDictionary()
+_results: WeakKeyDictionary[core.StateDict, dict[str, tuple[core.Saved, dict[Path, Any]]]] = WeakKeyDictionary()
 
 
 class Save(Node):
@@ -46,32 +46,39 @@ class Save(Node):
         ),
         "if_exists": schema.choice("`number` adds _2, _3 and so on. `replace` swaps in the finished file.", IF_EXISTS),
         "embed_workflow": schema.switch("Store this workflow in the file, so that dropping it opens the graph.", True),
+        "full_hash": schema.switch(
+            "Record each source's SHA-256 in the recipe. It reads every source once more.", False
+        ),
     }
     OUTPUTS = (
         Output("state_dict", STATE_DICT, "The input, unchanged."),
         Output("path", "STRING", "The saved file or folder, relative to the output folder."),
     )
 
-    def run(self, state_dict: core.StateDict, filename: str, embed_workflow: bool, **options: Any) -> Result:
-        output = host.current().output_folder()
-        parts = _parts(filename)
-        has_folder = "/" in filename or "\\" in filename
-        target = output.joinpath(*([] if has_folder else [folder_for(state_dict)]), *parts)
-
-        request = repr((target, embed_workflow, options))
-        earlier, stamps = _results.get(state_dict, {}).get(request, (None, {}))
-        if earlier is None or any(stamp(path) != old for path, old in stamps.items()):
-            embeds = embed_workflow and host.current().embeds_workflows
-            embedded = embedded_workflow(self.prompt, self.extra_pnginfo) if embeds else {}
+    def run(
+        self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
+    ) -> Result:
+        target = _target(state_dict, filename)
+        request = repr((target, embed_workflow, full_hash, options))
+        saved, stamps = _results.get(state_dict, {}).get(request, (None, {}))
+        if saved is None or any(stamp(path) != old for path, old in stamps.items()):
             with host.current().progress(self.label) as progress:
+                embedded = {}
+                if embed_workflow and host.current().embeds_workflows and self.prompt:
+                    drawing, sources = self.extra_pnginfo.get("workflow"), state_dict.sources
+                    embedded = embedded_metadata(self.prompt, drawing, self.node_id, sources, full_hash, progress)
                 saved = core.save(state_dict, target, embedded=embedded, progress=progress, **options)
             host.current().add_verdict(state_dict, saved.report)
-            earlier = saved.report, (saved.path.relative_to(os.path.abspath(output)).as_posix(),)
             stamps = {path: stamp(path) for path in (saved.path, *saved.path.glob("*"))}
-            _results.setdefault(state_dict, {})[request] = earlier, stamps
+            _results.setdefault(state_dict, {})[request] = saved, stamps
         for name in (filename, None):
             _written.record(name, stamps)
-        return earlier[0], (state_dict, *earlier[1])
+        return _result(state_dict, saved)
+
+    def plan(
+        self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
+    ) -> Result:
+        return _result(state_dict, core.save(state_dict, _target(state_dict, filename), dry_run=True, **options))
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
@@ -86,6 +93,16 @@ class Save(Node):
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
         return _written.changes(filename)
+
+
+def _target(state_dict: core.StateDict, filename: str) -> Path:
+    has_folder = "/" in filename or "\\" in filename
+    return host.current().output_folder().joinpath(*([] if has_folder else [folder_for(state_dict)]), *_parts(filename))
+
+
+def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
+    path = saved.path.relative_to(os.path.abspath(host.current().output_folder()))
+    return saved.report, (state_dict, path.as_posix())
 
 
 def _parts(filename: str) -> list[str]:

@@ -1,4 +1,5 @@
 from .. import core
+from ..core.wording import size_text
 from . import host, schema
 from .node import Node, Result
 from .schema import STATE_DICT, Output
@@ -39,6 +40,9 @@ class Compare(Node):
             report = core.compare(state_dict_a, state_dict_b, keys, label=self.label, progress=progress).report
         return report, (state_dict_a, str(report))
 
+    def plan(self, state_dict_a: core.StateDict, **_: object) -> Result:
+        return core.Report([("Skipped", "comparing reads the weights")]), (state_dict_a, "")
+
 
 class Hold(Node):
     TITLE = "Hold"
@@ -52,3 +56,7 @@ class Hold(Node):
     def run(self, state_dict: core.StateDict) -> core.StateDict:
         with host.current().progress(self.label) as progress:
             return core.hold(state_dict, progress=progress)
+
+    def plan(self, state_dict: core.StateDict) -> Result:
+        nbytes = sum(step.nbytes for tensor in state_dict.tensors.values() for step in tensor.data_steps.values())
+        return core.Report([("Would hold", f"{size_text(nbytes)} in RAM")]), (state_dict,)

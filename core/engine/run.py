@@ -12,8 +12,8 @@ import torch
 from ..report import Report
 from ..wording import some
 from . import memory
-from .plan import group
-from .step import Step
+from .plan import group, plan
+from .step import CHUNK, Step
 from .worker import Consume, Worker
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all; it cancels the run by raising
@@ -30,7 +30,7 @@ def stream(
     total = sum(step.nbytes for step in outputs.values())
     stop = threading.Event()
     budget = memory.Budget(memory.HELD_BUDGET)
-    crew = [Worker(consume, budget, stop) for _ in range(workers or min(os.cpu_count() or 1, _MOST_WORKERS))]
+    crew = [Worker(consume, budget, stop) for _ in range(_crew_size(workers))]
     host_threads = torch.get_num_threads()
     all_started = threading.Barrier(len(crew) + 1)
 
@@ -63,6 +63,19 @@ def stream(
             all_started.abort()
             raise
     return _findings(crew)
+
+
+def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
+    """Roughly the most that `stream` would have in use at once."""
+    jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
+    held = sorted((job.held_bytes for job in jobs), reverse=True)[: _crew_size(workers)]
+    steps = [step for job in jobs for stage in job.held_stages + job.output_stages for step in stage.steps]
+    chunks = max((4 * min(step.numel, CHUNK) * (len(step.inputs) + 3) for step in steps), default=0)
+    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + chunks * _crew_size(workers)
+
+
+def _crew_size(workers: int | None) -> int:
+    return workers or min(os.cpu_count() or 1, _MOST_WORKERS)
 
 
 def _findings(crew: list[Worker]) -> Report:

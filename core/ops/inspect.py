@@ -33,6 +33,11 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
         report.add("Selected", f"{counted(len(listed), 'tensor')}, {size_text(sum(tensors[k].nbytes for k in listed))}")
     width = min(max(map(len, listed)), 80)
     report.detail = [f"{key:<{width}}  {tensors[key].encoding}  {shape_text(tensors[key].shape)}" for key in listed]
+    report.view["tensors"] = [[key, tensors[key].encoding, tensors[key].shape, tensors[key].nbytes] for key in listed]
+    parts: Counter[tuple[str, str]] = Counter()
+    for key, tensor in tensors.items():
+        parts[state_dict.anatomy.component_of[key].kind, tensor.encoding] += tensor.nbytes
+    report.view["sizes"] = [[kind, encoding, nbytes] for (kind, encoding), nbytes in sorted(parts.items())]
     return report
 
 

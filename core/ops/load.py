@@ -1,5 +1,6 @@
 import os
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
 
 from .. import limits
 from ..disk.listing import find_models, models_among
@@ -17,7 +18,7 @@ from .inspect import summary
 
 def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: bool = True) -> StateDict:
     """Read the headers of a file, of a set of shards (by its index or any shard), or of a folder's one model."""
-    entry = _entry(Path(os.path.abspath(path)))
+    entry = find_entry(path)
     files = find_set(entry)
     contents = read_set(files)
     if not contents.tensors:
@@ -30,7 +31,9 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     tensors, metadata = join_layers(contents.tensors, contents.metadata, config, entry)
 
     report = Report()
-    sources = frozenset([files.entry, *files.shards.values(), *beside.values()])
+    folder = PurePosixPath(name or "").parent
+    named = [replace(file, name=str(folder / shard)) for shard, file in files.shards.items()]
+    sources = frozenset([*named, files.entry, *beside.values()])
     state_dict = StateDict(tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report)
     report.extend(summary(state_dict))
     shards = len(files.shards)
@@ -45,7 +48,8 @@ def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
     return [files.entry, *files.shards.values(), *(find_side_files(entry).values() if side_files else ())]
 
 
-def _entry(path: Path) -> Path:
+def find_entry(given: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.abspath(given))
     if not os.path.isdir(path):
         return path
     models = models_among(path, next(os.walk(path), ("", [], []))[2]) or find_models(path)

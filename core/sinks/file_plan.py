@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..config import read_config, with_config
+from ..engine import Step
 from ..errors import WeightloomError
 from ..families.old_diffusers import current_name
 from ..formats import Container
@@ -26,6 +27,10 @@ ONE_TENSOR_A_SHARD = "tensor"
 class FilePlan:
     weights: dict[str, tuple[Tensors, FileLayout]]  # by file name; a lone file has the name ""
     others: dict[str, SourceFile | bytes] = field(default_factory=dict)
+
+    @property
+    def outputs(self) -> dict[str, Step]:
+        return {key: tensor.stored for tensors, _ in self.weights.values() for key, tensor in tensors.items()}
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -9,7 +9,7 @@ import torch
 
 from ..disk.staging import Stage, clear_leftovers, staged
 from ..disk.writer import Writer
-from ..engine import Progress, stream
+from ..engine import Progress, estimate_memory, stream
 from ..engine.bits import as_bytes
 from ..errors import WeightloomError
 from ..formats import CONTAINERS, Container, read_file
@@ -42,6 +42,7 @@ def save(
     embedded: Mapping[str, str] | None = None,
     progress: Progress | None = None,
     workers: int | None = None,
+    dry_run: bool = False,
 ) -> Saved:
     """Write beside the target, flush, check, then rename. `embedded` is metadata about this very save."""
     require_choice("format", format, CONTAINERS)
@@ -50,12 +51,18 @@ def save(
     as_folder = as_folder or limit is not None
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
     names = candidates(Path(os.path.abspath(path)), container, as_folder)
-    target, nbytes = next(names), sum(plan.sizes.values())
+    target = next(names)
+    if dry_run:
+        check_target(target, if_exists, plan.sizes.keys(), state_dict.sources)
+        while if_exists == "number" and os.path.lexists(target):
+            target = next(names)
+        report.add("Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and torch")
+        return _saved("Would save", target, plan, report)
     try:
         clear_leftovers(target.parent)
         check_target(target, if_exists, plan.sizes.keys(), state_dict.sources)
         target.parent.mkdir(parents=True, exist_ok=True)
-        check_space(target.parent, nbytes)
+        check_space(target.parent, sum(plan.sizes.values()))
         with staged(target.parent) as stage:
             result = _write(plan, container, stage, report, progress or (lambda done, total: None), workers)
             if if_exists == "replace":
@@ -69,8 +76,12 @@ def save(
             f"{target} could not be written: {error.strerror or error}. Nothing was replaced. "
             "Check the drive's free space and permissions, and that no program has the file open."
         ) from None
-    tensors = sum(len(tensors) for tensors, _ in plan.weights.values())
-    report.rows[:0] = [("Saved", str(target)), ("Size", f"{size_text(nbytes)} in {counted(tensors, 'tensor')}")]
+    return _saved("Saved", target, plan, report)
+
+
+def _saved(verb: str, target: Path, plan: FilePlan, report: Report) -> Saved:
+    nbytes = sum(plan.sizes.values())
+    report.rows[:0] = [(verb, str(target)), ("Size", f"{size_text(nbytes)} in {counted(len(plan.outputs), 'tensor')}")]
     return Saved(target, nbytes, report)
 
 
@@ -79,7 +90,7 @@ def _write(
 ) -> Path:
     """Make and check every file, and return what is to be published. Until then none has a model's name."""
     paths = {name: stage.files / f"{number}.partial" for number, name in enumerate(plan.sizes)}
-    total = sum(tensor.nbytes for tensors, _ in plan.weights.values() for tensor in tensors.values())
+    total = sum(step.nbytes for step in plan.outputs.values())
 
     def poll() -> None:
         progress(total, total)
@@ -127,8 +138,7 @@ def _write_weights(
             checksums[key] = zlib.crc32(data, checksums[key])
         writer.write(path, offset + start * chunk.element_size(), data)
 
-    outputs = {key: tensor.stored for tensors, _ in plan.weights.values() for key, tensor in tensors.items()}
-    findings = stream(outputs, put, progress, workers)
+    findings = stream(plan.outputs, put, progress, workers)
     for name, (_, layout) in plan.weights.items():
         for offset, data in layout.frame(checksums):
             writer.write(paths[name], offset, memoryview(data))

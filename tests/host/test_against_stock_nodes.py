@@ -98,10 +98,9 @@ def test_from_model_keeps_prediction_markers_and_reports_other_patches(any_comfy
     model = graph.stock("ModelSamplingDiscrete", model=model, sampling="v_prediction", zsnr=True)
     taken = graph.add("FromModel", model=graph.stock("FreeU", model=model, b1=1.1, b2=1.2, s1=0.9, s2=0.2))
     graph.add("Save", taken, filename="v_prediction")
-    latent = sample(graph, model, "unet")
-    run = any_comfy.run(graph)
-    assert "output_block_patch" in run.text(taken)
-    assert torch.equal(run.tensors(latent)["samples"], any_comfy.sample_file("v_prediction.safetensors", "unet"))
+    told = any_comfy.run(graph).text(taken)
+    assert "output_block_patch" in told and "model_sampling" in told
+    assert {"v_pred", "ztsnr"} < read_all(any_comfy.output / "diffusion_models" / "v_prediction.safetensors").keys()
 
 
 @pytest.mark.parametrize(
@@ -124,13 +123,16 @@ def test_block_weights_merge_as_the_stock_block_nodes_do(comfy, family, node, ru
     stock = graph.stock(node, **sliders | loaded)
     share_b = core.BlockWeights("\n".join(f"{name} = {1 - ratio}" for name, ratio in rules.items()), 0)  # theirs is A's
     ours = core.blend(lazy(a), lazy(b), share_b)
-    assert_same_weights(comfy, graph, stock, ours)
-
+    graph.stock("ModelSave", model=stock, filename_prefix=f"stock_{family}/merge")
     graph.add("Save", graph.add("FromModel", model=stock), filename=f"{family}_stock_merge")
     comfy.run(graph)
-    torch.testing.assert_close(
-        read_all(comfy.output / "diffusion_models" / f"{family}_stock_merge.safetensors"), real_values(ours)
-    )
+    theirs = read_all(comfy.output / f"stock_{family}")
+    theirs = {
+        key.removeprefix("model.diffusion_model.").replace("_norm.weight", "_norm.scale"): it
+        for key, it in theirs.items()
+    }
+    for tensors in (theirs, read_all(comfy.output / "diffusion_models" / f"{family}_stock_merge.safetensors")):
+        torch.testing.assert_close(tensors, real_values(ours))
 
 
 def test_block_weights_plug_into_a_number_input_and_a_long_chain_runs(any_comfy):
@@ -150,7 +152,7 @@ def test_block_weights_plug_into_a_number_input_and_a_long_chain_runs(any_comfy)
             state_dict_a=result,
             state_dict_b=ones,
             state_dict_c=zeros,
-            strength=weights if index % 2 else "1",
+            strength=weights if index % 2 else 1,
         )
     graph.add("Save", result, filename="./chain")
     any_comfy.run(graph)

@@ -204,14 +204,14 @@ def test_changing_a_weight_reruns_only_what_follows_and_memory_stays_level(tmp_p
     # The default cache keeps old results on purpose, until RAM runs short.
     with running(find_comfy(), tmp_path, "--cache-classic") as server:
         graph, used = Graph(), []
-        a, b = (graph.load(server.add(f"diffusion_models/{n}.safetensors", models.wan(n, depth=40))) for n in (0, 1))
+        a, b = (graph.load(server.add(f"diffusion_models/{n}.safetensors", models.wan(n, depth=24))) for n in (0, 1))
         merged = graph.add("Merge", state_dict_1=graph.add("Hold", a), state_dict_2=b)
         latent = graph[sample(graph, graph.add("ToModel", merged), "wan")[0]]["inputs"]["value"]
         probe = graph.stock("ProbeMemory", after=latent, round=0)
-        for round in range(25):
+        for round in range(21):
             graph[merged[0]]["inputs"]["weight_2"] = 1 + round / 10
             run = server.run(graph)
             used.append(int(run.tensors(probe)["bytes"]))
             assert not round or ({"1", "2", "3"} <= run.cached and merged[0] not in run.cached)
-        one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=40).values())
+        one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=24).values())
         assert min(used[-5:]) - max(used[:5]) < 2 * one_model

@@ -141,11 +141,13 @@ class _Partner:
         matched = set(self._matches.values())
         if dropped := [key for key in self.model.tensors if key not in matched]:
             report.add("Dropped", f"{counted(len(dropped), 'key')} that only {name} has: {some(dropped, 2)}")
+            report.detail += [f"Only {name} has", *(f"  {key}" for key in dropped)]
         for key in notes["channels"]:
             ours, theirs = self._first.tensors[key].shape[1], self.found[key].shape[1]
             report.add("Inpainting", f"{key}: {ours} and {theirs} input channels; 4 are merged, the result has {ours}")
         if faults := notes["mismatched"]:
             report.warn(f"{counted(len(faults), 'tensor')} of {name} did not line up and were skipped: {some(faults)}.")
+            report.detail += [f"Skipped in {name}", *(f"  {fault}" for fault in faults)]
         if differing := sorted(set(anatomy.markers) ^ set(self.model.anatomy.markers)):
             report.warn(
                 f"Only one of the first model and {name} has {', '.join(differing)}: they may predict different "

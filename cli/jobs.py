@@ -1,0 +1,78 @@
+"""Running a graph with its reports on the console, and building one from paths on the command line."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from ..core import Report, WeightloomError
+from ..core.disk.side_files import find_side_files
+from ..core.formats import CONTAINERS
+from ..core.ops.load import find_entry
+from ..core.sinks.target import candidates
+from ..core.wording import printable, some
+from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
+from ..graphs.running import run_nodes
+from ..nodes import host
+from ..nodes.links import Graph
+from .host import FolderHost
+
+
+def run_graph(
+    graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True
+) -> dict[str, tuple[Any, ...]]:
+    """Run what leads to our output nodes. Returns every node's outputs."""
+    if not (targets := output_nodes(graph)):
+        raise WeightloomError("The workflow has no Weightloom Save, Inspect or Compare node. Add one.")
+    order = run_order(graph, targets)
+    used = set(order)
+    if left_out := [title(graph, it) for it in graph if it not in used and graph[it]["class_type"] not in PRIMITIVES]:
+        print(printable(f"Left out, as they lead to no Save, Inspect or Compare: {some(left_out, 12)}\n"))
+    results = {}
+    for node_id, report, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
+        lines = str(report if details else Report(report.rows, report.warnings)).splitlines()
+        print(printable(title(graph, node_id)), *(f"  {line}".rstrip() for line in lines), sep="\n", flush=True)
+    return results
+
+
+class Job:
+    """A graph whose files may lie anywhere. Its names say nothing of where: the graph goes into the result."""
+
+    def __init__(self) -> None:
+        self._graph: Graph = {}
+        self._aliases: dict[str, Path] = {}
+        self._output = Path()
+
+    def add(self, node: str, **inputs: Any) -> list[Any]:
+        node_id = str(len(self._graph) + 1)
+        self._graph[node_id] = {"class_type": f"Weightloom{node}", "inputs": inputs}
+        return [node_id, 0]
+
+    def load(self, path: Path) -> list[Any]:
+        entry = find_entry(path)
+        depth = 2 if find_side_files(entry) or entry.name.endswith(".json") else 1
+        while self._aliases.setdefault(name := "/".join(["checkpoints", *entry.parts[1:][-depth:]]), entry) != entry:
+            depth += 1
+        return self.add("Load", checkpoint=name)
+
+    def save(self, state_dict: list[Any], target: Path, force: bool, **options: Any) -> None:
+        target = Path(os.path.abspath(target))
+        as_folder = bool(options.get("as_folder") or options.get("shard_size"))
+        final = next(candidates(target, CONTAINERS[options.get("format", "safetensors")], as_folder))
+        is_vacant = not os.path.lexists(final) or (as_folder and final.is_dir() and not any(final.iterdir()))
+        if not (is_vacant or force or _agrees_to_replace(final)):
+            raise WeightloomError(f"{final} exists, and was left as it is. Pass --force to replace it.")
+        self._output = target.parent
+        if_exists = "replace" if os.path.lexists(final) else "stop"
+        self.add("Save", state_dict=state_dict, filename=f"./{target.name}", if_exists=if_exists, **options)
+
+    def run(self, dry_run: bool = False, details: bool = True) -> None:
+        with host.using(FolderHost(None, self._output, self._aliases)):
+            run_graph(self._graph, dry_run=dry_run, details=details)
+
+
+def _agrees_to_replace(path: Path) -> bool:
+    try:
+        return sys.stdin.isatty() and input(printable(f"Replace {path}? [y/N] ")).strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

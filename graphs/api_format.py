@@ -1,0 +1,88 @@
+"""ComfyUI's API format: `{id: {class_type, inputs}}`, where a link is `[id, slot]`."""
+
+from collections.abc import Iterable
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from ..core import WeightloomError, limits
+from ..core.wording import some, suggestion
+from ..nodes import NODE_CLASS_MAPPINGS
+from ..nodes.links import Graph, ancestry, is_link, parents
+
+PRIMITIVES = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean", "PrimitiveString", "PrimitiveStringMultiline")
+
+
+def checked(graph: Any, where: object) -> Graph:
+    if not isinstance(graph, dict):
+        raise WeightloomError(f"{where} is no workflow. Export it from ComfyUI.")
+    limits.enforce(len(graph), limits.GRAPH_NODES, "nodes", where)
+    for node_id, node in graph.items():
+        if not isinstance(node, dict) or not isinstance(node.get("class_type"), str):
+            raise WeightloomError(f"{where} is no workflow: `{node_id}` has no `class_type`. Export it from ComfyUI.")
+        if not isinstance(node.setdefault("inputs", {}), dict):
+            raise WeightloomError(f"{where}: the `inputs` of node {node_id} are not an object. Export it again.")
+    return graph
+
+
+def title(graph: Graph, node_id: str) -> str:
+    kind = graph[node_id]["class_type"]
+    return f"{NODE_CLASS_MAPPINGS[kind].TITLE if kind in NODE_CLASS_MAPPINGS else kind} #{node_id}"
+
+
+def output_nodes(graph: Graph) -> list[str]:
+    return [it for it in graph if getattr(NODE_CLASS_MAPPINGS.get(graph[it]["class_type"]), "OUTPUT_NODE", False)]
+
+
+def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
+    """What leads to the targets, checked. Output nodes come as late as they can, after every plan is made."""
+    needed = ancestry(graph, targets)
+    for node_id in needed:
+        if lost := [parent for parent in parents(graph[node_id]) if parent not in graph]:
+            raise WeightloomError(f"{title(graph, node_id)} is linked to node {lost[0]}, which is not there.")
+    if foreign := [title(graph, node_id) for node_id in needed if not _runs_here(graph[node_id]["class_type"])]:
+        raise WeightloomError(f"The workflow needs {some(foreign, 8)}, which only ComfyUI can run. Run it there.")
+    sorter = TopologicalSorter({node_id: parents(graph[node_id]) for node_id in needed})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise WeightloomError(f"The nodes {some(error.args[1], 8)} form a loop. Remove one of its links.") from None
+
+    outputs, position = set(output_nodes(graph)), {node_id: index for index, node_id in enumerate(graph)}
+    order: list[str] = []
+    waiting: list[str] = []
+    while sorter.is_active():
+        waiting += sorter.get_ready()
+        waiting.sort(key=lambda node_id: (node_id in outputs, position[node_id]))
+        order.append(waiting.pop(0))
+        sorter.done(order[-1])
+    for node_id in order:
+        if graph[node_id]["class_type"] not in PRIMITIVES:
+            _validate(graph, node_id)
+    return order
+
+
+def _runs_here(kind: str) -> bool:
+    return kind in PRIMITIVES or (kind in NODE_CLASS_MAPPINGS and not NODE_CLASS_MAPPINGS[kind].NEEDS_COMFY)
+
+
+def _validate(graph: Graph, node_id: str) -> None:
+    node, where = NODE_CLASS_MAPPINGS[graph[node_id]["class_type"]], title(graph, node_id)
+    literals = {}
+    for name, value in graph[node_id]["inputs"].items():
+        if name not in node.INPUTS:
+            raise WeightloomError(f"{where} has no input `{name}`.{suggestion(name, node.INPUTS)}")
+        spec = node.INPUTS[name]
+        if is_link(value):
+            source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
+            wanted = spec.type.split(",") if isinstance(spec.type, str) else ["STRING"]
+            offered = source.RETURN_TYPES if source else wanted[:1] * spec.is_widget
+            if not 0 <= value[1] < len(offered) or offered[value[1]] not in wanted:
+                raise WeightloomError(f"{where}: output {value[1]} of {title(graph, value[0])} does not fit `{name}`.")
+        elif spec.is_widget:
+            literals[name] = value
+        else:
+            raise WeightloomError(f'{where}: `{name}` must be a link, such as ["1", 0].')
+    try:
+        node.check({name: node.INPUTS[name].accepted(name, value) for name, value in literals.items()})
+    except WeightloomError as error:
+        raise WeightloomError(f"{where}: {error}") from None

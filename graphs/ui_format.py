@@ -1,0 +1,152 @@
+"""The editor's own format, turned into the API format as the editor does it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..core import WeightloomError, limits
+from ..nodes import NODE_CLASS_MAPPINGS
+from ..nodes.links import Graph
+from .api_format import PRIMITIVES
+
+_MUTED, _BYPASSED = 2, 4
+_SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = "-10", "-20"
+_VIRTUAL = ("Reroute", "PrimitiveNode", "Note", "MarkdownNote")
+_NOTHING = object()  # no link, and no value but the widget's own
+
+Json = dict[str, Any]
+
+
+@dataclass
+class _Scope:
+    """The root graph, or one instance of a subgraph."""
+
+    definition: Json
+    prefix: str = ""
+    outer: "tuple[_Scope, Json] | None" = None  # and the instance's node there
+    inner: "dict[str, _Scope]" = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.nodes = {str(node["id"]): node for node in self.definition["nodes"]}
+        names = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
+        links = (
+            dict(zip(names, it, strict=False)) if isinstance(it, list) else it
+            for it in self.definition.get("links") or ()
+        )
+        self.links = {link["id"]: link for link in links if link}
+
+
+def to_api_format(workflow: Json, where: object) -> Graph:
+    try:
+        subgraphs = {it["id"]: it for it in (workflow.get("definitions") or {}).get("subgraphs", ())}
+        graph: Graph = {}
+        for scope in _scopes(workflow, subgraphs, where):
+            for node_id, node in scope.nodes.items():
+                if _is_active(node) and node["type"] not in _VIRTUAL and node_id not in scope.inner:
+                    graph[scope.prefix + node_id] = _converted(scope, node)
+        return graph
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise WeightloomError(
+            f"{where} is not a workflow as ComfyUI saves them ({type(error).__name__}: {str(error)[:80]}). "
+            "Open it in ComfyUI and save it again."
+        ) from None
+
+
+def _scopes(workflow: Json, subgraphs: dict[str, Json], where: object) -> list[_Scope]:
+    scopes, count = [_Scope(workflow)], 0
+    for scope in scopes:
+        count += len(scope.nodes) + len(scope.links) // 8
+        limits.enforce(count, limits.GRAPH_NODES, "nodes", where)
+        limits.enforce(scope.prefix.count(":"), limits.NESTING, "levels of subgraphs", where)
+        for node_id, node in scope.nodes.items():
+            if node["type"] in subgraphs and _is_active(node):
+                scope.inner[node_id] = _Scope(subgraphs[node["type"]], f"{scope.prefix}{node_id}:", (scope, node))
+                scopes.append(scope.inner[node_id])
+                limits.enforce(count + len(scopes) * len(scopes[-1].nodes) // 2, 4 * limits.GRAPH_NODES, "nodes", where)
+    return scopes
+
+
+def _is_active(node: Json) -> bool:
+    return node.get("mode") not in (_MUTED, _BYPASSED)
+
+
+def _converted(scope: _Scope, node: Json) -> Json:
+    inputs = _widget_values(node)
+    for socket in node.get("inputs") or ():
+        if (value := _follow(scope, socket)) is not _NOTHING:
+            inputs[socket["name"]] = value
+    meta = {"_meta": {"title": node["title"]}} if "title" in node else {}
+    return {"class_type": node["type"], "inputs": inputs, **meta}
+
+
+def _widget_values(node: Json) -> Json:
+    ours = NODE_CLASS_MAPPINGS.get(node["type"])
+    names = (
+        [name for name, spec in ours.INPUTS.items() if spec.is_widget]
+        if ours
+        else ["value"] * (node["type"] in PRIMITIVES)
+    )
+    if isinstance(named := node.get("widgets_values_named"), dict):
+        return {name: value for name, value in named.items() if name in names or (not names and not ours)}
+    values = node.get("widgets_values")
+    return dict(zip(names, values, strict=False)) if isinstance(values, list) else {}
+
+
+def _follow(scope: _Scope, socket: Json) -> Any:
+    """Through reroutes, bypassed nodes and subgraph borders, to a link or a promoted widget's value."""
+    kind, link, value = socket.get("type"), scope.links.get(socket.get("link")), _NOTHING
+    for _ in range(limits.GRAPH_NODES):
+        if link is None:
+            return value
+        origin, slot = str(link["origin_id"]), link["origin_slot"]
+        if origin == _SUBGRAPH_INPUTS and scope.outer:
+            name = scope.definition["inputs"][slot]["name"]
+            value = _promoted_values(scope).get(name, value)
+            scope, instance = scope.outer
+            link = scope.links.get(
+                next((it.get("link") for it in instance.get("inputs", ()) if it["name"] == name), None)
+            )
+            continue
+        node = scope.nodes.get(origin)
+        if node is None or node.get("mode") == _MUTED or node["type"] == "PrimitiveNode":  # its value is in the target
+            return value
+        if node["type"] == "Reroute":
+            link = scope.links.get(node["inputs"][0].get("link"))
+        elif node.get("mode") == _BYPASSED:
+            link = scope.links.get(_bypass(node, slot, kind).get("link"))
+        elif origin in scope.inner:
+            scope = scope.inner[origin]
+            ends = (
+                it
+                for it in scope.links.values()
+                if (str(it["target_id"]), it["target_slot"]) == (_SUBGRAPH_OUTPUTS, slot)
+            )
+            link = next(ends, None)
+        else:
+            return [scope.prefix + origin, slot]
+    raise ValueError("its links form a loop")
+
+
+def _bypass(node: Json, slot: int, kind: Any) -> Json:
+    """The input opposite the output if its type fits, or else the first that does."""
+    sockets: list[Json] = node.get("inputs") or []
+    wanted = set(str(kind).split(",")) | {"*"}
+    fitting = (
+        it
+        for it in (*sockets[slot : slot + 1], *sockets)
+        if kind == "*" or wanted & set(str(it.get("type")).split(","))
+    )
+    return next(fitting, {})
+
+
+def _promoted_values(scope: _Scope) -> Json:
+    """Widget values that a subgraph's instance holds for the nodes inside."""
+    assert scope.outer
+    instance = scope.outer[1]
+    if isinstance(named := instance.get("widgets_values_named"), dict):
+        return named
+    if proxies := (instance.get("properties") or {}).get("proxyWidgets"):
+        pairs = zip(proxies, instance.get("widgets_values") or (), strict=False)
+        return {name: value for (owner, name, *_), value in pairs if str(owner) == "-1"}
+    linked = {it.get("link") for node in scope.nodes.values() for it in node.get("inputs") or () if "widget" in it}
+    names = [it["name"] for it in scope.definition["inputs"] if linked.intersection(it.get("linkIds") or ())]
+    return dict(zip(names, instance.get("widgets_values") or (), strict=False))

@@ -1,0 +1,92 @@
+"""The metadata by which a saved file opens as its workflow, and can be made again."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..core import WeightloomError
+from ..core.engine import Progress
+from ..core.formats.json_text import parse_object
+from ..core.source_file import SourceFile
+from . import catalogue, host
+from .links import Graph, ancestry
+
+RECIPE, RECIPE_FORMAT = "weightloom", 1
+_SAMPLES, _SAMPLE_BYTES, _READ_BYTES = 64, 2**14, 2**22
+_WHOLE_PATH = re.compile(r"([A-Za-z]:[\\/]|\\\\|~?/(?![/ ]))[^\n]*[\\/](?=[^\n]*$)")
+_PATH_IN_TEXT = re.compile(r"(?<![\w:/.])([A-Za-z]:\\|/(home|Users|root|mnt|media|tmp)/)([^\\/\n\"]+[\\/])*")
+
+
+def embedded_metadata(
+    prompt: Graph, drawing: Any, save_id: str, sources: Iterable[SourceFile], full_hash: bool, progress: Progress
+) -> dict[str, str]:
+    nodes = {name: {k: v for k, v in node.items() if k != "is_changed"} for name, node in prompt.items()}
+    named = {source.name: source for source in sources if source.name}
+    recipe = {
+        "format": RECIPE_FORMAT,
+        "version": __version__,
+        "nodes": {node_id: nodes[node_id] for node_id in ancestry(nodes, [save_id])},
+        "sources": {name: _fingerprint(named[name], full_hash, progress) for name in sorted(named)},
+    }
+    entries = {RECIPE: recipe, "prompt": nodes, **({"workflow": drawing} if drawing else {})}
+    roots = [host.current().output_folder().parent, Path.home()]
+    return {
+        name: json.dumps(_without_paths(entry, [str(it) for it in roots if len(it.parts) > 1]))
+        for name, entry in entries.items()
+    }
+
+
+def read_recipe(metadata: Mapping[str, str], where: object) -> dict[str, Any] | None:
+    if RECIPE not in metadata:
+        return None
+    recipe = parse_object(metadata[RECIPE], f"The recipe in {where}")
+    if recipe.get("format") != RECIPE_FORMAT:
+        raise WeightloomError(
+            f"The recipe in {where} has format {str(recipe.get('format'))[:20]}, and this Weightloom reads format "
+            f"{RECIPE_FORMAT}. Update Weightloom."
+        )
+    return recipe
+
+
+def differing_sources(recipe: Mapping[str, Any], progress: Progress) -> Iterator[str]:
+    """The sources that are here, but are not the files that the recipe was made from."""
+    sources = recipe.get("sources")
+    for name, recorded in sources.items() if isinstance(sources, dict) else ():
+        try:
+            file = SourceFile.at(catalogue.locate(name, suggest=False))
+        except WeightloomError:  # its Load says so, unless it has been pointed at another file
+            continue
+        if _fingerprint(file, isinstance(recorded, dict) and "sha256" in recorded, progress) != recorded:
+            yield name
+
+
+def _fingerprint(file: SourceFile, full_hash: bool, progress: Progress) -> dict[str, Any]:
+    """The size and a hash of evenly spaced samples, which covers a file of up to 1 MiB wholly."""
+    stride = max(_SAMPLE_BYTES, file.size // _SAMPLES)
+    samples = b"".join(file.read(offset, _SAMPLE_BYTES) for offset in range(0, file.size, stride))
+    fingerprint = {"size": file.size, "samples": hashlib.sha256(samples).hexdigest()[:32]}
+    if full_hash:
+        digest = hashlib.sha256()
+        for offset in range(0, file.size, _READ_BYTES):
+            progress(offset, file.size)
+            digest.update(file.read(offset, _READ_BYTES))
+        fingerprint["sha256"] = digest.hexdigest()
+    return fingerprint
+
+
+def _without_paths(value: Any, roots: list[str]) -> Any:
+    """Other nodes and notes may hold paths of this machine. Only their file names stay."""
+    if isinstance(value, dict):
+        return {key: _without_paths(item, roots) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(item, roots) for item in value]
+    if not isinstance(value, str):
+        return value
+    text = _PATH_IN_TEXT.sub("", value[match.end() :] if (match := _WHOLE_PATH.match(value)) else value)
+    for root in roots:
+        text = text.replace(root, "")
+    return text
