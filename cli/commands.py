@@ -10,9 +10,9 @@ from ..core import WeightloomError, find_models
 from ..core.disk.listing import is_weights
 from ..core.disk.side_files import find_side_files
 from ..core.formats import read_file
+from ..core.formats.quantized import FORMATS
 from ..core.formats.shards import find_set
 from ..core.ops.load import find_entry
-from ..core.ops.quantize import FORMATS
 from ..core.wording import printable
 from ..graphs.files import apply_settings, read_workflow
 from ..nodes import host

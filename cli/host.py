@@ -2,6 +2,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..nodes.catalogue import PROFILES
 from ..nodes.host import Host
 
 # As in ComfyUI: folders with a second name, and those under the output folder that also hold models.
@@ -11,6 +12,7 @@ _IN_OUTPUT = {
     "diffusion_models": "diffusion_models",
     "loras": "loras",
     "vae": "vae",
+    PROFILES: PROFILES,
     "text_encoders": "clip",
 }
 

@@ -18,8 +18,10 @@ from .ops.quantize import quantize
 from .ops.rename import rename
 from .ops.select import select
 from .ops.to_comfy_keys import to_comfy_keys
+from .profiles import Profile, listening, load_profile, save_profile
 from .report import Report
 from .selector import select_keys
+from .sinks.budget import quantize_to_budget
 from .sinks.compare import Comparison, compare
 from .sinks.memory import hold, to_tensors
 from .sinks.save import Saved, save
@@ -29,6 +31,7 @@ from .weights import BlockWeights
 __all__ = [
     "BlockWeights",
     "Comparison",
+    "Profile",
     "Report",
     "Saved",
     "StateDict",
@@ -44,13 +47,17 @@ __all__ = [
     "find_models",
     "hold",
     "inspect",
+    "listening",
     "load",
+    "load_profile",
     "merge",
     "merge_deltas",
     "prune",
     "quantize",
+    "quantize_to_budget",
     "rename",
     "save",
+    "save_profile",
     "select",
     "select_keys",
     "to_comfy_keys",

@@ -13,7 +13,6 @@ from .dtypes import BF16, BY_TORCH, DType
 from .engine import Step
 from .errors import WeightloomError
 from .steps.rounding import Round, widened
-from .steps.scales import MultiplyByScales
 from .steps.sources import InMemory
 
 
@@ -111,8 +110,7 @@ class QuantizedTensor(LazyTensor):
     codes: PlainTensor
     parts: Mapping[str, PlainTensor] = field(default_factory=dict)  # by what follows the layer's name in a file
     tag: Mapping[str, Any] | None = None  # ComfyUI's description; None for a layer in another tool's spelling
-    scale_part: str | None = None  # None if we cannot decode the format
-    tile: tuple[int, int] = (1, 1)  # the rows and columns that share a scale, where there are several
+    decode: "Callable[[QuantizedTensor], Step] | None" = None  # None if we cannot read its values
 
     @property
     def encoding(self) -> str:
@@ -124,10 +122,9 @@ class QuantizedTensor(LazyTensor):
 
     @cached_property
     def values(self) -> Step:
-        if self.scale_part is None:
+        if self.decode is None:
             raise _no_arithmetic(self.codes.data.origin, self.format)
-        scales = self.parts[self.scale_part].values
-        return MultiplyByScales(widened(self.codes.data), scales, math.prod(self.shape[1:]), self.tile)
+        return self.decode(self)
 
     @property
     def data_steps(self) -> dict[str, Step]:

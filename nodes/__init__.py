@@ -7,14 +7,16 @@ from .load import Load
 from .loras import BakeLora, ExtractLora
 from .merging import AddDifference, Blend, Merge, MergeDeltas
 from .node import Node
-from .precision import Cast, Quantize
+from .precision import Cast, Quantize, QuantizeToBudget
+from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
 from .pruning import Prune
 from .save import Save
 from .viewing import Compare, Hold, Inspect
 
 NODES: tuple[type[Node], ...] = (
     *(Load, Inspect, Compare, Hold, Save),
-    *(Cast, Quantize, Prune),
+    *(Cast, Quantize, QuantizeToBudget, Prune),
+    *(Calibrate, AddProfiles, SaveProfile, LoadProfile),
     *(Merge, Blend, AddDifference, MergeDeltas, BlockWeights, BakeLora, ExtractLora),
     *(Select, Rename, Combine, Metadata, ToComfyKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),

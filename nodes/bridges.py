@@ -47,7 +47,9 @@ class ToClip(Bridge):
     INPUTS = {
         "state_dict": schema.state_dict("A text encoder, or a checkpoint that has some."),
         **{f"state_dict_{n}": schema.state_dict("Another text encoder.", is_required=False) for n in (2, 3, 4)},
-        "type": Input(lambda: host.current().clip_types(), "The model that the text is for.", "stable_diffusion"),
+        "type": Input(
+            lambda: host.current().choices("clip_type"), "The model that the text is for.", "stable_diffusion"
+        ),
         "device": schema.choice("`cpu` keeps the encoder off the GPU.", ("default", "cpu")),
     }
     OUTPUTS = (_CLIP,)

@@ -22,8 +22,9 @@ class Host(ABC):
     @abstractmethod
     def output_folder(self) -> Path: ...
 
-    def clip_types(self) -> list[str]:
-        return ["stable_diffusion"]
+    def choices(self, name: str) -> list[str]:
+        """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
+        return []
 
     def add_verdict(self, state_dict: StateDict, report: Report) -> None:  # noqa: B027
         """Say what ComfyUI makes of a model, where there is a ComfyUI to ask."""

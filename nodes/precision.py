@@ -1,9 +1,10 @@
 from typing import Any
 
 from .. import core
+from ..core.formats.quantized import FORMATS
 from ..core.ops.cast import CAST_DTYPES
-from ..core.ops.quantize import FORMATS
-from . import schema
+from ..core.sinks.budget import DEFAULT_FORMATS
+from . import host, schema
 from .node import Node
 
 
@@ -34,9 +35,36 @@ class Quantize(Node):
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
-        "format": schema.choice("Every ComfyUI reads fp8_e4m3fn_scaled. 0.3.64 reads none of the others.", FORMATS),
+        "format": schema.choice(
+            "ComfyUI 0.3.64 reads only fp8_e4m3fn_scaled; 0.33 reads all. The int8 formats are far more exact "
+            "at the same size, and nvfp4 is half the size.",
+            FORMATS,
+        ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
         return core.quantize(**inputs, label=self.label)
+
+
+class QuantizeToBudget(Node):
+    TITLE = "Quantize to Budget"
+    DESCRIPTION = (
+        "Fits a model into a size by giving each linear layer the format that loses least for the bytes. "
+        "It reads the layers once to measure them."
+    )
+    INPUTS = {
+        "state_dict": schema.state_dict("The model to quantize."),
+        "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
+        "profile": schema.profile("Weighs each error by how loud that input channel is. Without it, all count alike."),
+        "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
+        "keys": Quantize.INPUTS["keys"],
+    }
+
+    def run(self, formats: str, **inputs: Any) -> core.StateDict:
+        with host.current().progress(self.label) as progress:
+            names = formats.replace(",", " ").split()
+            return core.quantize_to_budget(formats=names, **inputs, label=self.label, progress=progress)
+
+    def plan(self, **inputs: Any) -> core.StateDict:
+        return self.run(**inputs, dry_run=True)

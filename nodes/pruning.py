@@ -1,8 +1,8 @@
-from collections.abc import Iterable
 from typing import Any
 
 from .. import core
-from ..core.ops.pruning.prune import DROPPED, choose_stack
+from ..core.ops.pruning.prune import DROPPED
+from ..core.ops.pruning.stacks import strip_view
 from . import schema
 from .node import Node, Result
 
@@ -22,26 +22,16 @@ class Prune(Node):
             "`fold` mixes each in turn half and half into the kept block before it.",
             DROPPED,
         ),
+        "profile": schema.profile("With a `target`, it chooses the blocks of least influence to drop."),
+        "target": schema.text(
+            "With a profile and an empty `keep`: the number of blocks to keep, or a size such as `11GB`."
+        ),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
         return core.prune(**inputs, label=self.label)
 
-    def preview(self, state_dict: core.StateDict, stack: str, **_: Any) -> Result:
-        """Every stack with the size of each block, whatever `keep` says."""
-        tensors, anatomy = state_dict.tensors, state_dict.anatomy
-
-        def sizes(keys: Iterable[str]) -> dict[str, int]:
-            learned = (tensors[key].numel for key in keys if key in anatomy.learned)
-            return {"parameters": sum(learned), "bytes": sum(tensors[key].nbytes for key in keys)}
-
-        try:
-            chosen = choose_stack(state_dict, stack).name
-        except core.WeightloomError:
-            chosen = None
-        stacks = [
-            {"name": it.name, "blocks": [{"number": number, **sizes(keys)} for number, keys in it.blocks.items()]}
-            for it in anatomy.stacks
-            if it.name == chosen or (it.depth > 1 and it.component.kind != "vae")
-        ]
-        return core.Report(view={"strip": {"stacks": stacks, "chosen": chosen, **sizes(tensors)}}), ()
+    def preview(
+        self, state_dict: core.StateDict, stack: str, profile: core.Profile | None, target: str, **_: Any
+    ) -> Result:
+        return core.Report(view={"strip": strip_view(state_dict, stack, profile, target)}), ()

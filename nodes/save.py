@@ -83,7 +83,7 @@ class Save(Node):
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
         if "filename" in widgets:
-            _parts(widgets["filename"])
+            filename_parts(widgets["filename"])
         shard_limit(widgets.get("shard_size", ""))
 
     @classmethod
@@ -97,7 +97,11 @@ class Save(Node):
 
 def _target(state_dict: core.StateDict, filename: str) -> Path:
     has_folder = "/" in filename or "\\" in filename
-    return host.current().output_folder().joinpath(*([] if has_folder else [folder_for(state_dict)]), *_parts(filename))
+    return (
+        host.current()
+        .output_folder()
+        .joinpath(*([] if has_folder else [folder_for(state_dict)]), *filename_parts(filename))
+    )
 
 
 def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
@@ -105,7 +109,7 @@ def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
     return saved.report, (state_dict, path.as_posix())
 
 
-def _parts(filename: str) -> list[str]:
+def filename_parts(filename: str) -> list[str]:
     parts = relative_parts(filename.strip(), "`filename`", "the output folder")
     require_portable(parts, "`filename`")
     if hidden := [part for part in parts if part.startswith(".")]:

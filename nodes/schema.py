@@ -11,6 +11,7 @@ from ..core.weights.rules import LIMIT
 from ..core.wording import require_choice
 
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
+PROFILE = "WEIGHTLOOM_PROFILE"
 BLOCK_WEIGHTS = "WEIGHTLOOM_BLOCK_WEIGHTS"
 
 
@@ -69,6 +70,10 @@ class Output:
 
 def state_dict(tooltip: str, is_required: bool = True) -> Input:
     return Input(STATE_DICT, tooltip, is_required=is_required)
+
+
+def profile(tooltip: str) -> Input:
+    return Input(PROFILE, tooltip)
 
 
 def text(tooltip: str, default: str = "", multiline: bool = False) -> Input:

@@ -1,4 +1,4 @@
-"""Runs the demo, the tests or the linters in `.venv`, which it sets up first. It needs only Python."""
+"""Runs the demo, the tests, the linters or a benchmark in `.venv`, which it sets up first. It needs only Python."""
 
 import os
 import subprocess
@@ -9,13 +9,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-# Oracles for the tests. Most of what they depend on is of no use to us.
-PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8"]
+# Oracles and contenders. Most of what they depend on is of no use to us.
+PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4"]
 # The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
 TASKS = {
-    "demo": ("", [["-m", "weightloom", "demo"]]),
-    "test": ("[test]", [["-m", "pytest"]]),
+    "demo": ("", [["-I", "-m", "weightloom", "demo"]]),
+    "test": ("[test]", [["-I", "-m", "pytest"]]),
     "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
+    **{name: ("[test]", [[f"benchmarks/{name}.py"]]) for name in ("speed", "scale", "fidelity")},
 }
 
 
@@ -29,7 +30,7 @@ def main() -> int:
         venv.create(VENV, with_pip=True)
     installs = [["--editable", f".{extras}"], *([["--no-deps", *PEERS]] if extras == "[test]" else [])]
     steps = [["-m", "pip", "install", "--quiet", *what] for what in installs]
-    for step in steps + [["-I", *command, *sys.argv[2:]] for command in commands]:
+    for step in steps + [[*command, *sys.argv[2:]] for command in commands]:
         if status := subprocess.call([PYTHON, *step], cwd=ROOT):
             return status
     return 0

@@ -21,6 +21,10 @@ export function widgetOf(node, name) {
   return node.widgets.find((widget) => widget.name === name);
 }
 
+export function isWired(node, name) {
+  return node.inputs.find((input) => input.name === name)?.link != null;
+}
+
 export function setWidget(node, name, value) {
   const widget = widgetOf(node, name);
   widget.value = value;

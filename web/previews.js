@@ -61,13 +61,18 @@ const links = (node) => Object.entries(node.inputs).filter(([, value]) => Array.
 function leadingTo(graph, id) {
   const part = { [id]: { ...graph[id], inputs: { ...modelOfUser(graph, id), ...graph[id].inputs } } };
   for (const pending = [id]; pending.length; ) {
-    for (const [, [parent]] of links(part[pending.pop()])) {
-      if (graph[parent] && !part[parent]) pending.push(parent);
-      part[parent] ??= graph[parent];
+    const { inputs } = part[pending.pop()];
+    if (inputs.profile && !isSavedProfile(graph, inputs.profile[0])) delete inputs.profile; // it takes a sampler
+    for (const [, [parent]] of links({ inputs })) {
+      if (!graph[parent] || part[parent]) continue;
+      part[parent] = { ...graph[parent], inputs: { ...graph[parent].inputs } };
+      pending.push(parent);
     }
   }
   return part;
 }
+
+const isSavedProfile = (graph, id) => graph[id]?.class_type === "WeightloomLoadProfile";
 
 /** Block Weights with no model of its own is drawn for the first model of the node that it feeds. */
 function modelOfUser(graph, id) {

@@ -26,6 +26,7 @@ class Job:
     offsets: dict[Step, int]  # where each held result lies in the job's block of memory
     held_bytes: int
     has_arithmetic: bool
+    checks_itself: bool  # NaN or inf in any source would stop it, so the sources need no look of their own
 
 
 def group(outputs: Mapping[str, Step]) -> list[list[str]]:
@@ -82,7 +83,10 @@ def plan(outputs: Iterable[Step]) -> Job:
 
     offsets, held_bytes = _lay_out(held_stages, users)
     held_bytes += max(step.working_bytes for step in order)  # reserved, and never touched
-    return Job(held_stages, output_stages, offsets, held_bytes, any(step.is_arithmetic for step in order))
+    has_arithmetic = any(step.is_arithmetic for step in order)
+    is_transparent = not any(step.is_arithmetic and step.hides_non_finite for step in order)
+    checks_itself = is_transparent and all(step.stops_non_finite for stage in output_stages for step in stage.results)
+    return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, checks_itself)
 
 
 def _inputs_first(outputs: list[Step]) -> list[Step]:

@@ -17,6 +17,8 @@ class Step:
     is_whole = False  # filled by one call, and held while later steps need it
     is_source = False  # brings data in from outside
     is_arithmetic = True  # false if it only moves bits
+    hides_non_finite = True  # false if NaN or inf in an input always reaches its result, or stops it
+    stops_non_finite = False
     working_bytes = 0  # what it allocates for itself, which counts against the budget
 
     def __init__(

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..errors import WeightloomError
+from ..errors import NonFinite, WeightloomError
 from .bits import FLOATS, peak
 from .memory import Budget, Buffer
-from .plan import Stage, plan
+from .plan import Job, Stage, plan
 from .step import CHUNK, Span, Step
 from .workspace import Workspace
 
@@ -25,7 +25,7 @@ class Worker:
         self._consume = consume
         self._budget = budget
         self._held: dict[Step, torch.Tensor] = {}
-        self._has_arithmetic = False
+        self._has_arithmetic = self._checks_sources = False
 
     def run(self, outputs: Mapping[str, Step]) -> None:
         job = plan(outputs.values())
@@ -34,6 +34,15 @@ class Worker:
             keys[step].append(key)
         self.work.key = next(iter(outputs))
         self._has_arithmetic = job.has_arithmetic
+        try:
+            self._run(job, keys, checks_sources=not job.checks_itself)
+        except NonFinite:
+            if job.checks_itself:  # once more and with care, in case an input is to blame
+                self._run(job, defaultdict(list), checks_sources=True)
+            raise
+
+    def _run(self, job: Job, keys: Mapping[Step, list[str]], checks_sources: bool) -> None:
+        self._checks_sources = checks_sources
         with self._budget.block(job.held_bytes) as block:
             try:
                 for stage in job.held_stages:
@@ -93,7 +102,7 @@ class Worker:
         self.work.check_stop()
         step.fill(out, start, given, self.work)
         self.work.end_step()
-        if step.is_source and step.dtype in FLOATS and not math.isfinite(peak(out)):
+        if self._checks_sources and step.is_source and step.dtype in FLOATS and not math.isfinite(peak(out)):
             if self._has_arithmetic:
                 raise WeightloomError(
                     f"{step.origin} holds NaN or inf, which would spoil {self.work.key}. "

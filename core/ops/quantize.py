@@ -1,43 +1,12 @@
-from collections.abc import Callable
-from functools import partial
-
-import torch
-
-from ..dtypes import E4M3, E5M2, FP32, DType
 from ..errors import WeightloomError
 from ..families import InComfy
-from ..formats.quantized.names import FULL_PRECISION, SCALE, TAG_FORMATS
+from ..formats.quantized import FORMATS
 from ..report import Report
 from ..selector import select_weights
 from ..state_dict import StateDict
-from ..steps.rounding import Round
-from ..steps.scales import DivideByScale, TensorScale
-from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..wording import counted, require_choice, some
 from .cast import narrow_default, report_size
 from .loadability import comfy_warnings
-
-
-def _scaled_fp8(dtype: DType, tensor: LazyTensor, label: str) -> QuantizedTensor:
-    limit = torch.finfo(dtype.carrier).max
-    # The scale needs the whole tensor in memory, so give it the stored form where there is one: it is smaller.
-    scale = TensorScale(tensor.data if isinstance(tensor, PlainTensor) else tensor.values, limit, label)
-    codes = Round(DivideByScale(tensor.values, scale, limit, label), dtype.carrier, label)
-    return QuantizedTensor(
-        tensor.shape,
-        f"{dtype.name}_scaled",
-        PlainTensor(tensor.shape, dtype, codes),
-        {SCALE: PlainTensor((), FP32, scale)},
-        # Otherwise some GPUs also round the activations to fp8, with a scale that nobody calibrated.
-        {"format": TAG_FORMATS[dtype], FULL_PRECISION: True},
-        SCALE,
-    )
-
-
-FORMATS: dict[str, Callable[[LazyTensor, str], QuantizedTensor]] = {
-    "fp8_e4m3fn_scaled": partial(_scaled_fp8, E4M3),
-    "fp8_e5m2_scaled": partial(_scaled_fp8, E5M2),
-}
 
 
 def quantize(
@@ -47,15 +16,22 @@ def quantize(
     require_choice("format", format, FORMATS)
     report = Report()
     layers = quantizable(state_dict, keys, report)
-    tensors = dict(state_dict.tensors)
+    tensors, chosen = dict(state_dict.tensors), FORMATS[format]
+    if misfits := [key for key in layers if not chosen.fits(tensors[key].shape)]:
+        need = f"{format} needs rows in multiples of {chosen.multiples[0]} and columns of {chosen.multiples[1]}"
+        if len(misfits) == len(layers):
+            raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
+        report.warn(f"{counted(len(misfits), 'layer')} stay as they are, since {need}: {some(misfits, 2)}.")
+        layers = [key for key in layers if chosen.fits(tensors[key].shape)]
     changed = [key for key in layers if tensors[key].encoding != format]
     for key in changed:
-        tensors[key] = FORMATS[format](tensors[key], label)
+        tensors[key] = chosen.encode(tensors[key], label)
 
     already = f", {len(layers) - len(changed):,} of them already {format}" if len(changed) < len(layers) else ""
     report.rows[:0] = [
         ("Quantized", f"{counted(len(changed), 'layer')} to {format}"),
         ("Copied", counted(len(tensors) - len(changed), "tensor") + already),
+        ("Needs", chosen.needs),
     ]
     result = state_dict.edited(report, tensors=tensors)
     report_size(report, state_dict, result)

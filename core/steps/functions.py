@@ -7,6 +7,7 @@ import torch
 from ..engine import Span, Step, Workspace
 from ..errors import WeightloomError
 from ..wording import require_choice
+from .rounding import finite_peak
 
 Function = Callable[..., torch.Tensor]
 DEVICES = ("auto", "cpu", "gpu")
@@ -42,8 +43,9 @@ class RowWise(Step):
         origin: str,
         whole: Sequence[Step] = (),
         device: torch.device = CPU,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(matrix.numel, torch.float32, origin, [matrix], whole)
+        super().__init__(matrix.numel, dtype, origin, [matrix], whole)
         self._function, self._width, self._device = function, width, device
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
@@ -77,6 +79,8 @@ class Whole(Step):
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         out.copy_(call_on(self._device, self._function, given).reshape(-1))
+        if self.dtype == torch.float32:
+            finite_peak(out, self.origin, work)
 
 
 def call_on(device: torch.device, function: Function, tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -4,32 +4,39 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..engine import Step, Workspace
-from .rounding import finite_peak
+from ..engine import CHUNK, Step, Workspace
+from .rounding import count_flushed, finite_peak
 
 
 class TensorScale(Step):
     """The one scale that maps the largest magnitude onto `limit`."""
 
-    is_whole = True
+    is_whole = stops_non_finite = True
+    hides_non_finite = False
 
     def __init__(self, values: Step, limit: float, origin: str) -> None:
         super().__init__(1, torch.float32, origin, whole_inputs=[values])
         self._limit = limit
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        largest = finite_peak(given[0], self.whole_inputs[0].origin, work)
+        largest = max(finite_peak(piece, self.whole_inputs[0].origin, work) for piece in given[0].split(CHUNK))
         out.fill_(largest or self._limit).div_(self._limit).clamp_(min=torch.finfo(torch.float32).tiny)
 
 
-class DivideByScale(Step):
-    def __init__(self, values: Step, scale: Step, limit: float, origin: str) -> None:
-        super().__init__(values.numel, torch.float32, origin, [values], [scale])
-        self._limit = limit
+class ScaledCodes(Step):
+    """Values over their `TensorScale`, rounded to fp8."""
+
+    hides_non_finite = False
+    stops_non_finite = True  # by way of its scale
+
+    def __init__(self, values: Step, scale: TensorScale, dtype: torch.dtype, origin: str) -> None:
+        super().__init__(values.numel, dtype, origin, [values], [scale])
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         # The quotient can pass the limit by one rounding error, which is no loss to report.
-        torch.div(given[0], given[1], out=out).clamp_(-self._limit, self._limit)
+        limit = torch.finfo(self.dtype).max
+        quotients = torch.div(*given, out=work.scratch(out.numel())).clamp_(-limit, limit)
+        count_flushed(quotients, out.copy_(quotients), self.origin, work)
 
 
 class MultiplyByScales(Step):

@@ -3,20 +3,28 @@ from collections.abc import Sequence
 import torch
 
 from ..engine import Step, Workspace
+from .rounding import Widen, widen
 
 
 class WeightedSum(Step):
     """Products and sums are rounded separately, with no fused multiply-add, so every machine agrees."""
 
     def __init__(self, terms: Sequence[tuple[Step, float]], origin: str) -> None:
-        super().__init__(terms[0][0].numel, torch.float32, origin, [values for values, _ in terms])
+        # Widening each input here, into one buffer, keeps a sum of many in the cache.
+        inputs = [values.inputs[0] if isinstance(values, Widen) else values for values, _ in terms]
+        super().__init__(inputs[0].numel, torch.float32, origin, inputs)
+        self.hides_non_finite = any(isinstance(values, Widen) and values.hides_non_finite for values, _ in terms)
         self._weights = [weight for _, weight in terms]
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        torch.mul(given[0], self._weights[0], out=out)
-        product = work.scratch(out.numel())
-        for values, weight in zip(given[1:], self._weights[1:], strict=True):
-            out.add_(torch.mul(values, weight, out=product))
+        def product(index: int, into: torch.Tensor) -> torch.Tensor:
+            values = given[index] if given[index].dtype == torch.float32 else widen(given[index], into, work)
+            return torch.mul(values, self._weights[index], out=into)
+
+        product(0, out)
+        scratch = work.scratch(out.numel())
+        for index in range(1, len(given)):
+            out.add_(product(index, scratch))
 
 
 def difference(a: Step, b: Step, origin: str) -> Step:

@@ -3,6 +3,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import comfy.model_management
+import comfy.samplers
 import comfy.sd
 import comfy.utils
 import folder_paths
@@ -12,6 +13,7 @@ from ...core import Report, StateDict, WeightloomError
 from ...core.engine import Progress
 from ...core.ops.loadability import comfy_warnings
 from ...core.wording import some
+from ..catalogue import PROFILES
 from ..host import Host
 from .detection import detect
 
@@ -23,13 +25,18 @@ class ComfyHost(Host):
 
     def model_folders(self) -> dict[str, list[Path]]:
         kinds = [kind for kind in folder_paths.folder_names_and_paths if kind not in _NOT_MODELS]
-        return {kind: [Path(root) for root in folder_paths.get_folder_paths(kind)] for kind in kinds}
+        folders = {kind: [Path(root) for root in folder_paths.get_folder_paths(kind)] for kind in kinds}
+        return folders | {PROFILES: [Path(folder_paths.models_dir, PROFILES), self.output_folder() / PROFILES]}
 
     def output_folder(self) -> Path:
         return Path(folder_paths.get_output_directory())
 
-    def clip_types(self) -> list[str]:
-        return [kind.name.lower() for kind in comfy.sd.CLIPType]
+    def choices(self, name: str) -> list[str]:
+        return {
+            "clip_type": [kind.name.lower() for kind in comfy.sd.CLIPType],
+            "sampler_name": list(comfy.samplers.KSampler.SAMPLERS),
+            "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
+        }[name]
 
     def add_verdict(self, state_dict: StateDict, report: Report) -> None:
         if not state_dict.anatomy.of_kind("diffusion") or comfy_warnings(state_dict):  # those say why already

@@ -64,7 +64,9 @@ class Editor:
         """Open an API graph, laid out in rows."""
         self.js(
             """await app.loadApiJson(graph, "test");
-            app.graph.nodes.forEach((it, n) => { it.pos = [90 + width * (n % columns), 140 + height * Math.floor(n / columns)]; });
+            app.graph.nodes.forEach((it, n) => {
+              it.pos = [90 + width * (n % columns), 140 + height * Math.floor(n / columns)];
+            });
             app.canvas.ds.offset = [0, 0]; app.canvas.ds.scale = 1; app.graph.setDirtyCanvas(true, true);""",
             graph=graph,
             columns=columns,
@@ -95,9 +97,8 @@ class Editor:
         return run
 
     def drop(self, path):
-        self.page.evaluate(
-            "() => { window.picker = document.body.appendChild(Object.assign(document.createElement('input'), {type: 'file', id: 'dropped'})); }"
-        )
+        self.js("""window.picker = Object.assign(document.createElement("input"), {type: "file", id: "dropped"});
+            document.body.append(picker);""")
         self.page.set_input_files("#dropped", path)
         self.js(
             """const dataTransfer = new DataTransfer();

@@ -98,3 +98,8 @@ def memory(after, round):
 
     gc.collect()
     return {"bytes": psutil.Process().memory_info().rss}
+
+
+@node((), model="MODEL")
+def hooks(model):
+    return {"count": sum(len(it._forward_hooks) + len(it._forward_pre_hooks) for it in model.model.modules())}

@@ -1,9 +1,10 @@
-import { countText, element, setWidget, sizeText, widgetOf } from "../dom.js";
+import { after, countText, element, isWired, setWidget, sizeText, widgetOf } from "../dom.js";
 
 /** The blocks of a stack, to click. It writes `keep` and `stack`, and follows them when they are typed. */
 export function stripEditor(node) {
   const root = element("div");
   let strip;
+  let measured;
 
   function draw() {
     const stack = strip.stacks.find((it) => it.name === strip.chosen);
@@ -20,11 +21,12 @@ export function stripEditor(node) {
     const listed = parseRanges(widgetOf(node, "keep").value);
     const isKept = ({ number }) =>
       listed.length ? listed.some(([low, high]) => low <= number && number <= high) : !strip.picked || strip.picked.includes(number);
-    const most = Math.max(...blocks.map((block) => block.influence ?? 0));
+    const most = Math.max(0, ...Object.values(strip.influence));
     const buttons = blocks.map((block) => {
-      const influence = block.influence === undefined ? "" : `, influence ${block.influence.toPrecision(2)}`;
-      const style = { "--influence": most ? Math.sqrt(block.influence / most) : 0 };
-      const button = element("button", { title: sizeText(block.bytes) + influence, style }, String(block.number));
+      const influence = strip.influence[block.number];
+      const title = sizeText(block.bytes) + (influence === undefined ? "" : `, influence ${influence.toPrecision(2)}`);
+      const style = { "--influence": most ? Math.sqrt((influence ?? 0) / most) : 0 };
+      const button = element("button", { title, style }, String(block.number));
       button.ariaPressed = isKept(block);
       button.addEventListener("click", () => {
         const kept = blocks.filter((other) => isKept(other) !== (other === block));
@@ -41,11 +43,19 @@ export function stripEditor(node) {
   }
 
   function show({ report }) {
-    strip = report?.view.strip;
+    const fresh = report?.view.strip;
+    // A profile that comes from a sampler is known only from the last run. It holds while the model stays the same.
+    const isSameModel = fresh && fresh.chosen === measured?.chosen && fresh.parameters === measured.parameters;
+    const isUnmeasured = isSameModel && !Object.keys(fresh.influence).length && isWired(node, "profile");
+    strip = isUnmeasured ? { ...fresh, influence: measured.influence, picked: measured.picked } : fresh;
     if (strip) draw();
     else root.replaceChildren();
   }
 
+  after(node, "onExecuted", (output) => {
+    measured = output?.weightloom?.[0].view.strip;
+    if (measured) show({ report: output.weightloom[0] });
+  });
   return { root, show };
 }
 

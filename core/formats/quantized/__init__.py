@@ -1,6 +1,14 @@
-"""Quantized layers: joined into one tensor as they are read, and spelled out again as they are written."""
+"""Quantized layers: joined into one tensor as they are read, and spelled out again as they are written.
 
+To add a format, give it a `Format` and list it here.
+"""
+
+from . import scaled
+from .format import Format
 from .join import join_layers
+from .kitchen import KITCHEN
 from .spell import LAYOUTS, spell_out
 
-__all__ = ["LAYOUTS", "join_layers", "spell_out"]
+__all__ = ["FORMATS", "LAYOUTS", "Format", "join_layers", "spell_out"]
+
+FORMATS = {format.name: format for format in (*scaled.FORMATS, *(kitchen.format for kitchen in KITCHEN))}

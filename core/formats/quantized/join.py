@@ -1,6 +1,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from ...errors import WeightloomError
 from ...steps.scales import MultiplyByScales
 from ...tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..json_text import parse_object
+from .kitchen import KITCHEN
 from .names import FULL_PRECISION, HEADER, INPUT_SCALE, LEGACY_PARTS, MARKER, SCALE, TAG, TAG_FORMATS, split_member
+from .scaled import times_scales
 
 _BLOCK_SCALE = "weight_scale_inv"  # despite its name, a multiplier like the others
 _DEFAULT_BLOCK = (128, 128)
@@ -128,14 +131,16 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
 def _join(
     codes: PlainTensor, parts: dict[str, PlainTensor], tag: Any, marker: PlainTensor | None, settings: Any
 ) -> LazyTensor:
-    def undecodable(name: str, shape: tuple[int, ...] = codes.shape) -> QuantizedTensor:
-        return QuantizedTensor(shape, name, codes, parts, tag)
+    def undecodable(name: str) -> QuantizedTensor:
+        return QuantizedTensor(codes.shape, name, codes, parts, tag)
 
     if TAG in parts:
         return undecodable("a format with an unreadable tag")
     if tag is not None and (name := _unusual(tag, codes)):
         packed = len(codes.shape) == 2 and name in ("nvfp4", "convrot_w4a4", "asym_w4a8_int8")
-        return undecodable(name, (codes.shape[0], 2 * codes.shape[1]) if packed else codes.shape)
+        shape = (codes.shape[0], 2 * codes.shape[1]) if packed else codes.shape
+        decode = next((it.decode for it in KITCHEN if it.name == name and it.can_read(shape, codes, parts)), None)
+        return QuantizedTensor(shape, name, codes, parts, tag, decode)
 
     renamed = {_CURRENT_NAME.get(name, name): part for name, part in parts.items()}
     scale_name = _BLOCK_SCALE if _BLOCK_SCALE in parts else SCALE
@@ -156,7 +161,8 @@ def _join(
     if tag is None:  # it stays in the spelling of the tool that reads it
         scale_name = next(name for name in parts if _CURRENT_NAME.get(name, name) == scale_name)
         renamed = parts
-    return QuantizedTensor(codes.shape, f"{codes.dtype.name}_{kind}", codes, renamed, tag, scale_name, tile)
+    decode = partial(times_scales, part=scale_name, tile=tile)
+    return QuantizedTensor(codes.shape, f"{codes.dtype.name}_{kind}", codes, renamed, tag, decode)
 
 
 def _unusual(tag: Mapping[str, Any], codes: PlainTensor) -> str:
@@ -167,7 +173,8 @@ def _unusual(tag: Mapping[str, Any], codes: PlainTensor) -> str:
     if name != TAG_FORMATS.get(codes.dtype):
         return f"{name} in {codes.dtype.name} codes" if name in TAG_FORMATS.values() else name
     if fields.get("convrot"):
-        return "int8_rotated"
+        group = fields.get("convrot_groupsize", 256)
+        return "int8_rotated" if group == 256 else f"int8_rotated in groups of {str(group)[:20]}"
     unknown = [field for field, value in fields.items() if value and field not in _PLAIN_TAG_FIELDS]
     unknown = [field for field in unknown if field not in ("params", "convrot_groupsize")]
     return f"{name} with {unknown[0][:80]}" if unknown else ""

@@ -3,6 +3,7 @@ from collections.abc import Callable, Sequence
 
 from ...anatomy import Stack
 from ...errors import WeightloomError
+from ...profiles.profile import Profile
 from ...report import Report
 from ...state_dict import StateDict
 from ...tensor import LazyTensor
@@ -13,6 +14,8 @@ from ..merging.weighted import weighted_sum
 from .configs import follow_prune
 from .keep_list import parse_keep
 from .lora import prune_lora
+from .stacks import choose_stack, listing, strip_view
+from .to_target import blocks_for_target
 
 # The shares of a kept block and of those dropped into it, in order, by how many there are in all.
 DROPPED: dict[str, Callable[[int], list[float]]] = {
@@ -27,17 +30,28 @@ def prune(
     keep: str | Sequence[int] = "",
     stack: str = "",
     dropped: str = "remove",
+    profile: Profile | None = None,
+    target: str = "",
     *,
     label: str = "Prune",
 ) -> StateDict:
-    """Keep the listed blocks of one stack, as in `0-2,4`, and renumber them."""
+    """Keep the listed blocks of one stack, as in `0-2,4`, and renumber them. Or let a profile choose for a target."""
     require_choice("dropped", dropped, DROPPED)
     keep = keep if isinstance(keep, str) else ",".join(map(str, keep))
     if state_dict.anatomy.of_kind("lora"):
         return prune_lora(state_dict, keep, stack, dropped)
     chosen = choose_stack(state_dict, stack)
-    kept = _kept_blocks(keep, chosen, state_dict)
+    is_picked = bool(target.strip()) and not keep.strip()
+    kept = (
+        blocks_for_target(state_dict, chosen, profile, target) if is_picked else _kept_blocks(keep, chosen, state_dict)
+    )
     report = Report([("Stack", f"{chosen.name}: {chosen.depth} -> {counted(len(kept), 'block')}")])
+    if is_picked:
+        report.add("Chose", f"keep = {ranges_text(kept)}")
+    elif target.strip():
+        report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")
+    if profile:
+        report.view["strip"] = strip_view(state_dict, stack, profile, target)
     gone = [block for block in chosen.blocks if block not in kept]
     report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
     if gone:
@@ -57,37 +71,20 @@ def prune(
             tensors[chosen.key(numbers[block_of[key]], chosen.inner(key))] = mixed
 
     metadata, side_files = follow_prune(state_dict, chosen, kept, report)
-    result = state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files)
+    sources = state_dict.sources | (profile.sources if profile else frozenset())
+    result = state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files, sources=sources)
     report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result
 
 
-def choose_stack(state_dict: StateDict, name: str) -> Stack:
-    """By its full name, or by its last segments if those fit only one."""
-    stacks, name = state_dict.anatomy.stacks, name.strip().strip(".")
-    found = [stack for stack in stacks if name in (stack.name, stack.bare_name)]
-    found = found or [stack for stack in stacks if not name or stack.name.endswith(f".{name}")]
-    found = found or [stack for stack in stacks if name.endswith(f"diffusion_model.{stack.bare_name}")]
-    if len(found) == 1:
-        return found[0]
-    if not stacks:
-        raise WeightloomError(f"{state_dict.name} has no numbered, repeated blocks to prune. Inspect lists its keys.")
-    problem = "has several stacks" if found else f"has no stack `{name}`"
-    raise WeightloomError(f"{state_dict.name} {problem}. Set `stack` to one of: {_listing(found or stacks)}.")
-
-
-def _listing(stacks: Sequence[Stack]) -> str:
-    return some([f"{stack.name} (blocks {ranges_text(stack.blocks)})" for stack in stacks], 40)
-
-
 def _kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
-    ranges = parse_keep(keep, f"{state_dict.name} has {_listing(state_dict.anatomy.stacks)}")
+    ranges = parse_keep(keep, f"{state_dict.name} has {listing(state_dict.anatomy.stacks)}")
     for run in ranges:
         if run[0] not in stack.blocks or run[-1] not in stack.blocks:
             raise WeightloomError(
-                f"`keep` has `{ranges_text(run)}`, but {state_dict.name} has {_listing([stack])}. "
+                f"`keep` has `{ranges_text(run)}`, but {state_dict.name} has {listing([stack])}. "
                 "Blocks count from 0, and a range includes both ends."
             )
     return [block for run in ranges for block in run if block in stack.blocks]

@@ -1,0 +1,72 @@
+"""The inputs and the jobs of the speed benchmark, on the Wan 1.3B layout."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+LAYOUT = (30, 1536, 8960)
+KEEP = [block for block in range(30) if block % 5 != 3]
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    inputs: tuple[str, ...]
+    steps: tuple[str, ...] = ()  # of merge, ties, bake, prune, cast and quantize
+    shard_size: str = ""
+
+    @property
+    def weights(self) -> list[float]:
+        """Unequal, so that no contender can take a short cut."""
+        return [number / sum(range(1, len(self.inputs) + 1)) for number in range(1, len(self.inputs) + 1)]
+
+    def files(self, folder: Path) -> list[Path]:
+        paths = (folder / name for name in self.inputs)
+        return [file for path in paths for file in (sorted(path.glob("*.safetensors")) if path.is_dir() else [path])]
+
+
+_PAIR = ("0.safetensors", "1.safetensors")
+JOBS = {
+    "join": Job("join shards", ("shards_0",)),
+    "reshard": Job("reshard", ("shards_0",), shard_size="500MB"),
+    "prune": Job("prune", _PAIR[:1], ("prune",)),
+    "cast": Job("fp32 shards to plain fp8", ("fp32",), ("cast",)),
+    "merge2": Job("merge of 2", _PAIR, ("merge",)),
+    "merge8": Job("merge of 8", tuple(f"{number}.safetensors" for number in range(8)), ("merge",)),
+    "quantize": Job("bf16 to scaled fp8", _PAIR[:1], ("quantize",)),
+    "requantize": Job(
+        "two scaled fp8 to scaled fp8", ("fp8_0.safetensors", "fp8_1.safetensors"), ("merge", "quantize")
+    ),
+    "chain": Job("shards, merge, prune, scaled fp8", ("shards_0", "shards_1"), ("merge", "prune", "quantize")),
+    "bake": Job("bake a rank-32 LoRA", ("0.safetensors", "lora.safetensors"), ("bake",)),
+    "ties": Job("TIES of 2", ("base.safetensors", *_PAIR), ("ties",)),
+}
+
+
+def make_inputs(folder: Path) -> None:
+    from weightloom import core
+    from weightloom.cli.random_wan import random_model, wan_shapes
+
+    shapes = wan_shapes(*LAYOUT)
+    lora = {
+        f"diffusion_model.{key.removesuffix('weight')}lora_{side}.weight": size
+        for key, shape in shapes.items()
+        if key.startswith("blocks.") and len(shape) == 2
+        for side, size in (("up", (shape[0], 32)), ("down", (32, shape[1])))
+    }
+
+    def make(name: str, state_dict: core.StateDict, shard_size: str = "") -> core.StateDict:
+        if not (folder / name).exists():
+            core.save(state_dict, folder / name, shard_size)
+        return core.load(folder / name)
+
+    for seed in (0, 1):
+        model = make(f"{seed}.safetensors", random_model(shapes, seed))
+        make(f"shards_{seed}", model, "1GB")
+        make(f"fp8_{seed}.safetensors", core.quantize(model))
+    make("fp32", random_model(shapes, 2, "fp32"), "2GB")
+    make("base.safetensors", random_model(shapes, 3))
+    make("lora.safetensors", random_model(lora, 4))
+    for number in range(2, 8):  # links, since eight models would not stay in the page cache
+        if not (folder / f"{number}.safetensors").exists():
+            os.link(folder / f"{number % 2}.safetensors", folder / f"{number}.safetensors")

@@ -1,0 +1,25 @@
+from typing import Any
+
+import comfy.model_management
+import comfy.sample
+import comfy.utils
+
+from ...core import Profile, listening
+
+
+def calibrate(model: Any, latent_image: dict[str, Any], sample_seed: int, steps: int, **settings: Any) -> Profile:
+    """Sample as KSampler does, and throw the picture away."""
+    latent = comfy.sample.fix_empty_latent_channels(model, latent_image["samples"])
+    noise = comfy.sample.prepare_noise(latent, sample_seed, latent_image.get("batch_index"))
+    bar = comfy.utils.ProgressBar(steps)
+
+    def advance(step: int, *_: Any) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(step + 1)
+
+    with listening(model.model.diffusion_model) as profile:
+        mask = latent_image.get("noise_mask")
+        comfy.sample.sample(
+            model, noise, steps, latent_image=latent, noise_mask=mask, callback=advance, seed=sample_seed, **settings
+        )
+        return profile()

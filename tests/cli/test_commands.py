@@ -1,0 +1,187 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import models
+from support.comfy import PACK
+from support.graphs import Graph
+from support.layouts import FOLDER
+from support.tensors import assert_same, files_under, lazy, metadata_of, read_all, sharded, written
+from weightloom import __version__, core
+from weightloom.cli.main import main
+from weightloom.graphs.ui_format import to_api_format
+
+
+@pytest.fixture(autouse=True)
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def weightloom(line):
+    return main(line.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "ratios", "dtype"),
+    [("", (0.5, 0.5), torch.float32), ("--ratios 1 0.5 --saving_precision bf16", (1, 0.5), torch.bfloat16)],
+)
+def test_merge(flags, ratios, dtype, capsys):
+    a, b = models.checkpoint(0) | {"model.diffusion_model.only_a": torch.ones(1)}, models.checkpoint(1)
+    written(Path("one/m.safetensors"), a), written(Path("two/m.safetensors"), b)
+    line = f"merge --models one/m.safetensors two/m.safetensors --output out --unet_only --show_skipped --precision fp16 --device cuda {flags}"
+    assert weightloom(line) == 0
+    expected = {
+        key: it.to(dtype) if it.is_floating_point() and key != "alphas_cumprod" else it for key, it in a.items()
+    }
+    for key in (key for key in a if key.startswith("model.")):
+        expected[key] = (a[key].float() * ratios[0] + b.get(key, a[key]).float() * ratios[1]).to(dtype)
+    assert_same(read_all(Path("out.safetensors")), expected)
+    shown = capsys.readouterr()
+    assert (
+        "--precision changes nothing" in shown.err
+        and "--device changes nothing" in shown.err
+        and "Skipped in" in shown.out
+    )
+    assert str(Path.cwd()) not in json.dumps(metadata_of("out.safetensors"))
+    assert weightloom("merge --models one two --ratios 1 --output other") == 1
+
+
+def test_convert(capsys, monkeypatch):
+    sharded(Path("in"), models.wan(), index=None)
+    assert weightloom("convert --input in --convert a.b --dtype float16 --key_target ffn.0 --weights_only False") == 0
+    assert_same(
+        read_all(Path("a.b.safetensors")), {key: it.half() for key, it in models.wan().items() if "ffn.0" in key}
+    )
+    assert "no code in a file is ever run" in capsys.readouterr().err
+
+    again = "convert --input in --convert a.b.safetensors --dtype fp8_e4m3fn_scaled"
+    assert weightloom(again) == 1 and "--force" in capsys.readouterr().err
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    for answer, status in (("", 1), ("y", 0)):
+        monkeypatch.setattr("builtins.input", lambda question, answer=answer: answer)
+        assert weightloom(again) == status
+    assert_same(read_all(Path("a.b.safetensors")), core.to_tensors(core.quantize(lazy(models.wan()))))
+    assert weightloom("convert --input in --convert a.b --force") == weightloom("convert --input in --inspect") == 0
+    assert_same(read_all(Path("a.b.safetensors")), models.wan())
+
+
+def test_convert_joins_a_folder_only_when_told_to(capsys):
+    written(Path("in/a.safetensors"), models.vae()), written(Path("in/b.safetensors"), models.t5())
+    assert weightloom("convert --input in --convert out") == 1 and "2 separate models" in capsys.readouterr().err
+    assert weightloom("convert --input in --convert out --join") == 0
+    assert_same(read_all(Path("out.safetensors")), models.vae() | models.t5())
+
+
+def test_shard_and_prune():
+    sharded(Path("in"), models.t5(), 2, "pytorch_model-{:05}-of-{:05}.bin", "pytorch_model.bin.index.json")
+    Path("in/config.json").write_text('{"num_layers": 3}')
+    Path("each").mkdir()
+    assert weightloom("shard in each") == weightloom("shard in one --size 5GB --format safetensors") == 0
+    assert len(list(Path("each").glob("pytorch_model-*.bin"))) == len(models.t5())
+    assert files_under(Path("one")) == ["config.json", "model.safetensors"]
+    assert_same(core.load("each"), models.t5())
+    assert weightloom("prune one less --keep 0,2") == 0
+    assert json.loads(Path("less/config.json").read_text()) == {"num_layers": 2}
+
+
+def test_a_dry_run_gives_the_size_and_memory_and_writes_nothing(capsys):
+    written(Path("a.safetensors"), models.wan())
+    assert weightloom("convert --input a.safetensors --convert out/b --dtype fp8_scaled --dry-run") == 0
+    shown = capsys.readouterr().out
+    assert "Would save" in shown and "Memory" in shown and not Path("out").exists()
+    assert f"{core.save(core.quantize(lazy(models.wan())), 'real').nbytes / 1e6:.2f} MB" in shown.split("Would save")[1]
+
+
+@pytest.mark.parametrize("full_hash", [False, True])
+def test_a_saved_file_makes_itself_again_and_says_if_a_source_differs(full_hash, capsys):
+    for seed in (0, 1):
+        sharded(Path(f"models/checkpoints/{seed}"), models.wan(seed))
+    graph = Graph()
+    a, b = (graph.load(f"checkpoints\\{seed}\\model.safetensors.index.json") for seed in (0, 1))
+    merged = graph.add("MergeDeltas", base=a, state_dict_1=b, weight_1=1 / 3, method="dare", mask_seed=7)
+    graph.add("Save", merged, filename="./made", if_exists="replace", full_hash=full_hash)
+    graph.stock(
+        "LoadImage",
+        image="C:\\Users\\me\\cat.png",
+        note=f"see {Path.cwd()}/x and /home/me/dog.png",
+        url="https://a.b/c/d",
+    )
+    Path("w.json").write_text(json.dumps(graph))
+    assert weightloom("run w.json") == weightloom("run output/made.safetensors") == 0
+    assert_same(read_all(Path("output/made_2.safetensors")), read_all(Path("output/made.safetensors")))
+    assert "differs" not in capsys.readouterr().err
+
+    metadata = metadata_of("output/made.safetensors")
+    recipe = json.loads(metadata["weightloom"])
+    assert (recipe["format"], recipe["version"], list(recipe["nodes"])) == (1, __version__, ["1", "2", "3", "4"])
+    assert len(recipe["sources"]) == 6 and all(("sha256" in it) == full_hash for it in recipe["sources"].values())
+    assert json.loads(metadata["prompt"])["5"]["inputs"] == {
+        "image": "cat.png",
+        "note": "see x and dog.png",
+        "url": "https://a.b/c/d",
+    }
+
+    sharded(Path("models/checkpoints/1"), models.wan(2))
+    assert weightloom("run output/made.safetensors") == 0
+    assert "checkpoints/1/model-00002-of-00003.safetensors differs" in capsys.readouterr().err
+
+
+def test_a_file_with_no_recipe_or_a_newer_one(capsys):
+    for metadata, words in ((None, "no Weightloom recipe"), ({"weightloom": '{"format": 2}'}, "Update Weightloom")):
+        written(Path("a.safetensors"), models.vae(), metadata)
+        assert weightloom("run a.safetensors") == 1 and words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", sorted((FOLDER.parent / "workflows").glob("*.json")), ids=lambda path: path.stem)
+def test_workflows_saved_by_the_real_frontend(path):
+    pair = json.loads(path.read_text())
+    ours = to_api_format(pair["workflow"], path)
+    assert {key: (it["class_type"], it["inputs"]) for key, it in ours.items()} == {
+        key: (it["class_type"], it["inputs"]) for key, it in pair["output"].items()
+    }
+
+
+@pytest.mark.parametrize(
+    "workflow",
+    [
+        {"nodes": [1]},
+        {
+            "nodes": [
+                {"id": 1, "type": "Reroute", "inputs": [{"link": 1}]},
+                {"id": 2, "type": "X", "inputs": [{"name": "a", "link": 1}]},
+            ],
+            "links": [[1, 1, 0, 1, 0]],
+        },
+        {
+            "nodes": [{"id": 1, "type": "s"}],
+            "definitions": {"subgraphs": [{"id": "s", "nodes": [{"id": n, "type": "s"} for n in range(9)]}]},
+        },
+    ],
+)
+def test_a_damaged_or_endless_workflow_is_refused(workflow, capsys):
+    Path("w.json").write_text(json.dumps(workflow))
+    assert weightloom("run w.json") == 1 and "w.json" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
+    def python(*arguments, **options):
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True, **options
+        ).stdout
+
+    if not (PACK / ".git").exists():
+        pytest.skip("this is no git checkout")
+    wanted = f"git+{PACK.resolve().as_uri()}"
+    if source == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", wanted)
+        (wanted,) = tmp_path.glob("*.whl")
+    python("-m", "pip", "install", "--no-deps", "--target", "site", wanted)
+    script = "import sys; sys.path.insert(0, 'site'); from weightloom.cli import main; print(main.__file__); sys.exit(main.main(['demo']))"
+    shown = python("-I", "-c", script)
+    assert shown.startswith(("site", str(tmp_path))) and "Peak memory" in shown
+    assert (tmp_path / "site/weightloom/web/views/curve.js").exists()

@@ -1,0 +1,89 @@
+import sys
+
+import pytest
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+
+from support import models
+from support.tensors import assert_same, bits, lazy, real_values, refused, relative_error
+from weightloom import core
+from weightloom.core.engine import CHUNK
+
+KEY = "blocks.0.a.weight"
+KITCHEN = {
+    "mxfp8": ("TensorCoreMXFP8Layout", {}),
+    "nvfp4": ("TensorCoreNVFP4Layout", {}),
+    "int8_rotated": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
+}
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (3, CHUNK + 9), (CHUNK // 100, 301)])
+def test_int8_per_row(shape):
+    weight = (torch.randn(shape) * torch.rand(shape[0], 1)).bfloat16()
+    scale = weight.float().abs().amax(1, keepdim=True) / 127
+    result = core.to_tensors(core.quantize(lazy({KEY: weight}), "int8_per_row"))
+    del result["blocks.0.a.comfy_quant"]
+    assert_same(result, {KEY: (weight.float() / scale).round().to(torch.int8), KEY + "_scale": scale})
+
+
+@pytest.mark.parametrize("name", KITCHEN)
+def test_kitchen_formats_are_its_own_bytes_and_read_back_as_its_values(name, tmp_path):
+    weight, (layout, options) = torch.randn(96, 256), KITCHEN[name]
+    theirs, ours = QuantizedTensor.from_float(weight, layout, **options), core.quantize(lazy({KEY: weight}), name)
+    for key, part in theirs.state_dict(KEY).items():
+        assert torch.equal(bits(core.to_tensors(ours)[key]), bits(part))
+    loaded = core.load(core.save(ours, tmp_path / "x").path)
+    assert loaded.tensors[KEY].encoding == name and "0.3.64 cannot" in str(ours.report)
+    assert_same(real_values(loaded), {KEY: theirs.dequantize()})
+
+
+@pytest.mark.parametrize("name", ["int8_per_row", *KITCHEN])
+def test_zeros_stay_zeros_and_an_overflow_stops(name):
+    assert not real_values(core.quantize(lazy({KEY: torch.zeros(32, 256)}), name))[KEY].any()
+    huge = lazy({KEY: torch.full((32, 256), 3e38)})
+    with refused("range of fp32"):
+        core.to_tensors(core.quantize(core.merge([huge, huge], normalize=False), name))
+
+
+def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():
+    assert "36 layers stay as they are" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
+    with refused("columns of 32"):
+        core.quantize(lazy(models.t5()), "mxfp8")
+
+
+def test_without_the_kitchen_its_formats_are_copied_and_otherwise_explained(tmp_path, monkeypatch):
+    path = core.save(core.quantize(lazy(models.wan()), "nvfp4"), tmp_path / "x").path
+    monkeypatch.setitem(sys.modules, "comfy_kitchen", None)
+    assert_same(core.load(core.save(core.load(path), tmp_path / "y").path), core.to_tensors(core.load(path)))
+    for job in (lambda: core.quantize(lazy(models.wan()), "mxfp8"), lambda: real_values(core.load(path))):
+        with refused("pip install comfy-kitchen"):
+            job()
+
+
+def test_the_file_fits_its_budget_and_more_bytes_lose_less(tmp_path):
+    wan, errors = lazy(models.wan()), []
+    for budget in (2_000_000, 2_300_000, 2_700_000, 4_000_000):
+        fitted = core.quantize_to_budget(wan, f"fit {budget / 1e6} MB")
+        assert min(budget - 80_000, wan.nbytes) < core.save(fitted, tmp_path / "x").nbytes <= budget
+        errors.append(core.compare(wan, fitted).total.relative_error)
+    assert errors == sorted(errors, reverse=True) and errors[-1] == 0
+
+
+def test_a_budget_that_cannot_be_met_says_the_least():
+    with pytest.raises(core.WeightloomError, match="the least is") as refusal:
+        core.quantize_to_budget(lazy(models.wan()), "1MB")
+    least = str(refusal.value).split("(")[1].split()[0].replace(",", "")
+    assert ("nvfp4", "40 layers") in core.quantize_to_budget(lazy(models.wan()), f"{least}B").report.rows
+
+
+def test_the_bytes_go_to_the_layer_whose_error_is_heard():
+    torch.manual_seed(0)
+    weight = torch.randn(64, 64)
+    weight[:, 0] = 300  # it sets each row's scale, and is itself stored exactly
+    model = lazy({f"blocks.{n}.a.weight": weight.bfloat16() for n in (0, 1)})
+    shapes, loud = dict.fromkeys(model.tensors, (64, 64)), torch.ones(1, 64).index_fill(1, torch.tensor(0), 1e6)
+    for sensitive in (0, 1):
+        energy = {f"blocks.{n}.a.weight": (torch.ones(1, 64) if n == sensitive else loud, 1) for n in (0, 1)}
+        fitted = core.quantize_to_budget(model, "14kB", core.Profile(shapes, {}, energy), ["int8_per_row"])
+        assert [it.encoding == "bf16" for it in fitted.tensors.values()] == [n == sensitive for n in (0, 1)]
+        assert relative_error(real_values(fitted)[KEY], weight) < 0.03
