@@ -65,13 +65,13 @@ def graph_of(job: Job, folder: Path, filename: str) -> dict[str, Any]:
         elif step == "ties":
             model = add("MergeDeltas", base=model, state_dict_1=others[0], state_dict_2=others[1])
         else:
-            node, inputs = {
+            nodes: dict[str, tuple[str, dict[str, Any]]] = {
                 "bake": ("BakeLora", {"lora": others[:1] and others[0]}),
                 "prune": ("Prune", {"keep": ",".join(map(str, KEEP))}),
                 "cast": ("Cast", {"dtype": "fp8_e4m3fn"}),
-                "quantize": ("Quantize", dict[str, Any]()),
-            }[step]
-            model = add(node, state_dict=model, **inputs)
+                "quantize": ("Quantize", {}),
+            }
+            model = add(nodes[step][0], state_dict=model, **nodes[step][1])
     add("Save", state_dict=model, filename=filename, shard_size=job.shard_size)
     return graph
 

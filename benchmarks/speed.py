@@ -112,9 +112,7 @@ def main() -> None:
     options = parser.parse_args()
     folder = options.folder / "models" / "checkpoints"
     make_inputs(folder)
-    print(
-        "| Job | Contender | Seconds | Range | Against bare I/O | Against ours | Rise in memory | Differs from ours by |"
-    )
+    print("| Job | Contender | Seconds | Range | Against bare I/O | Against ours | Rise in memory | Differs by |")
     print("|---" * 8 + "|")
     with ExitStack() as stack:
         server = None

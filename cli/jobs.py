@@ -58,6 +58,8 @@ class Job:
     def save(self, state_dict: list[Any], target: Path, force: bool, **options: Any) -> None:
         target = Path(os.path.abspath(target))
         as_folder = bool(options.get("as_folder") or options.get("shard_size"))
+        if target.is_dir() and not as_folder:
+            raise WeightloomError(f"{target} is a folder. Name the file to write.")
         final = next(candidates(target, CONTAINERS[options.get("format", "safetensors")], as_folder))
         is_vacant = not os.path.lexists(final) or (as_folder and final.is_dir() and not any(final.iterdir()))
         if not (is_vacant or force or _agrees_to_replace(final)):

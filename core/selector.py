@@ -10,6 +10,7 @@ from .state_dict import StateDict
 from .wording import some, suggestion
 
 _COMPONENTS = ("@diffusion", "@text", "@vae")
+_NUMBER_LIST = re.compile(r"[0-9] ?, ?[0-9][-0-9]{0,12}(?![^\s,])")
 _RANGE = re.compile(r"([0-9]{1,6})-([0-9]{1,6})")
 
 
@@ -17,6 +18,8 @@ def select_keys(state_dict: StateDict, keys: str, default: str = "*") -> list[st
     """The keys that a selector picks, in the state dict's order. Every term must match something."""
     alternatives = [terms for line in re.split(r"[,\r\n]", keys) if (terms := line.split())]
     limits.enforce(sum(map(len, alternatives)), limits.SELECTOR_TERMS, "terms", "`keys`")
+    if listed := _NUMBER_LIST.search(keys):  # on its own, `2` would also pick `ffn.2`
+        raise WeightloomError(f"After the comma in `{listed[0]}`, name the stack again, as in `blocks.0, blocks.2`.")
     chosen: set[str] = set()
     taken_away: set[str] = set()
     for terms in alternatives:

@@ -22,6 +22,10 @@ class Host(ABC):
     @abstractmethod
     def output_folder(self) -> Path: ...
 
+    def shown(self, path: Path) -> str:
+        """How a report names a saved file."""
+        return str(path)
+
     def choices(self, name: str) -> list[str]:
         """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
         return []

@@ -5,7 +5,7 @@ from . import catalogue, host, schema
 from .bridges import Bridge
 from .catalogue import PROFILES
 from .node import Node, Result
-from .save import filename_parts
+from .save import filename_parts, report_of
 from .schema import PROFILE, Input, Output
 from .watch import Watch, stamp
 
@@ -63,7 +63,7 @@ class SaveProfile(Node):
         saved = core.save_profile(profile, target, dry_run=dry_run)
         for name in () if dry_run else (filename, None):
             _written.record(name, [saved.path])
-        return saved.report, (profile,)
+        return report_of(saved), (profile,)
 
     def plan(self, profile: core.Profile, filename: str) -> Result:
         return self.run(profile, filename, dry_run=True)

@@ -18,7 +18,7 @@ from .links import Graph, ancestry
 RECIPE, RECIPE_FORMAT = "weightloom", 1
 _SAMPLES, _SAMPLE_BYTES, _READ_BYTES = 64, 2**14, 2**22
 _WHOLE_PATH = re.compile(r"([A-Za-z]:[\\/]|\\\\|~?/(?![/ ]))[^\n]*[\\/](?=[^\n]*$)")
-_PATH_IN_TEXT = re.compile(r"(?<![\w:/.])([A-Za-z]:\\|/(home|Users|root|mnt|media|tmp)/)([^\\/\n\"]+[\\/])*")
+_PATH_IN_TEXT = re.compile(r"(?<![\w:/.])([A-Za-z]:\\|/(home|Users|root|mnt|media|tmp)/)([^\\/\n\"]+(?<! )[\\/])*")
 
 
 def embedded_metadata(

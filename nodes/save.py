@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -106,7 +107,12 @@ def _target(state_dict: core.StateDict, filename: str) -> Path:
 
 def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
     path = saved.path.relative_to(os.path.abspath(host.current().output_folder()))
-    return saved.report, (state_dict, path.as_posix())
+    return report_of(saved), (state_dict, path.as_posix())
+
+
+def report_of(saved: core.Saved) -> core.Report:
+    (verb, _), *rows = saved.report.rows
+    return replace(saved.report, rows=[(verb, host.current().shown(saved.path)), *rows])
 
 
 def filename_parts(filename: str) -> list[str]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from ..tensor import LazyTensor
 from .blocks import Block, outer_blocks
 from .components import Component, find_components
-from .roles import PREDICTION_MARKER, is_learned, is_linear
+from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear
 from .stacks import Stack, find_stacks
 
 __all__ = ["Anatomy", "Block", "Component", "Stack"]
@@ -20,6 +20,11 @@ class Anatomy:
     def learned(self) -> frozenset[str]:
         """The keys that may be merged or cast."""
         return frozenset(key for key, tensor in self._tensors.items() if is_learned(key, tensor))
+
+    @cached_property
+    def integer_matrices(self) -> list[str]:
+        """They pass through like all integers, but may be weights in a packing that we do not know."""
+        return [key for key, tensor in self._tensors.items() if is_integer_matrix(tensor)]
 
     @cached_property
     def markers(self) -> list[str]:

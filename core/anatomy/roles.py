@@ -32,3 +32,7 @@ def is_linear(key: str, tensor: LazyTensor) -> bool:
     if len(tensor.shape) != 2:
         return False
     return leaf == "in_proj_weight" or (leaf == "weight" and not _NOT_LINEAR.search(module.lower()))
+
+
+def is_integer_matrix(tensor: LazyTensor) -> bool:
+    return tensor.encoding in ("int8", "uint8") and sum(size > 1 for size in tensor.shape) > 1

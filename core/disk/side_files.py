@@ -9,7 +9,7 @@ from ..formats.shards import stem_of
 from ..source_file import SourceFile
 from .listing import is_weights, models_among, walk
 
-CONFIG = "config.json"
+CONFIG, PEFT_CONFIG = "config.json", "adapter_config.json"
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 _WELL_KNOWN = ("*config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "*.jinja", "README.md", "LICENSE*")
 _OTHER_WEIGHTS = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".index.json")
@@ -20,7 +20,7 @@ def find_side_files(entry: Path) -> dict[str, SourceFile]:
     """Nothing, unless the folder is this model's own. Without a config, only well-known names."""
     folder = entry.parent
     _, _, names = next(os.walk(folder), ("", [], []))
-    is_alone = CONFIG in names and len(models_among(folder, names)) == 1
+    is_alone = (CONFIG in names or PEFT_CONFIG in names) and len(models_among(folder, names)) == 1
     if stem_of(entry.name) not in STANDARD_STEMS and not is_alone:
         return {}
     if CONFIG not in names:

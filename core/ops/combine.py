@@ -1,5 +1,8 @@
+import json
+
 from ..anatomy import Component
 from ..errors import WeightloomError
+from ..formats.json_text import parse_object
 from ..report import Report
 from ..state_dict import StateDict
 from ..tensor import LazyTensor
@@ -14,12 +17,27 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
     """Put `addition` in: whole components in place of the first's, or key by key. Metadata is the first's."""
     require_choice("mode", mode, MODES)
     prefix = f"{prefix.strip().strip('.')}." if prefix.strip() else ""
-    report = Report()
+    report, metadata = Report(), dict(state_dict.metadata)
     if mode == "components":
         tensors = _by_component(state_dict, addition, prefix, report)
+        if "config" in metadata or "config" in addition.metadata:
+            metadata["config"] = _joint_config(state_dict, addition)
     else:
         tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
-    return state_dict.edited(report, tensors=tensors, sources=state_dict.sources | addition.sources)
+    return state_dict.edited(report, tensors=tensors, metadata=metadata, sources=state_dict.sources | addition.sources)
+
+
+def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
+    """ComfyUI trusts the `config` metadata over the tensors, so each section goes with its component."""
+    ours, theirs = (
+        parse_object(it.metadata.get("config", "{}"), f"The `config` metadata of {it.name}")
+        for it in (state_dict, addition)
+    )
+    for kind, section in (("diffusion", "transformer"), ("vae", "vae")):
+        if addition.anatomy.of_kind(kind):
+            ours.pop(section, None)
+            ours |= {section: theirs[section]} if section in theirs else {}
+    return json.dumps(ours)
 
 
 def _by_key(

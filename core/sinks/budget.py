@@ -119,7 +119,7 @@ def _measure(
     progress: Progress | None,
     workers: int | None,
 ) -> None:
-    steps = {}
+    steps: dict[str, tuple[Option, _Loss]] = {}
     for key, (*lossy, exact) in options.items():
         energy = profile.input_energy(state_dict, key) if profile else None
         steps |= {f"{key} as {it.tensor.encoding}": (it, _Loss(exact.tensor, it.tensor, energy)) for it in lossy}

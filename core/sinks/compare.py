@@ -104,6 +104,7 @@ def compare(
     for title, names in (
         ("Only in A", [key for key in selected if key not in matches]),
         ("Only in B", [key for key in b.tensors if key in b.anatomy.learned and key not in matched]),
+        ("Integers, not compared", a.anatomy.integer_matrices),
         ("Other shape", [key for key in shared if key not in alike]),
     ):
         if names:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..config import read_config, with_config
+from ..disk.side_files import PEFT_CONFIG
 from ..engine import Step
 from ..errors import WeightloomError
 from ..families.old_diffusers import current_name
@@ -66,6 +67,8 @@ def plan_files(
     if not as_folder:
         if state_dict.side_files:
             report.add("Not written", f"{some(state_dict.side_files)}; `as_folder` keeps side files")
+        if PEFT_CONFIG in state_dict.side_files:
+            report.warn(f"The LoRA's alpha is in {PEFT_CONFIG}, and is lost without it. Turn `as_folder` on.")
         return FilePlan({"": (shards[0], container.lay_out(shards[0], metadata))})
 
     stem, extension = _stem(state_dict.stem, container), container.shard_extension
@@ -124,16 +127,19 @@ def _stem(stem: str, container: Container) -> str:
 
 
 def _side_files(state_dict: StateDict, report: Report) -> dict[str, SourceFile | bytes]:
-    config = read_config(state_dict)
+    config, tensors = read_config(state_dict), state_dict.tensors.values()
+    tags = [tensor.tag for tensor in tensors if isinstance(tensor, QuantizedTensor)]
+    if config and any(tag is not None for tag in tags):
+        report.warn(
+            "Only ComfyUI reads these scales. transformers and diffusers would load this folder without them, and "
+            "get ruined weights: for those, use Cast instead of Quantize."
+        )
     if "quantization_config" in config:
-        weights = [tensor for tensor in state_dict.tensors.values() if len(tensor.shape) > 1]
-        if not any(map(_is_in_foreign_format, weights)):
+        if None not in tags and not state_dict.anatomy.integer_matrices:
             del config["quantization_config"]
             report.add("Updated", "config.json: quantization_config no longer applies, and is left out")
+        elif any(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors):
+            report.warn(
+                "config.json says that every layer is quantized, but some are now wide. Cast with `dequantize`."
+            )
     return with_config(state_dict, config)
-
-
-def _is_in_foreign_format(tensor: object) -> bool:
-    if isinstance(tensor, QuantizedTensor):
-        return tensor.tag is None
-    return isinstance(tensor, PlainTensor) and tensor.dtype.bits <= 8

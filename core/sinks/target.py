@@ -29,6 +29,8 @@ def folder_for(state_dict: StateDict) -> str:
 
 def candidates(path: Path, container: Container, as_folder: bool) -> Iterator[Path]:
     """`name`, `name_2`, `name_3`, and so on. Only a true extension is changed."""
+    if not path.name:
+        raise WeightloomError(f"{path} names no file to save to. Add a name.")
     is_known = any(path.suffix.lower() in other.extensions for other in CONTAINERS.values())
     stem = path.stem if is_known else path.name
     extension = "" if as_folder else path.suffix if path.suffix in container.extensions else container.extensions[0]

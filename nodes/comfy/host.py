@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,9 @@ class ComfyHost(Host):
 
     def output_folder(self) -> Path:
         return Path(folder_paths.get_output_directory())
+
+    def shown(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.output_folder().parent)).as_posix()
 
     def choices(self, name: str) -> list[str]:
         return {

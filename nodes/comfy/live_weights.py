@@ -26,6 +26,7 @@ _NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "wei
 def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, PlainTensor]:
     """By key, less `prefix`."""
     tensors = {}
+    ignored = [key for key in patcher.patches if key.startswith(prefix) and _is_never_patched(patcher, key)]
     for key in patcher.model_state_dict(prefix):
         leaf = key.rpartition(".")[2]
         if leaf in _QUANTIZATION_PARTS or (leaf.startswith("weight_") and not _is_attribute(patcher, key)):
@@ -35,17 +36,28 @@ def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[
         is_scaled = is_narrow and (
             hasattr(weight, "_qdata") or _is_attribute(patcher, key[: -len(leaf)] + "scale_weight")
         )
-        is_computed = is_scaled or bool(patcher.patches.get(key))
+        patches = [] if key in ignored else list(patcher.patches.get(key, ()))
+        is_computed = is_scaled or bool(patches)
         dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
-        step = _LiveWeight(patcher, key, weight, is_computed, f"{key} of the {title}")
+        step = _LiveWeight(patcher, key, weight, patches if is_computed else None, f"{key} of the {title}")
         tensors[key[len(prefix) :]] = PlainTensor(
             tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed
         )
-    patched = sum(key.startswith(prefix) for key in patcher.patches)
+    patched = sum(key.startswith(prefix) for key in patcher.patches) - len(ignored)
     report.add(title, f"{len(tensors):,} tensors, {patched:,} of them patched")
+    if ignored:
+        report.warn(
+            f"ComfyUI's sampler does not apply the patches on {some(ignored, 2)}, so they are left out here too."
+        )
     if left_out := _other_patches(patcher):
         report.warn(f"The {title} has patches that are not weights, and are left out: {some(left_out, 8)}.")
     return tensors
+
+
+def _is_never_patched(patcher: Any, key: str) -> bool:
+    """The host skips the tensors of a module whose children have weights, such as Wan's `modulation`."""
+    owner = patcher.model.get_submodule(key.rpartition(".")[0])
+    return any(True for child in owner.children() for _ in child.parameters())
 
 
 def _is_attribute(patcher: Any, key: str) -> bool:
@@ -78,17 +90,18 @@ def _other_patches(patcher: Any) -> list[str]:
 class _LiveWeight(Source):
     is_whole = True
 
-    def __init__(self, patcher: Any, key: str, like: torch.Tensor, is_computed: bool, origin: str) -> None:
-        super().__init__(like.numel(), torch.float32 if is_computed else like.dtype, origin)
-        self.working_bytes = 3 * self.nbytes if is_computed else 0
-        self._patcher, self._key, self._is_computed = patcher, key, is_computed
+    def __init__(self, patcher: Any, key: str, like: torch.Tensor, patches: list[Any] | None, origin: str) -> None:
+        """With `patches` None, the weight is copied as it is."""
+        super().__init__(like.numel(), like.dtype if patches is None else torch.float32, origin)
+        self.working_bytes = 0 if patches is None else 3 * self.nbytes
+        self._patcher, self._key, self._patches = patcher, key, patches
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         weight, convert = _original(self._patcher, self._key)
-        if self._is_computed:
+        if self._patches is not None:
             weight = weight.to(device="cpu", dtype=torch.float32, copy=True)
             weight = convert(weight, inplace=True) if convert else weight
-            weight = comfy.lora.calculate_weight(self._patcher.patches.get(self._key, []), weight, self._key)
+            weight = comfy.lora.calculate_weight(self._patches, weight, self._key)
         if weight.numel() != len(out):
             raise WeightloomError(f"A patch changes the shape of {self.origin}. Save this model with the stock nodes.")
         out.view(weight.shape).copy_(weight)

@@ -32,8 +32,8 @@ def weightloom(line):
 def test_merge(flags, ratios, dtype, capsys):
     a, b = models.checkpoint(0) | {"model.diffusion_model.only_a": torch.ones(1)}, models.checkpoint(1)
     written(Path("one/m.safetensors"), a), written(Path("two/m.safetensors"), b)
-    line = f"merge --models one/m.safetensors two/m.safetensors --output out --unet_only --show_skipped --precision fp16 --device cuda {flags}"
-    assert weightloom(line) == 0
+    line = "merge --models one/m.safetensors two/m.safetensors --output out --unet_only --show_skipped"
+    assert weightloom(f"{line} --precision fp16 --device cuda {flags}") == 0
     expected = {
         key: it.to(dtype) if it.is_floating_point() and key != "alphas_cumprod" else it for key, it in a.items()
     }
@@ -72,6 +72,7 @@ def test_convert(capsys, monkeypatch):
 def test_convert_joins_a_folder_only_when_told_to(capsys):
     written(Path("in/a.safetensors"), models.vae()), written(Path("in/b.safetensors"), models.t5())
     assert weightloom("convert --input in --convert out") == 1 and "2 separate models" in capsys.readouterr().err
+    assert weightloom("convert --input in --convert in/ --join") == 1 and "is a folder" in capsys.readouterr().err
     assert weightloom("convert --input in --convert out --join") == 0
     assert_same(read_all(Path("out.safetensors")), models.vae() | models.t5())
 
@@ -181,7 +182,8 @@ def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
         python("-m", "pip", "wheel", "--no-deps", wanted)
         (wanted,) = tmp_path.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--target", "site", wanted)
-    script = "import sys; sys.path.insert(0, 'site'); from weightloom.cli import main; print(main.__file__); sys.exit(main.main(['demo']))"
+    script = "import sys; sys.path.insert(0, 'site'); from weightloom.cli import main; print(main.__file__)"
+    script += "; sys.exit(main.main(['demo']))"
     shown = python("-I", "-c", script)
     assert shown.startswith(("site", str(tmp_path))) and "Peak memory" in shown
     assert (tmp_path / "site/weightloom/web/views/curve.js").exists()

@@ -26,8 +26,9 @@ def files(comfy):
 
 def sockets_and_weights(editor, node):
     return editor.js(
-        """return [node(id).inputs.filter((it) => it.name.startsWith("state_dict")).map((it) => it.name.at(-1)).join(""),
-            node(id).widgets.filter((it) => it.name.startsWith("weight_") && !it.hidden).map((it) => it.name.at(-1)).join("")]""",
+        """const numbers = (list, start) =>
+          list.filter((it) => it.name.startsWith(start) && !it.hidden).map((it) => it.name.at(-1)).join("");
+        return [numbers(node(id).inputs, "state_dict"), numbers(node(id).widgets, "weight_")]""",
         id=node[0],
     )
 

@@ -64,7 +64,7 @@ def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command
     editor.settle()
     assert editor.js("return app.graph.findNodesByType('MarkdownNote').length") == 1
     editor.js(WITHOUT_TEXT_AND_VAE)
-    paths = [server.output / path for path in saved_path(server, editor.queue())]
+    paths = [server.base / path for path in saved_path(server, editor.queue())]
     for profile in [path for path in paths if "profile" in path.name]:
         paths.remove(profile)
         editor.js(WITH_THE_SAVED_PROFILE, file=f"weightloom_profiles/{profile.name}")

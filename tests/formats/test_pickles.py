@@ -165,3 +165,8 @@ def test_views_of_one_storage_saved_one_a_shard_hold_only_their_own_bytes(tmp_pa
     )
     assert len(shards) == 10 and all(shard.stat().st_size < 42_000 for shard in shards)
     assert_same({key: it for shard in shards for key, it in torch.load(shard).items()}, views)
+
+
+def test_weights_beside_the_wrapper_are_warned_of(tmp_path):
+    torch.save({"model": WEIGHTS, "projector": WEIGHTS, "ema": WEIGHTS, "step": torch.ones(())}, tmp_path / "a.pt")
+    assert core.load(tmp_path / "a.pt").report.warnings == ["Tensors beside `model` are left out: projector."]

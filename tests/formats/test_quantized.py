@@ -188,3 +188,12 @@ def test_a_layer_may_straddle_two_shards_but_is_saved_in_one(tmp_path):
 def test_a_scale_cannot_collide_with_another_key():
     with refused("need the name"):
         core.to_tensors(core.quantize(lazy(OTHER | {"blocks.0.proj.scale_weight": torch.ones(1)})))
+
+
+def test_a_folders_config_does_not_mislead_its_library(tmp_path):
+    (tmp_path / "config.json").write_text('{"a": 1, "quantization_config": {}}')
+    loaded = core.load(written(tmp_path / "model.safetensors", *spelled("untagged", *layer(E4M3))))
+    plain = core.save(core.cast(loaded, "fp8_e4m3fn", dequantize=True), tmp_path / "plain", as_folder=True)
+    assert json.loads((plain.path / "config.json").read_text()) == {"a": 1} and not plain.report.warnings
+    ours = core.save(core.quantize(loaded, "int8_per_row"), tmp_path / "ours", as_folder=True)
+    assert "Only ComfyUI reads these scales" in ours.report.warnings[0]

@@ -131,8 +131,11 @@ def test_block_weights_merge_as_the_stock_block_nodes_do(comfy, family, node, ru
         key.removeprefix("model.diffusion_model.").replace("_norm.weight", "_norm.scale"): it
         for key, it in theirs.items()
     }
-    for tensors in (theirs, read_all(comfy.output / "diffusion_models" / f"{family}_stock_merge.safetensors")):
-        torch.testing.assert_close(tensors, real_values(ours))
+    torch.testing.assert_close(
+        read_all(comfy.output / "diffusion_models" / f"{family}_stock_merge.safetensors"), theirs
+    )
+    never_patched = {key: tensor.float() for key, tensor in a.items() if key.endswith("modulation")}  # by the host
+    torch.testing.assert_close(theirs, real_values(ours) | never_patched)
 
 
 def test_block_weights_plug_into_a_number_input_and_a_long_chain_runs(any_comfy):

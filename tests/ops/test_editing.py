@@ -150,3 +150,9 @@ def test_stale_hashes_and_recipes_never_survive_an_edit(edit):
         ("sshs_model_hash", "sshs_legacy_hash", "modelspec.hash_sha256", "prompt", "workflow", "sd_merge_recipe"), "x"
     )
     assert edit(lazy(models.wan(), stale | {"title": "kept"})).metadata == {"title": "kept"}
+
+
+def test_the_config_metadata_goes_with_its_component():
+    whole = lazy(models.wan(), {"config": '{"transformer": {"num_layers": 4}, "vae": {"a": 1}}'})
+    config = core.combine(whole, core.prune(whole, "0-1")).metadata["config"]
+    assert config == '{"vae": {"a": 1}, "transformer": {"num_layers": 2}}'

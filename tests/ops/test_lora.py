@@ -5,7 +5,7 @@ from peft import LoraConfig, get_peft_model
 from support import models
 from support.layouts import layout, needs_layouts, sparse_file, sparse_layout
 from support.loras import lora_of, wan_lora
-from support.tensors import assert_same, dequantized, lazy, real_values, refused, relative_error, scaled
+from support.tensors import assert_same, dequantized, lazy, real_values, refused, relative_error, scaled, written
 from weightloom import core
 from weightloom.core.engine import CHUNK
 
@@ -154,3 +154,25 @@ def test_a_lora_follows_its_pruned_model(kohya):
     assert_same(pruned_first, core.to_tensors(core.prune(core.bake_lora(lazy(wan), lazy(lora)), **keep)))
     with refused("cannot be mixed"):
         core.prune(lazy(lora), **keep, dropped="fold")
+
+
+def test_a_peft_alpha_counts_once_and_is_not_lost_in_silence(tmp_path):
+    base, factors = (
+        lazy({"a.weight": torch.zeros(2, 2)}),
+        {"a.lora_A.weight": torch.ones(2, 2), "a.lora_B.weight": torch.ones(2, 2)},
+    )
+    (tmp_path / "adapter_config.json").write_text('{"r": 2, "lora_alpha": 8}')
+    for tensors in (factors, factors | {"a.alpha": torch.tensor(8.0)}):
+        lora = core.load(written(tmp_path / "style.safetensors", tensors))
+        assert_same(core.bake_lora(base, lora), {"a.weight": torch.full((2, 2), 8.0)})
+    assert "alpha" in core.save(lora, tmp_path / "out" / "x").report.warnings[0]
+    assert "alpha" in core.bake_lora(base, lazy(factors, {"lora_adapter_metadata": "{}"})).report.warnings[0]
+    with refused("a second one"):
+        core.bake_lora(base, lazy(factors | {"a.lora_up.weight": torch.ones(2, 2)}))
+
+
+def test_pruning_a_lora_does_not_take_a_sibling_stack():
+    with refused("single_transformer_blocks"):
+        core.prune(
+            lazy(lora_of("lora", {"transformer.single_transformer_blocks.1.a": (2, 2)})), "1", "transformer_blocks"
+        )

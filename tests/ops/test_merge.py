@@ -178,3 +178,13 @@ def test_inpainting_models_merge_on_the_latent_channels(channels):
 def test_other_layers_with_such_channel_counts_do_not():
     with refused("[2, 4, 3, 3]"):
         core.merge([lazy({"conv.weight": torch.ones(2, count, 3, 3)}) for count in (9, 4)])
+
+
+def test_what_may_not_belong_together_is_warned_of():
+    wan = lazy(models.wan())
+    assert "2 blocks in the first model and 4" in core.merge([core.prune(wan, "0,3"), wan]).report.warnings[0]
+    packed = lazy(models.wan() | {"experts.up_blocks": torch.ones(2, 2, dtype=torch.uint8)})
+    assert "not merged: experts.up_blocks" in core.merge([packed, packed]).report.warnings[0]
+    assert "experts.up_blocks" in str(core.compare(packed, packed).report)
+    assert "use `strength`" in core.merge_deltas(wan, [wan], [-1]).report.warnings[0]
+    assert not core.merge_deltas(wan, [wan, wan], [1, 2]).report.warnings

@@ -172,3 +172,14 @@ def test_gaps_are_warned_of_and_pruning_closes_them():
     gapped = lazy({key: tensor for key, tensor in models.wan().items() if not key.startswith("blocks.1.")})
     assert "only the blocks 0,2-3" in str(core.inspect(gapped))
     assert_same(core.prune(gapped, "0-3"), without_blocks(models.wan(), "blocks", [0, 2, 3]))
+
+
+def test_fields_that_only_look_like_the_stacks_are_left_alone():
+    both = numbered(range(6), "encoder.layers") | numbered(range(6), "decoder.layers")
+    config = {"encoder_layers": 6, "decoder_layers": 6, "num_hidden_layers": 6, "eos_token_id": list(range(6))}
+    assert config_of(core.prune(configured(both, config), "0,3", "decoder.layers")) == config | {"decoder_layers": 2}
+
+
+def test_a_periodic_pattern_of_layers_is_warned_of():
+    model = configured(numbered(range(6)), {"num_hidden_layers": 6, "sliding_window_pattern": 3})
+    assert "sliding_window_pattern" in core.prune(model, "0,2-5").report.warnings[0]

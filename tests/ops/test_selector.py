@@ -53,6 +53,7 @@ def test_terms_match_with_or_without_the_prefix(selector, prefix):
         ("atn1", "Did you mean attn1"),
         ("head, attn3", "`attn3` matches no key"),
         ("!nothing", "`nothing` matches no key"),
+        ("blocks.0,3", "name the stack again"),
         ("head ffn", "write a comma"),
         ("blocks.0-31", "ends at 30"),
         ("blocks.3-0", "matches no key"),

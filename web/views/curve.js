@@ -7,7 +7,7 @@ export function curveEditor(node) {
   const plot = element("div", { class: "wl-curve" });
   const names = element("div", { class: "wl-curve-names wl-faint" });
   const root = element("div", {}, plot, names, element("div", { class: "wl-toolbar" }, presets, status));
-  node.setSize([node.size[0], node.size[1] + 60]); // room for the rules
+  widgetOf(node, "rules").options.getMinHeight = () => 100;
   let bars = [];
   let scale = { low: 0, high: 1 };
   let drag;

@@ -17,6 +17,6 @@ export function heatMap({ blocks, kinds, errors }) {
     "div",
     {},
     element("div", { class: "wl-scroll wl-heat", style: { "--blocks": blocks.length } }, cells),
-    element("div", { class: "wl-faint" }, `${blocks[0]} to ${blocks.at(-1)}; full colour is an error of ${percent(worst)}`),
+    element("div", { class: "wl-faint" }, `Blocks from left to right. Full colour is an error of ${percent(worst)}`),
   );
 }

@@ -1,5 +1,6 @@
 """Finding the state dict among all else that a training run saves."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ _WRAPPERS = (
     *("params_ema", "params", "ema", "model_ema", "ema_state_dict", "state_dict_ema"),
 )
 _TRAINING_STATE = ("optimizer", "optimizers", "optimizer_states", "optimizer_state_dict", "lr_schedulers", "callbacks")
+_BOOKKEEPING = re.compile(r"step|epoch|loss|rng|random|scaler|optim|loops")
 
 
 def find_tensors(root: Any, where: object, report: Report) -> dict[str, Call]:
@@ -29,6 +31,8 @@ def find_tensors(root: Any, where: object, report: Report) -> dict[str, Call]:
     tensors, path = walk.tensors, []
     while wrapper := _wrapper(tensors):
         others = dict.fromkeys(key[0] for key in tensors if key[0] != wrapper)
+        if unknown := [name for name in others if name not in _WRAPPERS and not _BOOKKEEPING.search(name)]:
+            report.warn(f"Tensors beside `{wrapper}` are left out: {some(unknown)}.")
         tensors = {key[1:]: call for key, call in tensors.items() if key[0] == wrapper}
         path.append(wrapper)
         report.add("Unwrapped", ".".join(path) + (f", not {some(others)}" if others else ""))

@@ -63,15 +63,16 @@ class Method:
     thin: Sparsifier | None
     combine: Callable[[Terms, str], Step]
     least_models: int = 1
+    averages: bool = False
 
 
 METHODS = {
-    "ties": Method(largest, partial(vote, average=True)),
+    "ties": Method(largest, partial(vote, average=True), averages=True),
     "task_arithmetic": Method(None, WeightedSum),
     "dare": Method(at_random, WeightedSum),
     "dare_ties": Method(at_random, partial(vote, average=False)),
-    "della": Method(by_rank, partial(vote, average=True)),
-    "model_stock": Method(None, stock, least_models=2),
+    "della": Method(by_rank, partial(vote, average=True), averages=True),
+    "model_stock": Method(None, stock, least_models=2, averages=True),
 }
 
 
@@ -100,6 +101,11 @@ def merge_deltas(
     lineup = Lineup({"base": base, **models}, keys, on_mismatch, label)
     lineup.report.add("Method", f"{method}, density {density:g}, on {where.type}" if chosen.thin else method)
     shares = weights_for(models, weights, lineup)
+    values = {value for share in shares for value in share.values()}
+    if chosen.averages and (min(values) < 0 or (len(models) == 1 and values - {0, 1})):
+        lineup.report.warn(
+            f"{method} divides by the weights, so they only set proportions. To scale or subtract, use `strength`."
+        )
     strengths = per_key(strength, base, "strength", lineup.report, lineup.keys)
 
     def merge(key: str, first: LazyTensor, others: list[LazyTensor | None]) -> LazyTensor:

@@ -34,6 +34,8 @@ class Lineup:
         (_, self.first), *others = models.items()
         self.keys = select_weights(self.first, keys)
         self.report = Report()
+        if packed := self.first.anatomy.integer_matrices:
+            self.report.warn(f"Integer matrices, which may be packed weights, are not merged: {some(packed)}.")
         self._partners = [_Partner(self.first, name, model) for name, model in others]
         self._stops = on_mismatch == "stop"
         self._label = label
@@ -148,11 +150,22 @@ class _Partner:
         if faults := notes["mismatched"]:
             report.warn(f"{counted(len(faults), 'tensor')} of {name} did not line up and were skipped: {some(faults)}.")
             report.detail += [f"Skipped in {name}", *(f"  {fault}" for fault in faults)]
+        self._warn_of_depths(report)
         if differing := sorted(set(anatomy.markers) ^ set(self.model.anatomy.markers)):
             report.warn(
                 f"Only one of the first model and {name} has {', '.join(differing)}: they may predict different "
                 "things. The result has the first model's markers."
             )
+
+    def _warn_of_depths(self, report: Report) -> None:
+        for ours in dict.fromkeys(block.stack for block in self._first.anatomy.blocks):
+            key = next((key for keys in ours.blocks.values() for key in keys if key in self.found), None)
+            block = self.model.anatomy.block_of.get(self._matches[key]) if key else None
+            if block and (stack := block.stack).depth != ours.depth:
+                report.warn(
+                    f"{ours.bare_name} has {ours.depth} blocks in the first model and {stack.depth} in {self._name}. "
+                    "They are paired by number, which is wrong if one was pruned: merge first, then prune."
+                )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

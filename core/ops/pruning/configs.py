@@ -1,6 +1,7 @@
 """Making config.json and the `config` metadata describe the pruned stack."""
 
 import json
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,6 +23,8 @@ _DEPTH_FIELDS = {
 }
 _BLOCK_NUMBERS = ("vace_layers", "mlp_only_layers", "cross_attention_layers", "dual_attention_layers")
 _LEADING_BLOCKS = ("max_window_layers", "first_k_dense_replace")
+_PERIODIC = re.compile(r"_(pattern|interval|period|sparse_step|layer_freq)$|every_n_layers")
+_NEVER_PER_LAYER = re.compile(r"token|_ids?$|mean|std|conv|rope|label|factor")
 _SHORTEST_UNNAMED_LIST = 5  # shorter ones may be patch sizes or axes that have the depth's length by chance
 
 
@@ -49,6 +52,8 @@ def _follow(config: Any, where: str, stack: Stack, kept: list[int], report: Repo
     if stack.name.endswith(".block") and "num_layers" in config and config.get("is_encoder_decoder"):
         config.setdefault("num_decoder_layers", config["num_layers"])  # T5 would take it from `num_layers`
 
+    if any("decoder_layers" in section for _, section in sections) and "decoder_layers" in fields:
+        fields = ("decoder_layers",)  # there, `num_hidden_layers` is the encoder's
     stating = [(name, section) for name, section in sections if any(section.get(field) == depth for field in fields)]
     if len(stating) > 1:  # as with `text_config` and `vision_config`
         is_vision = "vision" in stack.name or "visual" in stack.name
@@ -58,6 +63,12 @@ def _follow(config: Any, where: str, stack: Stack, kept: list[int], report: Repo
     for _, section in stating:
         changes = dict(_changes(section, fields, depth, kept))
         section.update(changes)
+        if "layer_types" not in section and (
+            periodic := [it for it in section if _PERIODIC.search(it) and section[it] not in (None, 1)]
+        ):
+            report.warn(
+                f"{periodic[0]} in the {where} gives blocks their kind by number, and the numbers have changed."
+            )
         report.add("Updated", f"{where}: {', '.join(changes)}")
     return bool(stating)
 
@@ -79,8 +90,12 @@ def _changes(
             yield name, sum(block < value for block in kept)
         elif name in _BLOCK_NUMBERS and isinstance(value, list):
             yield name, [kept.index(block) for block in value if block in kept]
-        elif isinstance(value, list) and len(value) == depth and ("layer" in name or depth >= _SHORTEST_UNNAMED_LIST):
+        elif isinstance(value, list) and len(value) == depth and _may_be_per_layer(name, depth):
             yield name, [value[block] for block in kept]
+
+
+def _may_be_per_layer(name: str, depth: int) -> bool:
+    return "layer" in name or (depth >= _SHORTEST_UNNAMED_LIST and not _NEVER_PER_LAYER.search(name))
 
 
 def _follow_vace(

@@ -10,6 +10,7 @@ from ...wording import counted, ranges_text, some
 from ..lora.homes import flat_name
 from .keep_list import parse_keep
 
+_SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack than `blocks`
 _BLOCK = re.compile(r"(?:blocks?|layers|refiner)_([0-9]{1,4})_")
 
 
@@ -24,9 +25,13 @@ def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDic
             stacks[name][key] = slice(prefix.end() + match.start(1), prefix.end() + match.end(1))
     listing = f"{lora.name} has the stacks {some(stacks, 40)}"
     wanted = flat_name(stack.strip())[0]
-    found = [name for name in stacks if name == wanted] or [name for name in stacks if name.endswith(wanted)]
+    found = [name for name in stacks if name == wanted] or [
+        name
+        for name in stacks
+        if name.endswith(wanted) and not (wanted and name.removesuffix(wanted).endswith(_SIBLINGS))
+    ]
     if len(found) != 1:
-        raise WeightloomError(f"{listing}. Set `stack` to one of them.")
+        raise WeightloomError(f"{listing}. Set `stack` to one of them, or do not prune it.")
 
     numbers = {block: new for new, block in enumerate(block for run in parse_keep(keep, listing) for block in run)}
     places, tensors = stacks[found[0]], {}
