@@ -1,7 +1,7 @@
 """The inputs and the jobs of the speed benchmark, on the Wan 1.3B layout."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 LAYOUT = (30, 1536, 8960)
@@ -57,7 +57,7 @@ def make_inputs(folder: Path) -> None:
 
     def make(name: str, state_dict: core.StateDict, shard_size: str = "") -> core.StateDict:
         if not (folder / name).exists():
-            core.save(state_dict, folder / name, shard_size)
+            core.save(replace(state_dict, stem="model"), folder / name, shard_size)
         return core.load(folder / name)
 
     for seed in (0, 1):
