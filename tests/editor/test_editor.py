@@ -183,6 +183,17 @@ def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, bro
     assert_same(read_all(tmp_path / "converted.safetensors"), read_all(comfy.output / "converted.safetensors"))
 
 
+def test_a_save_drives_the_progress_bar_in_bytes(files, editor):
+    graph = Graph()
+    saved = graph.add("Save", graph.load(files[0]), filename="ui/progress")
+    editor.show(graph)
+    editor.js("window.heard = []; app.api.addEventListener('progress', (event) => heard.push(event.detail))")
+    editor.queue()
+    last = editor.js("return heard.at(-1)")
+    size = sum(tensor.nbytes for tensor in models.flux().values())
+    assert (last["node"], last["value"], last["max"]) == (saved[0], size, size)
+
+
 def test_the_preview_route_reads_only_what_is_listed_and_writes_nothing(files, comfy):
     def preview(name):
         graph = Graph()

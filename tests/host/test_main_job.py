@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import Failure, sample
+from support.comfy import Failure, find_comfy, running, sample
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.tensors import dequantized, files_under, metadata_of, read_all, relative_error, sharded, written
@@ -66,6 +66,14 @@ def test_the_workflow_is_embedded_without_the_hosts_stamps(comfy):
     metadata = metadata_of(comfy.output / "diffusion_models" / "embedded.safetensors")
     assert json.loads(metadata["prompt"]) == graph and json.loads(metadata["workflow"])["version"] == 0.4
     assert metadata_of(comfy.output / "diffusion_models" / "not_embedded.safetensors") == {"format": "pt"}
+
+
+def test_disable_metadata_keeps_the_workflow_out(tmp_path, comfy):
+    with running(find_comfy(), tmp_path, "--disable-metadata") as server:
+        graph = Graph()
+        graph.add("Save", graph.load(server.add("diffusion_models/a.safetensors", models.wan())), filename="bare")
+        server.run(graph, extra_data={"extra_pnginfo": {"workflow": {"nodes": [], "version": 0.4}}})
+    assert metadata_of(server.output / "diffusion_models" / "bare.safetensors") == {"format": "pt"}
 
 
 @pytest.mark.parametrize("linked", [False, True])

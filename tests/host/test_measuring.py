@@ -4,6 +4,7 @@ import torch
 from support import models
 from support.comfy import sample
 from support.graphs import Graph
+from support.loras import wan_lora
 from support.tensors import lazy, real_values, relative_error
 from weightloom import core
 
@@ -49,6 +50,25 @@ def test_a_block_that_does_next_to_nothing_is_ranked_last_and_pruned(any_comfy, 
     graph.add("Inspect", pruned)
     run = any_comfy.run(graph)
     assert "4 blocks, 40 linear layers" in run.text(profile) and "keep = 0-1,3" in run.text(pruned)
+
+
+def test_an_offloaded_model_with_a_lora_gives_the_same_profile(comfy):
+    comfy.add("diffusion_models/offloaded.safetensors", models.wan())
+    comfy.add("loras/offloaded.safetensors", wan_lora(models.wan()))
+
+    def measured(offloaded):
+        graph, already_logged = Graph(), len(comfy.log())
+        model = graph.stock("UNETLoader", unet_name="offloaded.safetensors", weight_dtype="default")
+        model = graph.stock("LoraLoaderModelOnly", model=model, lora_name="offloaded.safetensors", strength_model=1)
+        profile = calibrated(graph, graph.stock("ProbeStarved", model=model) if offloaded else model, "wan")
+        graph.add("SaveProfile", profile=profile, filename=f"offloaded_{offloaded}")
+        comfy.run(graph)
+        assert ("loaded partially" in comfy.log()[already_logged:]) == offloaded
+        return core.load_profile(comfy.output / "weightloom_profiles" / f"offloaded_{offloaded}.safetensors")
+
+    offloaded, loaded = measured(True), measured(False)
+    torch.testing.assert_close(offloaded.influence, loaded.influence, rtol=1e-4, atol=0)
+    torch.testing.assert_close(offloaded.energy, loaded.energy, rtol=1e-4, atol=0)
 
 
 def test_flux_has_two_streams_and_a_cancel_leaves_no_hook(comfy):

@@ -1,5 +1,6 @@
 import json
 
+import accelerate
 import pytest
 import torch
 
@@ -57,6 +58,14 @@ def test_the_measures_are_those_of_plain_torch():
         energy = profile.input_energy(MODEL, f"model.diffusion_model.blocks.{index}.mix.weight")
         torch.testing.assert_close(energy, x.square().mean((0, 1))[None])
         x = after
+
+
+def test_weights_that_are_fetched_only_for_their_call_give_the_same_measures():
+    tower = accelerate.cpu_offload(Tower(), torch.device("cpu"))
+    assert all(weight.is_meta for weight in tower.parameters())
+    offloaded, loaded = profile_of(tower, X), profile_of(Tower(), X)
+    assert offloaded.influence == loaded.influence
+    torch.testing.assert_close(offloaded.energy, loaded.energy)
 
 
 def test_no_hook_is_left_also_after_a_cancel():

@@ -103,3 +103,12 @@ def memory(after, round):
 @node((), model="MODEL")
 def hooks(model):
     return {"count": sum(len(it._forward_hooks) + len(it._forward_pre_hooks) for it in model.model.modules())}
+
+
+@node(("MODEL",), model="MODEL")
+def starved(model):
+    """Gives the host's loader the budget that `--novram` gives on a GPU. On the CPU it always allows a full load."""
+    clone = model.clone()
+    load = clone.partially_load
+    clone.partially_load = lambda device, budget, **options: load(device, 0.1, **options)
+    return (clone,)

@@ -1,0 +1,61 @@
+"""What a release promised. The files beside this one may gain entries, and must never change otherwise."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from support.surface import surface
+from support.tensors import assert_same, read_all, written
+from weightloom import core
+from weightloom.cli.main import main
+
+HERE = Path(__file__).parent
+PINNED, NOW = json.loads((HERE / "surface.json").read_text()), surface()
+
+
+def sources():
+    """The two models that the saved files were made from."""
+    ramp = torch.arange(64.0).view(8, 8)
+    return {
+        name: {f"blocks.{n}.mix.weight": (ramp * (n + 1) + shift) % 7 - 3 for n in range(4)}
+        for name, shift in (("a", 0), ("b", 2))
+    }
+
+
+@pytest.mark.parametrize(("group", "name"), [(group, name) for group in PINNED for name in PINNED[group]])
+def test_the_surface_only_grows(group, name):
+    for part, pinned in PINNED[group][name].items():
+        now = NOW[group][name][part]
+        if part == "flags":  # their order does not matter
+            now = sorted(now, key=lambda it: [*(old["name"] for old in pinned), it["name"]].index(it["name"]))
+        for old, new in zip(pinned, now[: len(pinned)], strict=True):
+            choices = {"choices": new["choices"][: len(old["choices"])]} if "choices" in old else {}
+            assert new | choices == old
+        assert not any(new.get("required") for new in now[len(pinned) :])
+
+
+def test_everything_public_is_pinned():
+    assert {group: sorted(names) for group, names in NOW.items()} == {
+        group: sorted(names) for group, names in PINNED.items()
+    }
+
+
+@pytest.mark.parametrize("saved", ["workflow_0.1.json", "recipe_1.safetensors"])
+def test_saved_workflows_recipes_and_profiles_give_the_same_tensors(saved, tmp_path, capsys):
+    for name, tensors in sources().items():
+        written(tmp_path / "checkpoints" / f"{name}.safetensors", tensors)
+    (tmp_path / "weightloom_profiles").mkdir()
+    shutil.copy(HERE / "profile_1.safetensors", tmp_path / "weightloom_profiles")
+    assert main(["run", str(HERE / saved), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
+    assert_same(read_all(tmp_path / "recipe_1.safetensors"), read_all(HERE / "recipe_1.safetensors"))
+    shown = capsys.readouterr()
+    assert "keep = 0-1,3" in shown.out and "differs" not in shown.err
+
+
+def test_a_saved_profile_opens_whole():
+    profile = core.load_profile(HERE / "profile_1.safetensors")
+    assert profile.influence == {f"blocks.{n}": (total, 2) for n, total in enumerate((1.0, 0.5, 0.125, 0.25))}
+    assert [(total.tolist(), count) for total, count in profile.energy.values()] == [([list(range(8))], 16)] * 4
