@@ -5,7 +5,8 @@ Models are calibrated on one text and judged on another. KL is against the untou
 
 import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
+from itertools import combinations
 from pathlib import Path
 from pydoc_data.topics import topics  # English prose that every Python has
 from statistics import fmean
@@ -54,6 +55,7 @@ class LanguageModel:
     def __init__(self, name: str) -> None:
         folder = download(name)
         self.name, self.state_dict = name.partition("/")[2], core.load(folder)
+        self.depth = len(self.state_dict.anatomy.trunk)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         self.calibration, self.judging = (
             tokenizer(" ".join(text.split()), return_tensors="pt", truncation=True, max_length=count).input_ids
@@ -72,6 +74,9 @@ class LanguageModel:
         found = self._network(state_dict)(self.judging).logits.log_softmax(-1)
         return float((self.expected.exp() * (self.expected - found)).sum(-1).mean())
 
+    def kl_without(self, blocks: Container[int]) -> float:
+        return self.kl(core.prune(self.state_dict, [block for block in range(self.depth) if block not in blocks]))
+
     @staticmethod
     def _network(state_dict: core.StateDict) -> Any:
         with tempfile.TemporaryDirectory() as folder:
@@ -79,23 +84,27 @@ class LanguageModel:
             return AutoModelForCausalLM.from_pretrained(saved.path, dtype=torch.float32).eval()
 
 
+def even_spacings(depth: int, count: int) -> list[set[int]]:
+    """Blocks that cut the stack into equal runs, and every nth block at each offset that spares both ends."""
+    stride = depth // count
+    equal_runs = {round(depth * cut / (count + 1)) for cut in range(1, count + 1)}
+    return [equal_runs, *(set(range(offset, depth, stride)) for offset in range(1, stride - 1))]
+
+
 def pruning(models: Iterable[LanguageModel]) -> None:
-    """Evenly spaced removal is tried at every offset that spares the first and the last block."""
-    columns = ("Evenly spaced, mean", "best offset", "Least influence", "Ratio to the mean", "Greedy, measuring again")
+    columns = ("Evenly spaced, mean", "best", "Least influence", "Greedy, measuring again", "Best of all choices")
     table("A fifth of the blocks removed (KL)", "Model", *columns)
     for model in models:
-        depth = len(model.state_dict.anatomy.trunk)
+        depth = model.depth
         gone = round(depth / 5)
-        stride = depth // gone
-        keeps = ([block for block in range(depth) if block % stride != offset] for offset in range(1, stride - 1))
-        evenly = [model.kl(core.prune(model.state_dict, keep)) for keep in keeps]
+        evenly = [model.kl_without(blocks) for blocks in even_spacings(depth, gone)]
         ours = model.kl(core.prune(model.state_dict, profile=model.profile, target=str(depth - gone)))
         greedy = model.state_dict
         for step in range(1, gone + 1):
             greedy = core.prune(greedy, profile=model.measure(greedy), target=str(depth - step))
-        row(
-            f"{model.name}, {gone} of {depth}", fmean(evenly), min(evenly), ours, ours / fmean(evenly), model.kl(greedy)
-        )
+        is_searchable = math.comb(depth, gone) < 100
+        best = min(map(model.kl_without, combinations(range(depth), gone))) if is_searchable else "too many to try"
+        row(f"{model.name}, {gone} of {depth}", fmean(evenly), min(evenly), ours, model.kl(greedy), best)
 
 
 def outer_blocks_first(state_dict: core.StateDict, limit: int) -> core.StateDict:
