@@ -4,6 +4,7 @@ Each function imports what it needs and returns the work to be timed.
 """
 
 import json
+import mmap
 import os
 import re
 import sys
@@ -189,6 +190,13 @@ CONTENDERS: dict[str, tuple[Callable[[Job, Path, Path], Work], set[str]]] = {
 }
 
 
+def wake_free_memory() -> None:
+    """A virtual machine gives idle pages back to its host, and whoever touches them next is several times slower."""
+    with mmap.mmap(-1, os.sysconf("SC_PHYS_PAGES") // 3 * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
+
+
 def reset_peak_memory(process: int | str = "self") -> int:
     Path(f"/proc/{process}/clear_refs").write_text("5")
     return peak_memory(process)
@@ -201,6 +209,7 @@ def peak_memory(process: int | str = "self") -> int:
 if __name__ == "__main__":
     output = Path(sys.argv[4])
     timed = CONTENDERS[sys.argv[1]][0](JOBS[sys.argv[2]], Path(sys.argv[3]), output)
+    wake_free_memory()
     idle, started = reset_peak_memory(), time.perf_counter()
     timed()
     for path in output.rglob("*.safetensors"):

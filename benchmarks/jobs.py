@@ -1,5 +1,6 @@
 """The inputs and the jobs of the speed benchmark, on the Wan 1.3B layout."""
 
+import argparse
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -43,11 +44,17 @@ JOBS = {
 }
 
 
-def make_inputs(folder: Path) -> None:
+def add_job_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--folder", type=lambda text: Path(text).resolve(), default="build/benchmark")
+    return parser
+
+
+def make_inputs(base: Path) -> Path:
     from weightloom import core
     from weightloom.cli.random_wan import random_model, wan_shapes
 
-    shapes = wan_shapes(*LAYOUT)
+    folder, shapes = base / "models" / "checkpoints", wan_shapes(*LAYOUT)
     lora = {
         f"diffusion_model.{key.removesuffix('weight')}lora_{side}.weight": size
         for key, shape in shapes.items()
@@ -70,3 +77,4 @@ def make_inputs(folder: Path) -> None:
     for number in range(2, 8):  # links, since eight models would not stay in the page cache
         if not (folder / f"{number}.safetensors").exists():
             os.link(folder / f"{number % 2}.safetensors", folder / f"{number}.safetensors")
+    return folder

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from contenders import CONTENDERS, graph_of, peak_memory, reset_peak_memory
-from jobs import JOBS, Job, make_inputs
+from contenders import CONTENDERS, graph_of, peak_memory, reset_peak_memory, wake_free_memory
+from jobs import JOBS, Job, add_job_arguments, make_inputs
 
 from weightloom import core
 
@@ -47,6 +47,7 @@ def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> t
 def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float]) -> tuple[float, int]:
     """From queueing to the result. Meanwhile we time how long the server takes to answer."""
     graph = graph_of(job, folder, f"{out.name}/{time.time_ns()}")
+    wake_free_memory()
     idle, started = reset_peak_memory(server.process.pid), time.perf_counter()
     prompt = server.queue(graph)
     while asked := time.perf_counter():
@@ -103,15 +104,12 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--folder", type=lambda text: Path(text).resolve(), default="build/benchmark")
+    parser = add_job_arguments(argparse.ArgumentParser(description=__doc__))
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
-    folder = options.folder / "models" / "checkpoints"
-    make_inputs(folder)
+    folder = make_inputs(options.folder)
     print("| Job | Contender | Seconds | Range | Against bare I/O | Against ours | Rise in memory | Differs by |")
     print("|---" * 8 + "|")
     with ExitStack() as stack:

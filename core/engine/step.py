@@ -6,7 +6,7 @@ import torch
 if TYPE_CHECKING:
     from .workspace import Workspace
 
-CHUNK = 1 << 20  # elements; fixed, so that results never depend on the machine's load or the worker count
+CHUNK = 1 << 19  # elements; fixed, so that results never depend on the machine's load or the worker count
 
 Span = tuple["Step", int, int]  # a step, and a flat range of its result
 
