@@ -18,7 +18,7 @@ from ...weights import Weight, per_key
 from ...wording import require_choice
 from .geometry import inner
 from .lineup import Lineup
-from .sparsifiers import Sparsifier, Thinning, at_random, by_rank, largest
+from .sparsifiers import Largest, Sparsifier, Thinning, at_random, by_rank
 from .weighted import Models, named, weights_for
 
 Terms = Sequence[tuple[Step, float]]  # deltas and their weights
@@ -30,13 +30,14 @@ def vote(terms: Terms, label: str, average: bool) -> Step:
 
     def agreeing(*deltas: torch.Tensor) -> torch.Tensor:
         weighted = [delta * weight for delta, (_, weight) in zip(deltas, terms, strict=True)]
-        sign = torch.where(sum(weighted[1:], weighted[0]) >= 0, 1.0, -1.0)
+        # Comparing in place gives floats. By way of booleans it takes ten times as long.
+        sign = sum(weighted[1:], weighted[0].clone()).ge_(0).mul_(2).sub_(1)
         total, weights = torch.zeros_like(sign), torch.zeros_like(sign)
         for delta, (_, weight) in zip(weighted, terms, strict=True):
             agrees = delta.sign().mul_(sign).clamp_(min=0)
             total.addcmul_(delta, agrees)
             weights.add_(agrees, alpha=weight)
-        return total.div_(weights.masked_fill_(weights == 0, 1)) if average else total
+        return total.div_(weights.add_(weights.clone().eq_(0))) if average else total
 
     return Chunked(agreeing, [delta for delta, _ in terms], label)
 
@@ -67,7 +68,7 @@ class Method:
 
 
 METHODS = {
-    "ties": Method(largest, partial(vote, average=True), averages=True),
+    "ties": Method(Largest, partial(vote, average=True), averages=True),
     "task_arithmetic": Method(None, WeightedSum),
     "dare": Method(at_random, WeightedSum),
     "dare_ties": Method(at_random, partial(vote, average=False)),

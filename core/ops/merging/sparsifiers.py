@@ -2,14 +2,16 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 
-from ...engine import CHUNK, Step
-from ...steps.functions import Chunked, RowWise, Whole
+from ...engine import CHUNK, Step, Workspace
+from ...steps.functions import Chunked, RowWise, Whole, call_on
+from ...steps.rounding import finite_peak
 from .geometry import total_magnitude
 
 _DELLA_SPREAD = 0.15
@@ -34,32 +36,38 @@ class Thinning:
 Sparsifier = Callable[[Step, Thinning], Step]
 
 
-def largest(delta: Step, thinning: Thinning) -> Step:
-    """Exactly floor(density n) entries, and at least one. Among equals, the earliest stay."""
-    count = max(1, int(thinning.density * delta.numel))
+class Largest(Step):
+    """Exactly floor(density n) entries, and at least one. Among equals, the earliest stay.
 
-    def trim(values: torch.Tensor) -> torch.Tensor:
-        result = values.abs()
-        threshold = select_threshold(result, count)
-        places_left = count - sum(int((piece > threshold).sum()) for piece in result.split(CHUNK))
-        for piece, out in zip(values.split(CHUNK), result.split(CHUNK), strict=True):
-            keep = piece.abs() > threshold
+    It is a step of its own so that it can select within its result: a fresh copy would cost more than the selection.
+    """
+
+    is_whole = True
+
+    def __init__(self, delta: Step, thinning: Thinning) -> None:
+        super().__init__(delta.numel, torch.float32, thinning.label, whole_inputs=[delta])
+        self._count, self._device = max(1, int(thinning.density * delta.numel)), thinning.device
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        (values,) = given
+        finite_peak(values, self.origin, work)
+        select = partial(select_threshold, count=self._count)
+        threshold = float(call_on(self._device, select, [torch.abs(values, out=out)]))
+        torch.hardshrink(values, threshold, out=out)
+        places_left = self._count - sum(int(np.count_nonzero(kept.numpy() != 0)) for kept in out.split(CHUNK))
+        for piece, kept in zip(values.split(CHUNK), out.split(CHUNK), strict=True):
             if places_left and threshold:
-                equals = (piece.abs() == threshold).nonzero().view(-1)[:places_left]
-                keep[equals], places_left = True, places_left - len(equals)
-            torch.mul(piece, keep, out=out)
-        return result
-
-    return Whole(trim, [delta], delta.numel, thinning.label, copies=1, device=thinning.device)
+                equals = np.flatnonzero(piece.abs().numpy() == threshold)[:places_left]
+                kept[equals], places_left = piece[equals], places_left - len(equals)
 
 
-def select_threshold(magnitudes: torch.Tensor, count: int) -> float:
+def select_threshold(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
     """The `count`-th largest, by selection: sorting is many times slower. It may reorder `magnitudes`."""
     position = len(magnitudes) - count
     if magnitudes.device.type != "cpu":
-        return float(magnitudes.kthvalue(position + 1).values)
+        return magnitudes.kthvalue(position + 1).values
     magnitudes.numpy().partition(position)
-    return float(magnitudes[position])
+    return magnitudes[position]
 
 
 def at_random(delta: Step, thinning: Thinning) -> Step:
