@@ -45,19 +45,19 @@ def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> t
 
 
 def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float]) -> tuple[float, int]:
-    """From queueing to the result. Meanwhile we time how long the server takes to answer."""
+    """By the server's own clock. Meanwhile we time how long it takes to answer, seldom enough not to slow it."""
     graph = graph_of(job, folder, f"{out.name}/{time.time_ns()}")
     wake_free_memory()
-    idle, started = reset_peak_memory(server.process.pid), time.perf_counter()
-    prompt = server.queue(graph)
-    while asked := time.perf_counter():
-        history = server.call(f"/history/{prompt}")
-        waits.append(time.perf_counter() - asked)
-        if history:
-            break
-        time.sleep(0.05)
-    server.finish(prompt)
-    return time.perf_counter() - started, peak_memory(server.process.pid) - idle
+    idle, prompt = reset_peak_memory(server.process.pid), server.queue(graph)
+    calls, history = [], None
+    while not history:
+        time.sleep(0.4)
+        asked, history = time.time(), server.call(f"/history/{prompt}")
+        calls.append((asked, time.time()))
+    events = server.finish(prompt).events
+    started, ended = (events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success"))
+    waits += [min(answered, ended) - asked for asked, answered in calls]  # after a prompt, ComfyUI collects garbage
+    return ended - started, peak_memory(server.process.pid) - idle
 
 
 def measure(name: str, names: list[str], folder: Path, options: argparse.Namespace, server: Any) -> None:
