@@ -8,7 +8,7 @@ from ..disk.side_files import CONFIG, find_side_files
 from ..errors import WeightloomError
 from ..formats.json_text import parse_object
 from ..formats.quantized import join_layers
-from ..formats.shards import find_set, read_set, stem_of
+from ..formats.shards import find_set, is_index, read_index, read_set, stem_of
 from ..report import Report
 from ..source_file import SourceFile
 from ..state_dict import StateDict
@@ -54,6 +54,8 @@ def find_entry(given: str | os.PathLike[str]) -> Path:
         return path
     models = models_among(path, next(os.walk(path), ("", [], []))[2]) or find_models(path)
     if len(models) != 1:
+        for index in filter(is_index, models):  # a damaged index looks like a model apart from its shards
+            read_index(SourceFile.at(path / index))
         found = f"{len(models)} separate models: {some(models, 12)}. Name one" if models else "no model. Check the path"
         raise WeightloomError(f"{path} holds {found}.")
     return path / models[0]

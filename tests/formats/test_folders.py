@@ -98,6 +98,14 @@ def test_an_index_from_an_older_sharding_points_to_the_set_that_is_there(tmp_pat
     assert_same(core.load(first), TENSORS)
 
 
+@pytest.mark.parametrize("damage", [lambda text: "", lambda text: text[:-20], lambda text: "// note\n" + text])
+def test_a_damaged_index_is_named_when_its_folder_is_loaded(damage, tmp_path):
+    index = sharded(tmp_path, TENSORS)
+    index.write_text(damage(index.read_text()))
+    with refused(index.name, "is not valid JSON"):
+        core.load(tmp_path)
+
+
 def test_an_index_that_disagrees_with_its_shards(tmp_path):
     first, key = "model-00001-of-00003.safetensors", "layers.11.a.weight"
     for change, words in (
