@@ -39,6 +39,12 @@ def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
     for node_id in needed:
         if lost := [parent for parent in parents(graph[node_id]) if parent not in graph]:
             raise WeightloomError(f"{title(graph, node_id)} is linked to node {lost[0]}, which is not there.")
+        kind = graph[node_id]["class_type"]
+        if kind.startswith("Weightloom") and kind not in NODE_CLASS_MAPPINGS:
+            raise WeightloomError(
+                f"This version has no {title(graph, node_id)}. Update Weightloom, or correct the name."
+                + suggestion(kind, NODE_CLASS_MAPPINGS)
+            )
     if foreign := [title(graph, node_id) for node_id in needed if not _runs_here(graph[node_id]["class_type"])]:
         raise WeightloomError(f"The workflow needs {some(foreign, 8)}, which only ComfyUI can run. Run it there.")
     sorter = TopologicalSorter({node_id: parents(graph[node_id]) for node_id in needed})

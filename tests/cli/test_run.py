@@ -81,6 +81,11 @@ def test_a_foreign_node_that_a_save_needs_is_named(graph, capsys):
     assert run(graph) == 1 and "SomeoneElsesLoader #2" in capsys.readouterr().err
 
 
+def test_a_node_from_a_later_version_asks_for_an_update(graph, capsys):
+    graph["3"]["class_type"] = "WeightloomDistil"
+    assert run(graph) == 1 and "no WeightloomDistil #3. Update Weightloom" in capsys.readouterr().err
+
+
 def test_a_graph_beyond_the_limit_is_refused(graph, capsys):
     assert run({str(n): graph["2"] for n in range(5001)}) == 1 and "too many nodes" in capsys.readouterr().err
 
