@@ -1,7 +1,6 @@
 """What each subcommand does. Those that make a model build a graph of the same nodes as ComfyUI shows."""
 
 import os
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,11 @@ from ..core.formats import read_file
 from ..core.formats.quantized import FORMATS
 from ..core.formats.shards import find_set
 from ..core.ops.load import find_entry
-from ..core.wording import printable
 from ..graphs.files import apply_settings, read_workflow
 from ..nodes import host
 from ..nodes.recipe import differing_sources
 from .host import FolderHost
-from .jobs import Job, run_graph
+from .jobs import Job, note, run_graph
 
 DTYPE_NAMES = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
@@ -38,7 +36,7 @@ def run(arguments: Namespace) -> None:
     with host.using(folders := FolderHost(arguments.models, arguments.output)):
         with folders.progress("Checking sources") as progress:
             for name in differing_sources(workflow.recipe or {}, progress):
-                _note(f"{name} differs from the file that this recipe was made with, so the result will too.")
+                note(f"{name} differs from the file that this recipe was made with, so the result will too.")
         # The drawing would show the values from before --set.
         run_graph(workflow.graph, None if arguments.set else workflow.drawing, arguments.dry_run)
 
@@ -54,11 +52,11 @@ def merge(arguments: Namespace) -> None:
     if count > _MOST_MODELS or len(ratios or arguments.models) != count:
         raise WeightloomError(f"merge takes up to {_MOST_MODELS} models, and one ratio for each or none.")
     if arguments.precision not in (None, "float"):
-        _note("--precision changes nothing: arithmetic is always fp32.")
+        note("--precision changes nothing: arithmetic is always fp32.")
     if arguments.device:
-        _note("--device changes nothing: a weighted sum runs on the CPU as fast as the disk delivers.")
+        note("--device changes nothing: a weighted sum runs on the CPU as fast as the disk delivers.")
     if ratios and abs(sum(ratios) - 1) > 1e-3:
-        _note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
+        note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
     job = Job()
     inputs: dict[str, Any] = {f"state_dict_{n}": job.load(path) for n, path in enumerate(arguments.models, 1)}
     inputs |= {f"weight_{n}": ratio for n, ratio in enumerate(ratios or (), 1)}
@@ -70,7 +68,7 @@ def merge(arguments: Namespace) -> None:
 
 def convert(arguments: Namespace) -> None:
     if arguments.weights_only == "false":
-        _note(
+        note(
             "--weights_only false changes nothing: no code in a file is ever run, and foreign objects are passed over."
         )
     job, source = Job(), arguments.input
@@ -112,7 +110,3 @@ def _as_dtype(job: Job, model: list[Any], name: str) -> list[Any]:
     if DTYPE_NAMES[name] in FORMATS:
         return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name])
     return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True)
-
-
-def _note(text: str) -> None:
-    print(printable(f"weightloom: note: {text}"), file=sys.stderr)

@@ -61,6 +61,8 @@ class Job:
         if target.is_dir() and not as_folder:
             raise WeightloomError(f"{target} is a folder. Name the file to write.")
         final = next(candidates(target, CONTAINERS[options.get("format", "safetensors")], as_folder))
+        if target.suffix and not as_folder and final.name != target.name:
+            note(f"{target.name} becomes {final.name}, since that is the format in which it is written.")
         is_vacant = not os.path.lexists(final) or (as_folder and final.is_dir() and not any(final.iterdir()))
         if not (is_vacant or force or _agrees_to_replace(final)):
             raise WeightloomError(f"{final} exists, and was left as it is. Pass --force to replace it.")
@@ -71,6 +73,10 @@ class Job:
     def run(self, dry_run: bool = False, details: bool = True) -> None:
         with host.using(FolderHost(None, self._output, self._aliases)):
             run_graph(self._graph, dry_run=dry_run, details=details)
+
+
+def note(text: str) -> None:
+    print(printable(f"weightloom: note: {text}"), file=sys.stderr)
 
 
 def _agrees_to_replace(path: Path) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .anatomy import Anatomy
+from .renumbering import Renumbering
 from .report import Report
 from .source_file import SourceFile
 from .tensor import LazyTensor, PlainTensor
@@ -40,6 +41,7 @@ class StateDict:
     stem: str = "model"  # what its shards are called
     sources: frozenset[SourceFile] = frozenset()  # every file that it was made from
     report: Report = field(default_factory=Report)  # of the operation that made it
+    renumbered: frozenset[Renumbering] = frozenset()  # by the prunes since it was loaded
 
     def __post_init__(self) -> None:
         for name in ("tensors", "metadata", "side_files"):

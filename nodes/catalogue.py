@@ -31,7 +31,9 @@ def locate(name: str, suggest: bool = True) -> Path:
         path = root.joinpath(*rest)
         if rest and is_weights(path.name) and os.path.lexists(path):
             return path
-    near = suggestion(tidy, model_names(kind == PROFILES)) if suggest else ""
+    known = model_names(kind == PROFILES) if suggest else []
+    moved = [other for other in known if other.endswith("/" + "/".join(rest))]
+    near = f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(tidy, known)
     raise WeightloomError(f"There is no model {name} in the model folders.{near or ' Put it there, or pick another.'}")
 
 

@@ -32,6 +32,12 @@ class Prune(Node):
         return core.prune(**inputs, label=self.label)
 
     def preview(
-        self, state_dict: core.StateDict, stack: str, profile: core.Profile | None, target: str, **_: Any
+        self, state_dict: core.StateDict, keep: str, stack: str, dropped: str, profile: core.Profile | None, target: str
     ) -> Result:
-        return core.Report(view={"strip": strip_view(state_dict, stack, profile, target)}), ()
+        report = core.Report(view={"strip": strip_view(state_dict, stack, profile, target)})
+        try:
+            if keep.strip():
+                core.prune(state_dict, keep, stack, dropped)
+        except core.WeightloomError as error:
+            report.warn(str(error))
+        return report, ()

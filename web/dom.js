@@ -25,6 +25,12 @@ export function isWired(node, name) {
   return node.inputs.find((input) => input.name === name)?.link != null;
 }
 
+/** Whether `id`, as a queued graph has it, is this node's. Inside a subgraph it is a path. */
+export function hasId(node, id) {
+  const isInRoot = node.graph === (node.graph?.rootGraph ?? node.graph);
+  return isInRoot ? String(id) === String(node.id) : String(id).endsWith(`:${node.id}`);
+}
+
 export function setWidget(node, name, value) {
   const widget = widgetOf(node, name);
   widget.value = value;

@@ -32,6 +32,16 @@ export class Panel {
 
   showReport(report) {
     this.#report.replaceChildren(...reportView(report));
+    this.#report.classList.remove("wl-outdated");
+  }
+
+  showFailure(message) {
+    this.showReport({});
+    if (!this.#content.textContent.includes(message)) this.showReport({ warnings: [message] }); // the editor may say it
+  }
+
+  markOutdated() {
+    this.#report.classList.add("wl-outdated");
   }
 
   #fit() {

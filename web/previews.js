@@ -1,7 +1,7 @@
 // Before any run, the server describes a node's input from file headers. Nothing is parsed twice, here and there.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { after } from "./dom.js";
+import { after, hasId } from "./dom.js";
 
 const DELAY_MS = 120;
 const watchers = new Map();
@@ -51,9 +51,7 @@ async function ask(body) {
 }
 
 function idIn(graph, node) {
-  const isInRoot = node.graph === (node.graph?.rootGraph ?? node.graph);
-  const fits = (id) => (isInRoot ? id === String(node.id) : id.endsWith(`:${node.id}`));
-  return node.graph && Object.keys(graph).find((id) => fits(id) && graph[id].class_type === node.comfyClass);
+  return node.graph && Object.keys(graph).find((id) => hasId(node, id) && graph[id].class_type === node.comfyClass);
 }
 
 const links = (node) => Object.entries(node.inputs).filter(([, value]) => Array.isArray(value));

@@ -1,6 +1,7 @@
 // Every node works without this: the views only show reports, and write into ordinary widgets.
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
+import { watchFailures } from "./failures.js";
 import { growInputs } from "./growing_inputs.js";
 import { Panel } from "./panel.js";
 import { watchPreview } from "./previews.js";
@@ -23,7 +24,10 @@ app.registerExtension({
     const panel = new Panel(node);
     if (node.comfyClass === "WeightloomLoad") {
       watchPreview(node, ({ report, error }) => panel.showReport(report ?? { warnings: error ? [error] : [] }));
-    } else if (node.comfyClass in EDITORS) {
+      return;
+    }
+    watchFailures(node, panel);
+    if (node.comfyClass in EDITORS) {
       const editor = EDITORS[node.comfyClass](node);
       panel.addEditor(editor.root);
       watchPreview(node, editor.show);

@@ -24,7 +24,8 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
             metadata["config"] = _joint_config(state_dict, addition)
     else:
         tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
-    return state_dict.edited(report, tensors=tensors, metadata=metadata, sources=state_dict.sources | addition.sources)
+    sources, renumbered = state_dict.sources | addition.sources, state_dict.renumbered | addition.renumbered
+    return state_dict.edited(report, tensors=tensors, metadata=metadata, sources=sources, renumbered=renumbered)
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:

@@ -66,7 +66,7 @@ def plan_files(
         report.add("Renamed", f"{counted(len(outdated), 'old attention key')}, which diffusers cannot read from shards")
     if not as_folder:
         if state_dict.side_files:
-            report.add("Not written", f"{some(state_dict.side_files)}; `as_folder` keeps side files")
+            report.add("Not written", f"{some(state_dict.side_files)}; only a model saved as a folder has side files")
         if PEFT_CONFIG in state_dict.side_files:
             report.warn(f"The LoRA's alpha is in {PEFT_CONFIG}, and is lost without it. Turn `as_folder` on.")
         return FilePlan({"": (shards[0], container.lay_out(shards[0], metadata))})

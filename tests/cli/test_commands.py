@@ -56,7 +56,8 @@ def test_convert(capsys, monkeypatch):
     assert_same(
         read_all(Path("a.b.safetensors")), {key: it.half() for key, it in models.wan().items() if "ffn.0" in key}
     )
-    assert "no code in a file is ever run" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "no code in a file is ever run" in notes and "a.b becomes a.b.safetensors" in notes
 
     again = "convert --input in --convert a.b.safetensors --dtype fp8_e4m3fn_scaled"
     assert weightloom(again) == 1 and "--force" in capsys.readouterr().err

@@ -57,6 +57,7 @@ def test_set_changes_an_input_by_id_or_type(graph):
         ("3", "weight_1", None, "`weight_1` is"),
         ("3", "normalize", "maybe", "true or false"),
         ("3", "on_mismatch", "ignore", "stop, keep_first"),
+        ("2", "checkpoint", "diffusion_models/b.safetensors", "Did you mean checkpoints/b.safetensors?"),
         ("3", "wieght_1", 1, "Did you mean weight_1"),
         ("3", "state_dict_2", "b.safetensors", "must be a link"),
         ("3", "state_dict_2", ["9", 0], "not there"),

@@ -1,12 +1,14 @@
 """In Chromium, against the real server, in both renderers. Any console error of ours fails a test."""
 
 import json
+import re
 
 import pytest
 import torch
 from playwright.sync_api import expect
 
 from support import models
+from support.comfy import Failure
 from support.editor import opened
 from support.graphs import Graph
 from support.tensors import assert_same, read_all, sharded
@@ -115,6 +117,32 @@ def test_wire_drag_click_queue_reload_and_drop(files, editor):
     page.wait_for_function("() => app.graph.nodes.length === 6")
     assert inputs() == before
     expect(page.locator(".wl-strip button[aria-pressed=false]")).to_have_text("1")
+
+
+def test_a_failed_run_shows_its_cause_and_marks_older_reports(files, editor):
+    page, graph = editor.page, Graph()
+    cast = graph.add("Cast", graph.load(files[0]), dtype="fp16")
+    pruned = graph.add("Prune", cast, keep="0,2", stack="single_blocks")
+    graph.add("Save", pruned, filename="ui/failing")
+    editor.show(graph)
+    editor.queue()
+
+    editor.set(pruned, "keep", "0-9")
+    expect(page.locator(".wl-warning")).to_contain_text("is numbered 0-2")
+    with pytest.raises(Failure):
+        editor.queue()
+    expect(page.locator(".wl-outdated")).to_contain_text("Saved")
+    expect(page.locator(".wl-warning")).to_have_count(1)
+    expect(page.get_by_text("3 -> 2 blocks")).to_have_count(0)
+
+    editor.set(pruned, "keep", "")
+    with pytest.raises(Failure):
+        editor.queue()
+    expect(page.locator(".wl-warning")).to_have_text([re.compile("`keep` is empty")])
+
+    editor.set(pruned, "keep", "0-1")
+    editor.queue()
+    expect(page.locator(".wl-warning, .wl-outdated")).to_have_count(0)
 
 
 def test_inspect_and_compare_draw_a_files_text_as_text(comfy, editor):

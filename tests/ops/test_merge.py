@@ -180,9 +180,34 @@ def test_other_layers_with_such_channel_counts_do_not():
         core.merge([lazy({"conv.weight": torch.ones(2, count, 3, 3)}) for count in (9, 4)])
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        lambda a, b: core.merge([a, b]),
+        core.blend,
+        lambda a, b: core.add_difference(a, a, b),
+        lambda a, b: core.merge_deltas(a, [b]),
+        core.extract_lora,
+    ],
+)
+def test_models_that_were_pruned_differently_are_warned_of(pair):
+    a, b = lazy(models.wan()), lazy(models.wan(1))
+    [warning] = pair(core.prune(a, "0,3"), core.prune(b, "1-2")).report.warnings
+    assert "pruned to 0,3" in warning and "pruned to 1-2" in warning
+    assert not pair(core.prune(a, "0,3"), core.prune(b, "0,3")).report.warnings
+
+
+def test_models_of_different_widths_stop_even_with_keep_first():
+    narrow, wide = (
+        lazy({"a.weight": torch.ones(n, n), "a.bias": torch.ones(n), "b.bias": torch.ones(4)}) for n in (2, 3)
+    )
+    with refused("[3, 3] there, not [2, 2]", "one architecture and size."):
+        core.merge([narrow, wide], on_mismatch="keep_first")
+
+
 def test_what_may_not_belong_together_is_warned_of():
     wan = lazy(models.wan())
-    assert "2 blocks in the first model and 4" in core.merge([core.prune(wan, "0,3"), wan]).report.warnings[0]
+    assert "2 blocks in the first model and 4" in core.merge([core.prune(wan, "0,3"), wan]).report.warnings[-1]
     packed = lazy(models.wan() | {"experts.up_blocks": torch.ones(2, 2, dtype=torch.uint8)})
     assert "not merged: experts.up_blocks" in core.merge([packed, packed]).report.warnings[0]
     assert "experts.up_blocks" in str(core.compare(packed, packed).report)

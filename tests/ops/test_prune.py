@@ -82,7 +82,7 @@ def test_quantized_layers_move_with_their_scales():
         ("", "single_blocks", ["`keep` is empty", "double_blocks (blocks 0-1), single_blocks (blocks 0-2)"]),
         ("0", "", ["several stacks", "double_blocks", "single_blocks"]),
         ("0", "blocks", ["no stack `blocks`"]),
-        ("0-3", "single_blocks", ["`0-3`", "blocks 0-2"]),
+        ("0-3", "single_blocks", ["`0-3`", "is numbered 0-2"]),
         ("0,0", "single_blocks", ["repeats"]),
         ("2,1", "single_blocks", ["out of order"]),
         ("2-1", "single_blocks", ["out of order"]),

@@ -5,6 +5,7 @@ export function stripEditor(node) {
   const root = element("div");
   let strip;
   let measured;
+  let refusal;
 
   function draw() {
     const stack = strip.stacks.find((it) => it.name === strip.chosen);
@@ -15,6 +16,7 @@ export function stripEditor(node) {
       setWidget(node, "keep", "");
     });
     root.replaceChildren(...(strip.stacks.length > 1 ? [menu] : []), ...(stack ? blocksOf(stack) : []));
+    if (refusal) root.append(element("div", { class: "wl-warning" }, refusal));
   }
 
   function blocksOf({ blocks }) {
@@ -39,11 +41,12 @@ export function stripEditor(node) {
     const totals =
       `${blocks.filter(isKept).length} of ${blocks.length} blocks, ` +
       `${countText(left("parameters"))} of ${countText(strip.parameters)} parameters, ${sizeText(left("bytes"))}`;
-    return [element("div", { class: "wl-strip" }, buttons), element("div", { class: "wl-totals" }, totals)];
+    return [element("div", { class: "wl-strip" }, buttons), element("div", { class: "wl-totals" }, !refusal && totals)];
   }
 
   function show({ report }) {
     const fresh = report?.view.strip;
+    refusal = report?.warnings?.[0];
     // A profile that comes from a sampler is known only from the last run. It holds while the model stays the same.
     const isSameModel = fresh && fresh.chosen === measured?.chosen && fresh.parameters === measured.parameters;
     const isUnmeasured = isSameModel && !Object.keys(fresh.influence).length && isWired(node, "profile");
@@ -54,7 +57,7 @@ export function stripEditor(node) {
 
   after(node, "onExecuted", (output) => {
     measured = output?.weightloom?.[0].view.strip;
-    if (measured) show({ report: output.weightloom[0] });
+    if (measured) show({ report: { view: { strip: measured } } });
   });
   return { root, show };
 }

@@ -6,6 +6,7 @@ import torch
 
 from ...engine import Step
 from ...errors import WeightloomError
+from ...renumbering import unlike_numbering
 from ...report import Report
 from ...state_dict import StateDict
 from ...steps.functions import RowWise, Whole
@@ -48,16 +49,22 @@ def bake_lora(
         candidates = homes.find(adapter.module, adapter.is_for_bias)
         home = next((home for home in candidates if delta and _fits(adapter, delta, home.shape)), None)
         if home is None or delta is None:
-            misfit = f" (its parts do not make {shape_text(candidates[0].shape)})" if candidates else ""
-            homeless.append(adapter.module + misfit)
+            homeless.append(adapter.module + (_misfit(adapter, candidates[0]) if candidates else ""))
         elif strengths[home.key] == 0:
             applied["at strength 0"] += 1
         else:
             tensors[home.key] = _baked(tensors[home.key], home, adapter, delta, scale, strengths[home.key], label)
             applied["DoRA" if adapter.parts.keys() & {"dora_scale", "magnitude"} else kind] += 1
 
+    if unlike := unlike_numbering(state_dict.renumbered, state_dict.name, lora.renumbered, lora.name):
+        report.warn(
+            f"{unlike}. Unless the LoRA was made for that numbering, it lands on the wrong blocks: "
+            "bake first, then prune, or prune both with the same `keep`."
+        )
     if not applied or (homeless and not allow_unmatched):
-        raise _no_home(state_dict, lora, homeless, bool(applied))
+        raise _no_home(
+            state_dict, lora, homeless, report.warnings[-1] if unlike else _remedy(state_dict, bool(applied))
+        )
     kinds_text = ", ".join(f"{count:,} {kind}" for kind, count in applied.most_common())
     report.rows.insert(0, ("Applied", f"{counted(applied.total(), 'module')} of {lora.name}: {kinds_text}"))
     if homeless:
@@ -65,14 +72,22 @@ def bake_lora(
     return state_dict.edited(report, tensors=tensors, sources=state_dict.sources | lora.sources)
 
 
-def _no_home(state_dict: StateDict, lora: StateDict, homeless: list[str], some_fit: bool) -> WeightloomError:
-    remedy = "Check that the LoRA is for this model"
+def _misfit(adapter: Adapter, home: Home) -> str:
+    parts = ", ".join(f"{name} {shape_text(part.shape)}" for name, part in adapter.parts.items() if name != "alpha")
+    return f" ({parts} do not make {shape_text(home.shape)})"
+
+
+def _remedy(state_dict: StateDict, some_fit: bool) -> str:
+    remedy = "Check that the LoRA is for this model and that neither was pruned without the other"
     if any(part.family.diffusers_names and part.family.spelling for part in state_dict.anatomy.components):
         remedy += ", put To Comfy Keys before this node"
-    remedy += ", or turn `allow_unmatched` on to bake the rest" if some_fit else ""
+    return remedy + (", or turn `allow_unmatched` on to bake the rest." if some_fit else ".")
+
+
+def _no_home(state_dict: StateDict, lora: StateDict, homeless: list[str], remedy: str) -> WeightloomError:
     return WeightloomError(
         f"{counted(len(homeless), 'module')} of {lora.name} found no home in {state_dict.name}: "
-        f"{some(homeless)}. {remedy}."
+        f"{some(homeless)}. {remedy}"
     )
 
 

@@ -60,7 +60,10 @@ def extract_lora(
     report.add("Whole diffs", counted(len(tensors) - 2 * factored, "tensor"))
     if left_out := [key for key in lineup.keys if key not in covered]:
         report.add("Left out", some(left_out, 2))
-    return StateDict(tensors, name=f"the result of {label}", sources=tuned.sources | base.sources, report=report)
+    sources = tuned.sources | base.sources
+    return StateDict(
+        tensors, name=f"the result of {label}", sources=sources, report=report, renumbered=tuned.renumbered
+    )
 
 
 def _modules(state_dict: StateDict) -> Iterator[tuple[str, Home, bool]]:

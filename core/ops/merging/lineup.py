@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 
 from ...errors import WeightloomError
+from ...renumbering import unlike_numbering
 from ...report import Report
 from ...selector import select_weights
 from ...state_dict import StateDict
@@ -37,6 +38,12 @@ class Lineup:
         if packed := self.first.anatomy.integer_matrices:
             self.report.warn(f"Integer matrices, which may be packed weights, are not merged: {some(packed)}.")
         self._partners = [_Partner(self.first, name, model) for name, model in others]
+        for name, model in others:
+            if unlike := unlike_numbering(self.first.renumbered, "the first model", model.renumbered, name):
+                self.report.warn(
+                    f"{unlike}. Blocks are paired by their new numbers, so unlike blocks may meet: "
+                    "prune afterwards, or prune both with the same `keep`."
+                )
         self._stops = on_mismatch == "stop"
         self._label = label
 
@@ -92,8 +99,10 @@ class _Partner:
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
                 f"{some(keys, 2)}; the other has {some(self.model.tensors, 2)}. Merge models of one architecture."
             )
-        if (faults := self.notes["mismatched"]) and (stops or not self.found):
-            remedy = ", narrow `keys`, or set `on_mismatch` to `keep_first`" if self.found else ""
+        # If most of the tensors that both have differ in shape, the rest fit only by chance.
+        is_alike = 2 * len(self.found) >= sum(key in self._matches for key in keys)
+        if (faults := self.notes["mismatched"]) and (stops or not is_alike):
+            remedy = ", narrow `keys`, or set `on_mismatch` to `keep_first`" if is_alike else ""
             raise WeightloomError(
                 f"{self._title} does not line up with {self._first.name}: {'; '.join(faults[:3])}"
                 f"{f'; and {len(faults) - 3:,} more' if len(faults) > 3 else ''}. "

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 
 from ...errors import WeightloomError
+from ...renumbering import renumberings
 from ...report import Report
 from ...state_dict import StateDict
 from ...wording import counted, ranges_text, some
@@ -45,6 +46,6 @@ def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDic
     gone = sorted({int(key[place]) for key, place in places.items()} - numbers.keys())
     report = Report([("Stack", f"{found[0]} of a LoRA, renumbered for {counted(len(numbers), 'block')}")])
     report.add("Dropped", ranges_text(gone) or "nothing")
-    result = lora.edited(report, tensors=tensors)
+    result = lora.edited(report, tensors=tensors, renumbered=lora.renumbered | renumberings(found[0], list(numbers)))
     report.add("Parameters", f"{lora.parameters:,} -> {result.parameters:,}")
     return result

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from ...anatomy import Stack
 from ...errors import WeightloomError
 from ...profiles.profile import Profile
+from ...renumbering import renumberings
 from ...report import Report
 from ...state_dict import StateDict
 from ...tensor import LazyTensor
@@ -72,7 +73,10 @@ def prune(
 
     metadata, side_files = follow_prune(state_dict, chosen, kept, report)
     sources = state_dict.sources | (profile.sources if profile else frozenset())
-    result = state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files, sources=sources)
+    renumbered = state_dict.renumbered | renumberings(chosen.bare_name, kept)
+    result = state_dict.edited(
+        report, tensors=tensors, metadata=metadata, side_files=side_files, sources=sources, renumbered=renumbered
+    )
     report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
@@ -84,8 +88,8 @@ def _kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
     for run in ranges:
         if run[0] not in stack.blocks or run[-1] not in stack.blocks:
             raise WeightloomError(
-                f"`keep` has `{ranges_text(run)}`, but {state_dict.name} has {listing([stack])}. "
-                "Blocks count from 0, and a range includes both ends."
+                f"`keep` has `{ranges_text(run)}`, but {stack.name} of {state_dict.name} is numbered "
+                f"{ranges_text(stack.blocks)}. Blocks count from 0, and a range includes both ends."
             )
     return [block for run in ranges for block in run if block in stack.blocks]
 
