@@ -50,7 +50,8 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
     return parser
 
 
-def make_inputs(base: Path) -> Path:
+def make_inputs(base: Path, jobs: list[str]) -> Path:
+    """Only those that `jobs` read: all of them together take 23 GB."""
     from weightloom import core
     from weightloom.cli.random_wan import random_model, wan_shapes
 
@@ -62,13 +63,15 @@ def make_inputs(base: Path) -> Path:
         for side, size in (("up", (shape[0], 32)), ("down", (32, shape[1])))
     }
 
-    def make(name: str, state_dict: core.StateDict, shard_size: str = "") -> core.StateDict:
-        if not (folder / name).exists():
+    needed = {"0.safetensors", "1.safetensors", *(name for job in jobs for name in JOBS[job].inputs)}
+
+    def make(name: str, state_dict: core.StateDict, shard_size: str = "") -> None:
+        if name in needed and not (folder / name).exists():
             core.save(replace(state_dict, stem="model"), folder / name, shard_size)
-        return core.load(folder / name)
 
     for seed in (0, 1):
-        model = make(f"{seed}.safetensors", random_model(shapes, seed))
+        make(f"{seed}.safetensors", random_model(shapes, seed))
+        model = core.load(folder / f"{seed}.safetensors")
         make(f"shards_{seed}", model, "1GB")
         make(f"fp8_{seed}.safetensors", core.quantize(model))
     make("fp32", random_model(shapes, 2, "fp32"), "2GB")

@@ -109,7 +109,7 @@ def main() -> None:
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
-    folder = make_inputs(options.folder)
+    folder = make_inputs(options.folder, options.jobs)
     print("| Job | Contender | Seconds | Range | Against bare I/O | Against ours | Rise in memory | Differs by |")
     print("|---" * 8 + "|")
     with ExitStack() as stack:

@@ -42,7 +42,7 @@ def profile(name: str, folder: Path) -> Counter[str]:
 
 if __name__ == "__main__":
     options = add_job_arguments(argparse.ArgumentParser(description=__doc__)).parse_args()
-    inputs = make_inputs(options.folder)
+    inputs = make_inputs(options.folder, options.jobs)
     # The first run of each brings its inputs into the page cache.
     profiles = {name: [profile(name, inputs) for _ in range(2)][-1] for name in options.jobs}
     for job, microseconds in profiles.items():
