@@ -110,7 +110,7 @@ BAD_INPUTS = {
     "no such model": ("1", "checkpoint", "checkpoints/gooood.safetensors", "Did you mean checkpoints/good"),
     "model outside": ("1", "checkpoint", "checkpoints/../../log.txt", "outside the model folders"),
     "selector": ("3", "keys", "atention", "matches no key"),
-    "block number": ("4", "keep", "0-4", "blocks 0-3"),
+    "block number": ("4", "keep", "0-4", "is numbered 0-3"),
     "output outside": ("5", "filename", "../x", "outside the output folder"),
     "shard size": ("5", "shard_size", "5", "no size"),
 }
