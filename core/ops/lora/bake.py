@@ -56,14 +56,12 @@ def bake_lora(
             tensors[home.key] = _baked(tensors[home.key], home, adapter, delta, scale, strengths[home.key], label)
             applied["DoRA" if adapter.parts.keys() & {"dora_scale", "magnitude"} else kind] += 1
 
-    if unlike := unlike_numbering(state_dict.renumbered, state_dict.name, lora.renumbered, lora.name):
-        report.warn(
-            f"{unlike}. Unless the LoRA was made for that numbering, it lands on the wrong blocks: "
-            "bake first, then prune, or prune both with the same `keep`."
-        )
+    if warning := _numbering_warning(state_dict, lora):
+        report.warn(warning)
     if not applied or (homeless and not allow_unmatched):
-        raise _no_home(
-            state_dict, lora, homeless, report.warnings[-1] if unlike else _remedy(state_dict, bool(applied))
+        raise WeightloomError(
+            f"{counted(len(homeless), 'module')} of {lora.name} found no home in {state_dict.name}: "
+            f"{some(homeless)}. {warning or _remedy(state_dict, bool(applied))}"
         )
     kinds_text = ", ".join(f"{count:,} {kind}" for kind, count in applied.most_common())
     report.rows.insert(0, ("Applied", f"{counted(applied.total(), 'module')} of {lora.name}: {kinds_text}"))
@@ -84,10 +82,11 @@ def _remedy(state_dict: StateDict, some_fit: bool) -> str:
     return remedy + (", or turn `allow_unmatched` on to bake the rest." if some_fit else ".")
 
 
-def _no_home(state_dict: StateDict, lora: StateDict, homeless: list[str], remedy: str) -> WeightloomError:
-    return WeightloomError(
-        f"{counted(len(homeless), 'module')} of {lora.name} found no home in {state_dict.name}: "
-        f"{some(homeless)}. {remedy}"
+def _numbering_warning(state_dict: StateDict, lora: StateDict) -> str:
+    unlike = unlike_numbering(state_dict.renumbered, state_dict.name, lora.renumbered, lora.name)
+    return unlike and (
+        f"{unlike}. Unless the LoRA was made for that numbering, it lands on the wrong blocks: "
+        "bake first, then prune, or prune both with the same `keep`."
     )
 
 
