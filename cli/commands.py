@@ -54,7 +54,7 @@ def merge(arguments: Namespace) -> None:
     if arguments.precision not in (None, "float"):
         note("--precision changes nothing: arithmetic is always fp32.")
     if arguments.device:
-        note("--device changes nothing: a weighted sum runs on the CPU as fast as the disk delivers.")
+        note("--device changes nothing: a weighted sum always runs on the CPU.")
     if ratios and abs(sum(ratios) - 1) > 1e-3:
         note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
     job = Job()
