@@ -1,5 +1,8 @@
+import errno
 import os
 import stat
+import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,23 +11,39 @@ from pathlib import Path
 
 from .errors import WeightloomError
 
+_SAMPLES, _SAMPLE_BYTES = 16, 4096
+
 
 @dataclass(frozen=True)
 class SourceFile:
-    """A file as it was when its header was read. Every later read checks that it still is."""
+    """A file as it was when its header was read. Every later read checks that it still is.
+
+    Copies and archives keep a file's time, and models of one family share a size, so those two are not enough.
+    """
 
     path: Path
     size: int
     modified_ns: int
+    samples: int = 0  # a checksum, which shows a file overwritten in place
+    swaps: int = 0  # shows another file moved here, however alike
     name: str = field(default="", compare=False)  # of a file with weights, as a workflow would name it
 
     @classmethod
     def at(cls, path: Path) -> "SourceFile":
         with _reading(path):
             status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise WeightloomError(f"{path} is not an ordinary file. Pick a model file.")
-        return cls(path, status.st_size, status.st_mtime_ns)
+            if not stat.S_ISREG(status.st_mode):
+                raise WeightloomError(f"{path} is not an ordinary file. Pick a model file.")
+            try:
+                with FileIO(path) as file:
+                    return cls._of(path, file)
+            except PermissionError:  # a side file may never be read; whatever reads it will say so
+                return cls(path, status.st_size, status.st_mtime_ns)
+
+    @classmethod
+    def _of(cls, path: Path, file: FileIO) -> "SourceFile":
+        status = os.fstat(file.fileno())  # on Windows, `stat` may answer differently
+        return cls(path, status.st_size, status.st_mtime_ns, _sample(file, status.st_size), _swaps.count(path, status))
 
     @contextmanager
     def open(self) -> Iterator[FileIO]:
@@ -53,14 +72,48 @@ class SourceFile:
         return bytes(data)
 
     def _check(self, file: FileIO) -> None:
-        status = os.fstat(file.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified_ns):
-            raise self._changed()
+        with _reading(self.path):
+            if self._of(self.path, file) != self:
+                raise self._changed()
 
     def _changed(self) -> WeightloomError:
         return WeightloomError(
             f"{self.path} changed after it was loaded. Let whatever is writing it finish, then run again."
         )
+
+
+def _sample(file: FileIO, size: int) -> int:
+    """A checksum of evenly spaced pieces and of the end. It covers a small file wholly."""
+    stride = max(_SAMPLE_BYTES, size // _SAMPLES)
+    checksum = 0
+    for offset in (*range(0, size, stride), max(0, size - _SAMPLE_BYTES)):
+        file.seek(offset)
+        checksum = zlib.crc32(file.read(_SAMPLE_BYTES), checksum)
+    file.seek(0)
+    return checksum
+
+
+class _Swaps:
+    """Counts how often each path was seen to lead to another file than before.
+
+    Another file has both another inode and another ctime. Either alone means nothing: chmod and a new link change the
+    ctime, and FAT and network drives make up their inodes.
+    """
+
+    def __init__(self) -> None:
+        self._last_seen: dict[Path, tuple[int, int, int]] = {}
+        self._lock = threading.Lock()
+
+    def count(self, path: Path, status: os.stat_result) -> int:
+        with self._lock:
+            inode, ctime, count = self._last_seen.get(path, (status.st_ino, status.st_ctime_ns, 0))
+            if inode != status.st_ino and ctime != status.st_ctime_ns:
+                count += 1
+            self._last_seen[path] = status.st_ino, status.st_ctime_ns, count
+            return count
+
+
+_swaps = _Swaps()
 
 
 @contextmanager
@@ -71,5 +124,13 @@ def _reading(path: Path) -> Iterator[None]:
         what = "is a link to a file that is gone" if path.is_symlink() else "does not exist"
         raise WeightloomError(f"{path} {what}. Check the name, or download it again.") from None
     except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise WeightloomError(f"{path} cannot be read: {cause}. Check its name, permissions and drive.") from None
+        raise WeightloomError(
+            f"{path} cannot be read: {explained(error, 'Check its name, permissions and drive.')}"
+        ) from None
+
+
+def explained(error: Exception, remedy: str) -> str:
+    """The system's words for the cause, then the remedy: the one given, unless the cause has its own."""
+    if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
+        remedy = "Restart ComfyUI, or close other programs."
+    return f"{getattr(error, 'strerror', None) or error}. {remedy}"
