@@ -1,5 +1,6 @@
 """What the nodes need from their surroundings. ComfyUI supplies it, or the command line does."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,18 @@ class Host(ABC):
 
     @abstractmethod
     def output_folder(self) -> Path: ...
+
+    def namesakes(self, path: Path) -> list[Path]:
+        """The other files that loaders list under the same name as this one, since a kind has several roots."""
+        listed = [
+            other / path.relative_to(os.path.abspath(root))
+            for roots in self.model_folders().values()
+            for root in roots
+            if path.is_relative_to(os.path.abspath(root))
+            for other in roots
+        ]
+        real = os.path.realpath(path)
+        return [other for other in dict.fromkeys(listed) if os.path.exists(other) and os.path.realpath(other) != real]
 
     def shown(self, path: Path) -> str:
         """How a report names a saved file."""

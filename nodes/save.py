@@ -68,7 +68,7 @@ class Save(Node):
                 if embed_workflow and host.current().embeds_workflows and self.prompt:
                     drawing, sources = self.extra_pnginfo.get("workflow"), state_dict.sources
                     embedded = embedded_metadata(self.prompt, drawing, self.node_id, sources, full_hash, progress)
-                saved = core.save(state_dict, target, embedded=embedded, progress=progress, **options)
+                saved = _save(state_dict, target, embedded=embedded, progress=progress, **options)
             host.current().add_verdict(state_dict, saved.report)
             stamps = {path: stamp(path) for path in (saved.path, *saved.path.glob("*"))}
             _results.setdefault(state_dict, {})[request] = saved, stamps
@@ -79,7 +79,7 @@ class Save(Node):
     def plan(
         self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
     ) -> Result:
-        return _result(state_dict, core.save(state_dict, _target(state_dict, filename), dry_run=True, **options))
+        return _result(state_dict, _save(state_dict, _target(state_dict, filename), dry_run=True, **options))
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
@@ -94,6 +94,10 @@ class Save(Node):
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
         return _written.changes(filename)
+
+
+def _save(state_dict: core.StateDict, target: Path, **options: Any) -> core.Saved:
+    return core.save(state_dict, target, avoid=host.current().namesakes, **options)
 
 
 def _target(state_dict: core.StateDict, filename: str) -> Path:
@@ -112,7 +116,15 @@ def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
 
 def report_of(saved: core.Saved) -> core.Report:
     (verb, _), *rows = saved.report.rows
-    return replace(saved.report, rows=[(verb, host.current().shown(saved.path)), *rows])
+    warnings = [
+        f"{other} has the same name, so a loader may open that one instead. Rename one of the two."
+        for other in host.current().namesakes(saved.path)
+    ]
+    return replace(
+        saved.report,
+        rows=[(verb, host.current().shown(saved.path)), *rows],
+        warnings=[*saved.report.warnings, *warnings],
+    )
 
 
 def filename_parts(filename: str) -> list[str]:

@@ -12,6 +12,23 @@ from .listing import is_weights, models_among, walk
 CONFIG, PEFT_CONFIG = "config.json", "adapter_config.json"
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 _WELL_KNOWN = ("*config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "*.jinja", "README.md", "LICENSE*")
+# What libraries write beside a model. These mean nothing without it, unlike a README or notes.
+GENERATED = (
+    CONFIG,
+    PEFT_CONFIG,
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+)
 _OTHER_WEIGHTS = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".index.json")
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".tmp")
 

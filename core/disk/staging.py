@@ -1,114 +1,140 @@
-"""A save is made in a hidden folder beside its target, and appears by one rename."""
+"""A save is made in a hidden folder beside its target, and appears by one rename.
+
+No portable call swaps two folders, so an old folder is first moved into the hidden one. For as long as the new folder
+is in there too, the old one is to be put back. Once the new one has left, the old one is to be deleted, and may be
+incomplete. So one rename decides both, and a kill cannot fall between them.
+"""
 
 import os
 import secrets
 import shutil
 import sqlite3
+import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
+from .moves import flush_folder, move_if_free, numbered, patiently
+
 _PREFIX = ".weightloom-"
-_LOCK, _FILES, _REPLACED = "lock", "files", "replaced"
+_LOCK, _FILES, _REPLACED, _KEPT = "lock", "files", "replaced", "kept"
 _STARTING_SECONDS = 3600
 
 
 class Stage:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self.files = folder / _FILES
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files = root / _FILES
+        self.new_folder = self.files / "folder"
 
-    def publish(self, source: Path, target: Path) -> bool:
-        """Move a file or folder into place, unless that name is taken, also by a save running beside this one."""
-        if os.path.lexists(target):
-            return False
-        try:
-            if source.is_dir() or not _linked(source, target):
-                os.rename(source, target)
-        except OSError:
-            if os.path.lexists(target):
-                return False
-            raise
-        _flush_folder(target.parent)
-        return True
-
-    def replace(self, source: Path, target: Path) -> None:
+    def replace_file(self, source: Path, target: Path) -> None:
         """If the target is a link, the link is replaced, and what it led to is untouched."""
-        if source.is_dir() and os.path.lexists(target):
-            # No portable call swaps two folders. If we die between the renames, the next save undoes the first.
-            (self._folder / _REPLACED).mkdir()
-            os.rename(target, self._folder / _REPLACED / target.name)
-        os.replace(source, target)
-        _flush_folder(target.parent)
+        patiently(os.replace, source, target)
+        flush_folder(target.parent)
+
+    def replace_folder(self, target: Path, check: Callable[[Path], None]) -> None:
+        """`check` raises if the folder that it is shown may not be deleted."""
+        turns = count()
+        while not move_if_free(self.new_folder, target):  # a save beside this one may take the name again
+            aside = self.root / f"{_REPLACED}-{next(turns):04}" / target.name
+            aside.parent.mkdir()
+            with suppress(FileNotFoundError):
+                check(target)
+                patiently(os.rename, target, aside)
+                check(aside)  # only now can nothing more arrive
+
+    def old_folders(self) -> list[Path]:
+        """Those that were moved aside, the latest first."""
+        return sorted(self.root.glob(f"{_REPLACED}*/*"), reverse=True)
+
+    def put_back(self) -> None:
+        for old in self.old_folders():
+            for name in numbered(self.root.parent, old.name):
+                if move_if_free(old, name):
+                    break
+
+    def keep(self) -> None:
+        """Nothing here is cleared until the user has taken the result out."""
+        (self.root / _KEPT).touch()
+
+    def empty(self) -> bool:
+        """Delete the models, unless one is kept. Raises, and deletes nothing, if an old folder cannot be put back."""
+        is_kept = (self.root / _KEPT).exists()
+        if is_kept or self.new_folder.exists():
+            self.put_back()
+        if is_kept and self.files.exists() and any(self.files.iterdir()):
+            return False
+        for folder in (*self.root.glob(f"{_REPLACED}*"), self.files):
+            _delete(folder)
+        return True
 
 
 @contextmanager
 def staged(parent: Path) -> Iterator[Stage]:
-    folder = parent / f"{_PREFIX}{secrets.token_hex(4)}"
-    folder.mkdir()
+    stage = Stage(parent / f"{_PREFIX}{secrets.token_hex(4)}")
+    stage.root.mkdir()
+    lock = _lock(stage)
     try:
-        with _locked(folder):
-            stage = Stage(folder)
-            stage.files.mkdir()
-            yield stage
+        stage.files.mkdir()
+        yield stage
     finally:
-        _remove(folder)
+        _clear(stage, lock)
 
 
 def clear_leftovers(parent: Path) -> None:
     """Remove what killed runs left in this folder. A run that still lives holds its lock."""
-    for folder in parent.glob(_PREFIX + "*"):
+    for root in parent.glob(_PREFIX + "*"):
         with suppress(OSError):
-            has_started = any((folder / name).exists() for name in (_FILES, _REPLACED))
-            if folder.is_symlink() or not (has_started or time.time() - folder.stat().st_mtime > _STARTING_SECONDS):
+            stage = Stage(root)
+            has_started = stage.files.exists() or stage.old_folders()
+            if root.is_symlink() or not (has_started or time.time() - root.stat().st_mtime > _STARTING_SECONDS):
                 continue
-            with _locked(folder) as is_abandoned:
-                pass
-            if is_abandoned:
-                _remove(folder)
+            if lock := _lock(stage):
+                _clear(stage, lock)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[bool]:
+def _lock(stage: Stage) -> sqlite3.Connection | None:
     """SQLite is the standard library's one lock that works on every system and ends with its process."""
     connection = None
     try:
-        connection = sqlite3.connect(folder / _LOCK, timeout=0, isolation_level=None)
+        connection = sqlite3.connect(stage.root / _LOCK, timeout=0, isolation_level=None)
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("BEGIN EXCLUSIVE")
-        is_ours = True
     except sqlite3.Error:
-        is_ours = False
-    try:
-        yield is_ours
-    finally:
         if connection:
             connection.close()
+        return None
+    return connection
 
 
-def _remove(folder: Path) -> None:
-    for old in (folder / _REPLACED).glob("*"):
-        if not os.path.lexists(folder.parent / old.name):
-            os.rename(old, folder.parent / old.name)
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-def _linked(source: Path, target: Path) -> bool:
-    """A new link fails if the name is taken, where a POSIX rename would overwrite. Not every disk has links."""
-    try:
-        os.link(source, target)
-    except FileExistsError:
-        raise
-    except OSError:
-        return False
-    return True
-
-
-def _flush_folder(folder: Path) -> None:
-    with suppress(OSError):  # Windows cannot open a folder
-        descriptor = os.open(folder, os.O_RDONLY)
+def _clear(stage: Stage, lock: sqlite3.Connection | None) -> None:
+    """What cannot be done now is left to the next save."""
+    with suppress(OSError):
         try:
-            os.fsync(descriptor)
+            is_empty = stage.empty()
         finally:
-            os.close(descriptor)
+            if lock:
+                lock.close()
+        if is_empty:
+            _delete(stage.root)
+
+
+def _delete(folder: Path) -> None:
+    def attempt() -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        if os.path.lexists(folder):  # another save may have the lock open, to see whether this one lives
+            _make_writable(folder)
+            raise PermissionError
+
+    patiently(attempt)
+
+
+def _make_writable(folder: Path) -> None:
+    """Windows does not delete read-only files."""
+    for parent, _, names in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            with suppress(OSError):
+                if not path.is_symlink():
+                    path.chmod(path.stat().st_mode | stat.S_IWRITE)

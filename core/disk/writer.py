@@ -15,10 +15,9 @@ _MOST_UNFLUSHED = 256 * 2**20  # what a cancel or the last flush may have to wai
 
 
 class Writer:
-    """Fills new files from any thread, with only a few of them open at a time."""
+    """Fills empty files from any thread, with only a few of them open at a time."""
 
     def __init__(self) -> None:
-        self._created: set[Path] = set()
         self._open: dict[Path, FileIO] = {}
         self._writing = threading.Lock()
         self._state = threading.Condition()
@@ -71,8 +70,7 @@ class Writer:
         if path not in self._open:
             if len(self._open) == _MOST_OPEN:
                 self._open.pop(next(iter(self._open))).close()
-            self._open[path] = FileIO(path, "r+" if path in self._created else "x")
-            self._created.add(path)
+            self._open[path] = FileIO(path, "r+")
         return self._open[path]
 
     def _flush(self) -> None:

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import torch
 
-from ..disk.staging import Stage, clear_leftovers, staged
+from ..disk.staging import clear_leftovers, staged
 from ..disk.writer import Writer
 from ..engine import Progress, estimate_memory, stream
 from ..engine.bits import as_bytes
 from ..errors import WeightloomError
 from ..formats import CONTAINERS, Container, read_file
 from ..report import Report
-from ..source_file import SourceFile
+from ..source_file import SourceFile, explained
 from ..state_dict import StateDict
 from ..wording import counted, require_choice, size_text
 from .file_plan import FilePlan, plan_files, shard_limit
-from .target import IF_EXISTS, candidates, check_space, check_target, taken
+from .publish import publish, unfinished_paths
+from .target import IF_EXISTS, Target, check_space
 
 _COPY_BYTES = 2**22
 
@@ -43,40 +44,39 @@ def save(
     progress: Progress | None = None,
     workers: int | None = None,
     dry_run: bool = False,
+    avoid: Callable[[Path], object] | None = None,
 ) -> Saved:
-    """Write beside the target, flush, check, then rename. `embedded` is metadata about this very save."""
+    """Write beside the target, flush, check, then rename.
+
+    `embedded` is metadata about this very save. Numbering passes over the paths for which `avoid` is true.
+    """
     require_choice("format", format, CONTAINERS)
     require_choice("if_exists", if_exists, IF_EXISTS)
     container, limit, report = CONTAINERS[format], shard_limit(shard_size), Report()
     as_folder = as_folder or limit is not None
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
-    names = candidates(Path(os.path.abspath(path)), container, as_folder)
-    target = next(names)
+    target = Target(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
     if dry_run:
-        check_target(target, if_exists, plan.sizes.keys(), state_dict.sources)
-        while if_exists == "number" and os.path.lexists(target):
-            target = next(names)
+        target.check(state_dict.sources)
         report.add("Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and torch")
-        return _saved("Would save", target, plan, report)
+        return _saved("Would save", target.path, plan, report)
+    folder = target.path.parent
     try:
-        clear_leftovers(target.parent)
-        check_target(target, if_exists, plan.sizes.keys(), state_dict.sources)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        check_space(target.parent, sum(plan.sizes.values()))
-        with staged(target.parent) as stage:
-            result = _write(plan, container, stage, report, progress or (lambda done, total: None), workers)
-            if if_exists == "replace":
-                stage.replace(result, target)
-            while if_exists != "replace" and not stage.publish(result, target):
-                if if_exists == "stop":
-                    raise taken(target)
-                target = next(names)
+        clear_leftovers(folder)
+        target.check(state_dict.sources)
+        target.check_unused()
+        folder.mkdir(parents=True, exist_ok=True)
+        check_space(folder, sum(plan.sizes.values()))
+        with staged(folder) as stage:
+            target.check_length(stage.root)
+            paths = unfinished_paths(stage, target)
+            _write(plan, container, paths, report, progress or (lambda done, total: None), workers)
+            return _saved("Saved", publish(stage, paths, target), plan, report)
     except OSError as error:
+        remedy = "Check the drive's free space and permissions, and that the path is not too long."
         raise WeightloomError(
-            f"{target} could not be written: {error.strerror or error}. Nothing was replaced. "
-            "Check the drive's free space and permissions, and that no program has the file open."
+            f"{target.path} could not be written: {explained(error, remedy)} Nothing was replaced."
         ) from None
-    return _saved("Saved", target, plan, report)
 
 
 def _saved(verb: str, target: Path, plan: FilePlan, report: Report) -> Saved:
@@ -86,15 +86,22 @@ def _saved(verb: str, target: Path, plan: FilePlan, report: Report) -> Saved:
 
 
 def _write(
-    plan: FilePlan, container: Container, stage: Stage, report: Report, progress: Progress, workers: int | None
-) -> Path:
-    """Make and check every file, and return what is to be published. Until then none has a model's name."""
-    paths = {name: stage.files / f"{number}.partial" for number, name in enumerate(plan.sizes)}
+    plan: FilePlan,
+    container: Container,
+    paths: Mapping[str, Path],
+    report: Report,
+    progress: Progress,
+    workers: int | None,
+) -> None:
+    """Make and check every file."""
     total = sum(step.nbytes for step in plan.outputs.values())
 
     def poll() -> None:
         progress(total, total)
 
+    for path in paths.values():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch(exist_ok=False)  # so that a name which the drive refuses shows before the work
     progress(0, total)
     with Writer() as writer:
         report.extend(_write_weights(plan, container, paths, writer, progress, workers))
@@ -110,13 +117,6 @@ def _write(
             raise OSError("it does not read back as it was written")
         if container.second_opinion:
             container.second_opinion(paths[name], written)
-    if "" in paths:
-        return paths[""]
-    folder = stage.files / "folder"
-    for name in reversed(paths):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        paths[name].rename(folder / name)
-    return folder
 
 
 def _write_weights(

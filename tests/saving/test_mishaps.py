@@ -58,8 +58,43 @@ def test_a_kill_at_any_point_loses_nothing(shard_size, tmp_path):
         assert not [path for path in folder.glob(".*/**/*") if path.is_file() and path.stat().st_size]
         found = read_all(folder / name)
         assert_same(found, NEW if found["a"][0] else OLD)
+        assert sorted(path.name for path in folder.glob("[!.]*")) == ["next.safetensors", name]
         states.append(int(found["a"][0]))
     assert states == sorted(states) and states.count(0) > 10 and states.count(1) > 1
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks once for each point")
+def test_a_replaced_folder_never_comes_back_after_a_kill(tmp_path):
+    core.save(lazy(OLD), tmp_path / "start" / "x", "tensor")
+    subprocess.run([sys.executable, "-I", "-c", KILLED, tmp_path, "tensor"], check=True)
+    replaced = [it for it in tmp_path.glob("[0-9]*") if (it / "x").exists() and read_all(it / "x")["a"][0]]
+    assert sum(len(list(folder.glob(".*/*/x/*"))) in (1, 2) for folder in replaced) == 2  # killed while deleting
+    for folder in replaced:
+        (folder / "x").rename(folder / "mine")
+        core.save(lazy(NEW), folder / "next")
+        assert sorted(path.name for path in folder.glob("[!.]*")) == ["mine", "next.safetensors"]
+
+
+@pytest.mark.parametrize("moment", ["between the renames", "name taken since", "while deleting"])
+def test_what_a_killed_save_of_version_0_1_left(moment, tmp_path):
+    hidden = tmp_path / ".weightloom-0123abcd"
+    old = core.save(lazy(OLD), hidden / "replaced" / "x", "tensor").path
+    new = core.save(lazy(NEW), hidden / "files" / "folder", "tensor").path
+    (hidden / "lock").touch()
+    if moment == "while deleting":
+        new.rename(tmp_path / "mine")
+        (old / "model-00002-of-00002.safetensors").unlink()
+    if moment == "name taken since":
+        shutil.copytree(new, tmp_path / "x", copy_function=shutil.copyfile)
+    core.save(lazy(NEW), tmp_path / "next").path.unlink()
+    expected = {
+        "between the renames": {"x": OLD},
+        "name taken since": {"x": NEW, "x_2": OLD},
+        "while deleting": {"mine": NEW},
+    }[moment]
+    assert sorted(path.name for path in tmp_path.iterdir()) == list(expected)
+    for name, tensors in expected.items():
+        assert_same(read_all(tmp_path / name), tensors)
 
 
 @SHAPES

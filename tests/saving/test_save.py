@@ -1,6 +1,7 @@
 import json
 import os
 import stat
+from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +12,18 @@ from weightloom import core
 from weightloom.core.sinks.target import folder_for
 
 OLD, NEW = {"a": torch.zeros(2), "b": torch.zeros(2)}, {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}
+
+
+@pytest.fixture
+def links(tmp_path_factory):
+    link = tmp_path_factory.mktemp("links") / "link"
+    with suppress(OSError):
+        link.symlink_to(link.parent)
+    if not link.is_symlink():
+        pytest.skip("symbolic links cannot be made here")
+
+
+needs_links = pytest.mark.usefixtures("links")
 
 
 @pytest.mark.parametrize(
@@ -95,6 +108,7 @@ def test_a_bare_name_goes_by_content():
     ]
 
 
+@needs_links
 def test_a_path_that_the_graph_reads_is_refused(tmp_path):
     source, index = written(tmp_path / "a.safetensors", OLD), sharded(tmp_path / "set", OLD, 2)
     (tmp_path / "alias").symlink_to(tmp_path)
@@ -115,6 +129,26 @@ def test_replace_does_not_delete_a_folder_with_other_things_in_it(stranger, tmp_
     assert files_under(tmp_path) == before
 
 
+@pytest.mark.parametrize("format", ["safetensors", "pytorch"])
+@pytest.mark.parametrize("has_config", [False, True])
+def test_shards_replace_the_shards_of_another_model(format, has_config, tmp_path):
+    alpha, beta = written(tmp_path / "1" / "alpha.safetensors", OLD), written(tmp_path / "2" / "beta.safetensors", NEW)
+    if has_config:
+        alpha.with_name("config.json").write_text("{}")
+    folder = core.save(core.load(alpha), tmp_path / "x", "tensor", format=format).path
+    core.save(core.load(beta), folder, "tensor", if_exists="replace")
+    assert_same(read_all(folder), NEW)
+    assert all(name.startswith("beta") for name in files_under(folder))
+
+
+def test_replace_does_not_take_a_folder_with_one_lora_in_it_for_a_saved_model(tmp_path):
+    mine = written(tmp_path / "loras" / "mine.safetensors", OLD)
+    with refused("would delete mine.safetensors"):
+        core.save(lazy(NEW), mine.parent, "tensor", if_exists="replace")
+    assert_same(read_all(mine), OLD)
+
+
+@needs_links
 @pytest.mark.parametrize("as_folder", [False, True])
 def test_a_save_replaces_a_link_and_never_writes_through_it(as_folder, tmp_path):
     blob = written(tmp_path / "cache" / "model.safetensors", OLD)
