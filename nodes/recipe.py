@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,10 @@ from ..core.formats.json_text import parse_object
 from ..core.source_file import SourceFile
 from . import catalogue, host
 from .links import Graph, ancestry
+from .local_paths import PathCutter
 
 RECIPE, RECIPE_FORMAT = "weightloom", 1
 _SAMPLES, _SAMPLE_BYTES, _READ_BYTES = 64, 2**14, 2**22
-_WHOLE_PATH = re.compile(r"([A-Za-z]:[\\/]|\\\\|~?/(?![/ ]))[^\n]*[\\/](?=[^\n]*$)")
-_PATH_IN_TEXT = re.compile(r"(?<![\w:/.])([A-Za-z]:\\|/(home|Users|root|mnt|media|tmp)/)([^\\/\n\"]+(?<! )[\\/])*")
 
 
 def embedded_metadata(
@@ -33,11 +33,12 @@ def embedded_metadata(
         "sources": {name: _fingerprint(named[name], full_hash, progress) for name in sorted(named)},
     }
     entries = {RECIPE: recipe, "prompt": nodes, **({"workflow": drawing} if drawing else {})}
-    roots = [host.current().output_folder().parent, Path.home()]
-    return {
-        name: json.dumps(_without_paths(entry, [str(it) for it in roots if len(it.parts) > 1]))
-        for name, entry in entries.items()
-    }
+    output, models = host.current().output_folder().absolute(), host.current().model_folders()
+    cutter = PathCutter(Path.home(), [output, output.parent, *(root.parent for root in chain(*models.values()))])
+    try:
+        return {name: json.dumps(cutter.cut(entry)) for name, entry in entries.items()}
+    except RecursionError:
+        raise WeightloomError("The workflow is nested too deeply to be stored. Turn `embed_workflow` off.") from None
 
 
 def read_recipe(metadata: Mapping[str, str], where: object) -> dict[str, Any] | None:
@@ -55,12 +56,13 @@ def read_recipe(metadata: Mapping[str, str], where: object) -> dict[str, Any] | 
 def differing_sources(recipe: Mapping[str, Any], progress: Progress) -> Iterator[str]:
     """The sources that are here, but are not the files that the recipe was made from."""
     sources = recipe.get("sources")
+    fingerprint = cache(_fingerprint)  # one file can be named in any number of ways
     for name, recorded in sources.items() if isinstance(sources, dict) else ():
         try:
             file = SourceFile.at(catalogue.locate(name, suggest=False))
         except WeightloomError:  # its Load says so, unless it has been pointed at another file
             continue
-        if _fingerprint(file, isinstance(recorded, dict) and "sha256" in recorded, progress) != recorded:
+        if fingerprint(file, isinstance(recorded, dict) and "sha256" in recorded, progress) != recorded:
             yield name
 
 
@@ -76,17 +78,3 @@ def _fingerprint(file: SourceFile, full_hash: bool, progress: Progress) -> dict[
             digest.update(file.read(offset, _READ_BYTES))
         fingerprint["sha256"] = digest.hexdigest()
     return fingerprint
-
-
-def _without_paths(value: Any, roots: list[str]) -> Any:
-    """Other nodes and notes may hold paths of this machine. Only their file names stay."""
-    if isinstance(value, dict):
-        return {key: _without_paths(item, roots) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_paths(item, roots) for item in value]
-    if not isinstance(value, str):
-        return value
-    text = _PATH_IN_TEXT.sub("", value[match.end() :] if (match := _WHOLE_PATH.match(value)) else value)
-    for root in roots:
-        text = text.replace(root, "")
-    return text
