@@ -5,13 +5,13 @@ import threading
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from itertools import groupby
 
 import torch
 
 from ..report import Report
 from ..wording import some
 from . import memory
+from .figures import add_up
 from .plan import group, plan
 from .step import CHUNK, Step
 from .worker import Consume, Worker
@@ -20,6 +20,7 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all; it cancels th
 
 POLL_SECONDS = 0.1
 _MOST_WORKERS = 4
+_THREAD_COUNT = threading.Lock()  # held while torch's default is not the host's
 
 
 def stream(
@@ -31,13 +32,10 @@ def stream(
     stop = threading.Event()
     budget = memory.Budget(memory.HELD_BUDGET)
     crew = [Worker(consume, budget, stop) for _ in range(_crew_size(workers))]
-    host_threads = torch.get_num_threads()
-    all_started = threading.Barrier(len(crew) + 1)
+    with _THREAD_COUNT:
+        torch.get_num_threads()  # a thread takes the default at its first call, which must not be a worker's 1
 
     def work(worker: Worker) -> None:
-        torch.get_num_threads()  # a thread's first call resets its count
-        torch.set_num_threads(1)
-        all_started.wait()
         with torch.inference_mode():
             while not stop.is_set():
                 try:
@@ -46,12 +44,9 @@ def stream(
                     return
                 worker.run({key: outputs[key] for key in keys})
 
-    with ThreadPoolExecutor(len(crew), "weightloom") as pool:
+    with ThreadPoolExecutor(len(crew), "weightloom", _use_one_thread) as pool:
         try:
             running = {pool.submit(work, worker) for worker in crew}
-            all_started.wait()
-            # The workers' setting also became the default of every later thread in the host's process.
-            torch.set_num_threads(host_threads)
             while running:
                 ended, running = wait(running, POLL_SECONDS, FIRST_EXCEPTION)
                 for future in ended:
@@ -60,7 +55,6 @@ def stream(
                     progress(sum(worker.bytes_done for worker in crew), total)
         except BaseException:
             stop.set()
-            all_started.abort()
             raise
     return _findings(crew)
 
@@ -74,6 +68,15 @@ def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> 
     return max([*held, min(sum(held), memory.HELD_BUDGET)]) + chunks * _crew_size(workers)
 
 
+def _use_one_thread() -> None:
+    """Torch sets a thread's own count and the default of later threads in one call, so another thread undoes that."""
+    with _THREAD_COUNT:
+        restore = threading.Thread(target=torch.set_num_threads, args=[torch.get_num_threads()])
+        torch.set_num_threads(1)
+        restore.start()
+        restore.join()
+
+
 def _crew_size(workers: int | None) -> int:
     return workers or min(os.cpu_count() or 1, _MOST_WORKERS)
 
@@ -83,10 +86,8 @@ def _findings(crew: list[Worker]) -> Report:
     counts: Counter[tuple[str, str]] = sum((worker.work.counts for worker in crew), Counter())
     for (origin, event), number in sorted(counts.items()):
         report.add(origin, f"{number:,} {'value' if number == 1 else 'values'} {event}")
-    shares = sorted(share for worker in crew for share in worker.work.shares)
-    for (origin, event), alike in groupby(shares, key=lambda share: share[:2]):
-        part, whole = (sum(column) for column in zip(*(share[2:] for share in alike), strict=True))
-        report.add(origin, f"{part / whole:.1%} {event}" if whole else "the two models do not differ")
+    for figure, totals in add_up(entry for worker in crew for entry in worker.work.figures).items():
+        figure.describe(report, totals)
     if spoiled := sorted(origin for worker in crew for origin in worker.copied_non_finite):
         report.warn(f"NaN or inf was copied unchanged from {some(spoiled, 10)}.")
     return report

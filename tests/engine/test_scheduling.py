@@ -103,14 +103,37 @@ def test_whole_steps_share_a_budget_and_an_oversized_one_runs_alone(budget, most
     assert max(seen) == most_at_once
 
 
-def test_the_process_keeps_its_thread_settings():
-    def in_new_thread():
-        counts = []
-        thread = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
-        thread.start()
-        thread.join()
-        return counts[0]
+def in_new_thread():
+    counts = []
+    thread = threading.Thread(target=lambda: counts.append(torch.get_num_threads()))
+    thread.start()
+    thread.join()
+    return counts[0]
 
+
+def test_streams_that_start_at_once_leave_the_thread_settings_alone():
+    together, in_workers, in_callers = threading.Barrier(6), set(), set()
+
+    def start():
+        together.wait()
+        stream({"a": Counting(1)}, lambda *_: in_workers.add(torch.get_num_threads()), workers=4)
+        in_callers.add(torch.get_num_threads())
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        for _ in range(30):
+            callers = [threading.Thread(target=start) for _ in range(together.parties)]
+            for caller in callers:
+                caller.start()
+            for caller in callers:
+                caller.join()
+        assert (in_workers, in_callers, in_new_thread()) == ({1}, {3}, 3)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_the_process_keeps_its_thread_settings():
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
