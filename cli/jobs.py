@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +11,9 @@ from ..core import Report, WeightloomError
 from ..core.disk.side_files import find_side_files
 from ..core.formats import CONTAINERS
 from ..core.ops.load import find_entry
+from ..core.printable import printable
 from ..core.sinks.target import candidates
-from ..core.wording import printable, some
+from ..core.wording import some
 from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
 from ..graphs.running import run_nodes
 from ..nodes import host
@@ -27,7 +30,7 @@ def run_graph(
     order = run_order(graph, targets)
     used = set(order)
     if left_out := [title(graph, it) for it in graph if it not in used and graph[it]["class_type"] not in PRIMITIVES]:
-        print(printable(f"Left out, as they lead to no Save, Inspect or Compare: {some(left_out, 12)}\n"))
+        print(printable(f"Left out, as they lead to no Save, Inspect or Compare: {some(left_out, 12)}"), end="\n\n")
     results = {}
     for node_id, report, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
         lines = str(report if details else Report(report.rows, report.warnings)).splitlines()
@@ -50,9 +53,7 @@ class Job:
 
     def load(self, path: Path) -> list[Any]:
         entry = find_entry(path)
-        depth = 2 if find_side_files(entry) or entry.name.endswith(".json") else 1
-        while self._aliases.setdefault(name := "/".join(["checkpoints", *entry.parts[1:][-depth:]]), entry) != entry:
-            depth += 1
+        name = next(name for name in _names_for(entry) if self._aliases.setdefault(name, entry) == entry)
         return self.add("Load", checkpoint=name)
 
     def save(self, state_dict: list[Any], target: Path, force: bool, **options: Any) -> None:
@@ -73,6 +74,16 @@ class Job:
     def run(self, dry_run: bool = False, details: bool = True) -> None:
         with host.using(FolderHost(None, self._output, self._aliases)):
             run_graph(self._graph, dry_run=dry_run, details=details)
+
+
+def _names_for(entry: Path) -> Iterator[str]:
+    """Ever longer ends of the path, and then numbered ones: two paths may differ only in their drives."""
+    parts = [part.replace("\\", "/") for part in entry.parts[1:]]  # as Load reads a name
+    shortest = 2 if find_side_files(entry) or entry.name.endswith(".json") else 1
+    for depth in range(shortest, len(parts) + 1):
+        yield "/".join(["checkpoints", *parts[-depth:]])
+    for number in count(2):
+        yield "/".join(["checkpoints", str(number), *parts[-shortest:]])
 
 
 def note(text: str) -> None:

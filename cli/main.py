@@ -3,7 +3,6 @@ import sys
 from collections.abc import Sequence
 
 from .. import core
-from ..core.wording import printable
 from .parser import build_parser
 
 
@@ -15,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.command(arguments)
     except core.WeightloomError as error:
-        print(f"weightloom: {printable(str(error))}", file=sys.stderr)
+        print(f"weightloom: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("weightloom: cancelled", file=sys.stderr)

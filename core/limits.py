@@ -14,7 +14,10 @@ DIMENSIONS = 32
 KEY_LENGTH = 1_000
 SIDE_FILES = 2_000
 GRAPH_NODES = 5_000
+GRAPH_STEPS = 2_000_000  # nodes, sockets and links passed while reading the editor's format
+NODE_ID_LENGTH = 1_000
 SELECTOR_TERMS = 2_000
+RULE_TERMS = 10_000  # in all rules together
 RULE_CHARACTERS = 200_000
 
 

@@ -1,7 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .wording import printable
+from .printable import printable
 
 
 @dataclass
@@ -24,8 +24,7 @@ class Report:
         self.rows += other.rows
         self.detail += other.detail
         self.view |= other.view
-        for warning in other.warnings:
-            self.warn(warning)
+        self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
 
     def __str__(self) -> str:
         width = max((len(label) for label, _ in self.rows), default=0)
@@ -33,4 +32,4 @@ class Report:
         lines += [f"Warning: {warning}" for warning in self.warnings]
         if self.detail:
             lines += ["", *self.detail]
-        return printable("\n".join(lines))
+        return "\n".join(map(printable, lines))

@@ -22,7 +22,7 @@ def select_keys(state_dict: StateDict, keys: str, default: str = "*") -> list[st
         raise WeightloomError(f"After the comma in `{listed[0]}`, name the stack again, as in `blocks.0, blocks.2`.")
     chosen: set[str] = set()
     taken_away: set[str] = set()
-    for terms in alternatives:
+    for terms in dict.fromkeys(map(tuple, alternatives)):
         wanted = [_matches(state_dict, term) for term in terms if not term.startswith("!")]
         unwanted = set().union(*(_matches(state_dict, term[1:]) for term in terms if term.startswith("!")))
         if not wanted:
@@ -54,6 +54,7 @@ def select_weights(state_dict: StateDict, keys: str, default: str = "*") -> list
 
 
 def _matches(state_dict: StateDict, term: str) -> set[str]:
+    limits.enforce(len(term), limits.KEY_LENGTH, "characters in a term", "`keys`")
     anatomy = state_dict.anatomy
     if term == "@linear":
         found, hint = set(anatomy.linear), " It has no linear layers in repeated blocks: name the tensors in `keys`."
@@ -101,20 +102,16 @@ def _by_range(state_dict: StateDict, names: dict[str, str], term: str) -> set[st
     if not ranges:
         return set()
 
-    def fits(position: int, segment: str) -> bool:
-        if position not in ranges:
-            return segment == segments[position]
-        return segment.isdecimal() and int(segment) in ranges[position]
-
+    steps = (r"(\d+)" if position in ranges else re.escape(segment) for position, segment in enumerate(segments))
+    pattern = re.compile(r"\.(?=" + r"\.".join(steps) + r"\.)")  # it looks ahead, since matches may overlap
     found: set[str] = set()
     highest = dict.fromkeys(ranges, -1)
     for key, name in names.items():
-        parts = name.split(".")
-        for first in range(len(parts) - len(segments) + 1):
-            if all(fits(position, parts[first + position]) for position in range(len(segments))):
+        for match in pattern.finditer(f".{name}."):
+            blocks = dict(zip(ranges, map(int, match.groups()), strict=True))
+            if all(block in ranges[position] for position, block in blocks.items()):
                 found.add(key)
-                for position in ranges:
-                    highest[position] = max(highest[position], int(parts[first + position]))
+                highest = {position: max(highest[position], block) for position, block in blocks.items()}
     for position, numbers in ranges.items():
         if found and highest[position] < numbers[-1]:
             raise WeightloomError(

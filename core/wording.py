@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterable, Sequence
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
+from heapq import nlargest
 from itertools import islice
 
 from .errors import WeightloomError
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) *(?:([kmgt])(i)?)?b", re.IGNORECASE)
+_COMPARED_CHARACTERS, _COMPARED_NAMES, _CLOSELY_COMPARED_NAMES = 200, 5000, 20
 
 
 def size_text(nbytes: float) -> str:
@@ -42,13 +44,17 @@ def ranges_text(numbers: Iterable[int]) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    near = get_close_matches(name[:200], list(islice(known, 5000)))
+    """A close comparison takes cubic time, so it is kept for the few names with most letters in common."""
+    name = name[:_COMPARED_CHARACTERS]
+    matcher = SequenceMatcher(b=name)
+
+    def shared_letters(other: str) -> float:
+        matcher.set_seq1(other)
+        return matcher.quick_ratio()
+
+    short = (other for other in islice(known, _COMPARED_NAMES) if len(other) <= _COMPARED_CHARACTERS)
+    near = get_close_matches(name, nlargest(_CLOSELY_COMPARED_NAMES, short, key=shared_letters))
     return f" Did you mean {' or '.join(near)}?" if near else ""
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey: names and metadata come from strangers."""
-    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> None:

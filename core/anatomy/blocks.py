@@ -26,7 +26,7 @@ class Block:
 
 def outer_blocks(stacks: list[Stack]) -> list[Block]:
     names = {stack.name for stack in stacks}
-    components = list(dict.fromkeys(stack.component for stack in stacks))
+    positions = {component: index for index, component in enumerate(dict.fromkeys(it.component for it in stacks))}
 
     def is_outermost(stack: Stack) -> bool:
         return not any(stack.name[: match.start()] in names for match in re.finditer(r"\.[0-9]+(\.|$)", stack.name))
@@ -35,7 +35,7 @@ def outer_blocks(stacks: list[Stack]) -> list[Block]:
         component = stack.component
         return (
             component.kind != "diffusion",
-            components.index(component),
+            positions[component],
             bool(_LATE.search(stack.bare_name)),
             stack.name,
         )

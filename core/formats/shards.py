@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +67,7 @@ def read_index(file: SourceFile) -> dict[str, str]:
     limits.enforce(len(listed), limits.TENSORS, "tensors", file.path)
     names = set(listed.values())
     limits.enforce(len(names), limits.SHARDS, "shards", file.path)
+    limits.enforce(max(map(len, names)), limits.KEY_LENGTH, "characters in a shard's name", file.path)
     safe = {name: "/".join(relative_parts(name, f"A shard in {file.path}", "its folder")) for name in names}
     return {key: safe[name] for key, name in listed.items()}
 
@@ -106,9 +108,11 @@ def read_set(files: ShardSet) -> Contents:
             if key not in found_in or index[key] == name:
                 whole.tensors[key], found_in[key] = tensor, name
         limits.enforce(len(found_in), limits.TENSORS, "tensors", path)
-        whole.container, whole.metadata = shard.container, shard.metadata | whole.metadata
-        whole.report.rows += [row for row in shard.report.rows if row not in whole.report.rows]
+        whole.container = shard.container
+        whole.metadata |= {name: text for name, text in shard.metadata.items() if name not in whole.metadata}
+        whole.report.rows += shard.report.rows
         whole.report.warnings += shard.report.warnings
+    whole.report.rows = list(dict.fromkeys(whole.report.rows))
     if index:
         _compare(path, index, found_in, whole)
     return whole
@@ -119,9 +123,10 @@ def _require_complete(path: Path, names: list[str]) -> None:
     expected = dict.fromkeys(names)
     for series in {Series.of(name) for name in names}:
         expected |= dict.fromkeys(series.names(folder) if series else ())
+        limits.enforce(len(expected), limits.SHARDS, "shards", path)
     if missing := [name for name in expected if not os.path.lexists(folder / name)]:
-        others = {Series.of(name) for name in os.listdir(folder) if name not in expected}
-        sets = [series.names(folder) for series in others if series and series.count <= limits.SHARDS]
+        others = Counter(Series.of(name) for name in os.listdir(folder) if name not in expected)
+        sets = [series.names(folder) for series, files in others.items() if series and series.count <= files]
         complete = sorted(names[0] for names in sets if names and all((folder / name).exists() for name in names))
         remedy = f" The folder has a complete set from another sharding: to use it, pick {some(complete)}."
         raise WeightloomError(

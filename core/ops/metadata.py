@@ -1,6 +1,7 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
+from .. import limits
 from ..errors import WeightloomError
 from ..formats.json_text import parse_object
 from ..formats.quantized.names import HEADER
@@ -13,15 +14,20 @@ def edit_metadata(
     state_dict: StateDict, entries: Mapping[str, str] | None = None, remove: Iterable[str] = ()
 ) -> StateDict:
     """Remove the entries that match the globs in `remove`, then set `entries`."""
-    entries = dict(entries or {})
-    if ours := [name for name in entries if name == HEADER or name not in without_stale(entries)]:
+    entries, patterns = dict(entries or {}), dict.fromkeys(remove)
+    limits.enforce(len(patterns), limits.SELECTOR_TERMS, "names", "`remove`")
+    limits.enforce(max(map(len, patterns), default=0), limits.KEY_LENGTH, "characters in a name", "`remove`")
+    lasting = without_stale(entries)
+    if ours := [name for name in entries if name == HEADER or name not in lasting]:
         raise WeightloomError(f"{some(ours)} describes one exact file, so only Save may write it. Leave it out.")
     if "config" in entries:  # ComfyUI crashes on anything else
         parse_object(entries["config"], "The metadata entry `config`")
 
     report, metadata = Report(), dict(state_dict.metadata)
-    for pattern in remove:
-        names = [name for name in state_dict.metadata if fnmatchcase(name, pattern.replace("[", "[[]"))]
+    for pattern in patterns:
+        glob = pattern.replace("[", "[[]")
+        # A glob may take the product of both lengths, and a file's names can be of any length.
+        names = [name for name in state_dict.metadata if fnmatchcase(name[: limits.KEY_LENGTH], glob)]
         if not names and pattern != "*":
             raise WeightloomError(
                 f"`{pattern}` matches no metadata of {state_dict.name}, which has "
@@ -29,7 +35,8 @@ def edit_metadata(
             )
         for name in names:
             metadata.pop(name, None)
-    if removed := [name for name in state_dict.metadata if name not in without_stale(metadata)]:
+    kept = without_stale(metadata)
+    if removed := [name for name in state_dict.metadata if name not in kept]:
         report.add("Removed", some(removed, 8))
     report.add("Set", some(entries, 8) or "nothing")
     return state_dict.edited(report, metadata=metadata | entries)

@@ -35,8 +35,11 @@ def rename(
     check_keys([find, replace], "Rename")
     if not find and (match != "prefix" or not replace):
         raise WeightloomError("Rename has nothing to look for. Fill in `find`, or add a prefix through `replace`.")
-    names = {key: MATCHES[match](key, find, replace) for key in select_keys(state_dict, keys)}
-    names = {old: new for old, new in names.items() if old != new}
+    names = {}
+    for key in select_keys(state_dict, keys):
+        if (name := MATCHES[match](key, find, replace)) != key:
+            check_keys([name], "Rename")  # at once, since each may have grown a thousandfold
+            names[key] = name
     if not names:
         raise WeightloomError(
             f"`{find}` as {match} changes no key of {state_dict.name}, whose keys are like "
@@ -44,7 +47,7 @@ def rename(
         )
     report = Report([("Renamed", f"{len(names):,} of {counted(len(state_dict.tensors), 'tensor')}")])
     report.add("For example", " -> ".join(next(iter(names.items()))))
-    return state_dict.edited(report, tensors=renamed(state_dict.tensors, names))
+    return state_dict.rearranged(report, renamed(state_dict.tensors, names))
 
 
 def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str]) -> dict[str, LazyTensor]:

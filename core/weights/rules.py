@@ -10,7 +10,7 @@ from ..wording import suggestion
 from .curves import PRESETS, Curve, ramp
 
 LIMIT = 10
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?%?")
+_NUMBER = re.compile(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%?")
 _TYPED = str.maketrans({"\u2212": "-", "\uff0c": ",", "\uff1b": ";", "\uff1d": "=", "\u2192": "->", "\ufeff": ""})
 _STARTS_A_NUMBER = re.compile(r"[\[(\"']*\s*[-+]?\.?[0-9]|[\])\"']+$")
 
@@ -22,34 +22,44 @@ class Rule:
     value: float | Curve | tuple[float, ...]
 
 
+@dataclass
+class _Statement:
+    line: int
+    selector: str | None
+    value_lines: list[str]
+
+    def continues_with(self, line: str) -> bool:
+        """A pasted list may run over several lines."""
+        first, last = self.value_lines[0], self.value_lines[-1]
+        is_bare_list = self.selector is None and (len(self.value_lines) > 1 or _STARTS_A_NUMBER.match(first))
+        return bool((is_bare_list or last.endswith((",", "["))) and _STARTS_A_NUMBER.match(line))
+
+    def rule(self) -> Rule:
+        return Rule(self.line, self.selector, _value(self.line, "\n".join(self.value_lines), self.selector is None))
+
+
 def parse_rules(text: str) -> list[Rule]:
     limits.enforce(len(text), limits.RULE_CHARACTERS, "characters", "`rules`")
-    statements: list[tuple[int, str | None, str]] = []
+    statements: list[_Statement] = []
     for number, raw in enumerate(text.translate(_TYPED).splitlines(), 1):
         line = re.split("#|//", raw)[0].strip()
         if "=" in line:
             statements += _assignments(number, line)
-        elif statements and line and _continues(statements[-1], line):
-            first, selector, earlier = statements.pop()
-            statements.append((first, selector, f"{earlier}\n{line}"))
+        elif statements and line and statements[-1].continues_with(line):
+            statements[-1].value_lines.append(line)
         elif line:
-            statements.append((number, None, line))
+            statements.append(_Statement(number, None, [line]))
     limits.enforce(len(statements), limits.SELECTOR_TERMS, "rules", "`rules`")
-    return [Rule(number, selector, _value(number, value, selector is None)) for number, selector, value in statements]
+    terms = sum(len((it.selector or "").replace(",", " ").split()) for it in statements)
+    limits.enforce(terms, limits.RULE_TERMS, "terms", "`rules`")
+    return [statement.rule() for statement in statements]
 
 
 def line_error(line: int, problem: str) -> WeightloomError:
     return WeightloomError(f"Line {line} of `rules`: {problem}")
 
 
-def _continues(previous: tuple[int, str | None, str], line: str) -> bool:
-    """A pasted list may run over several lines."""
-    _, selector, value = previous
-    is_open = value.endswith((",", "[")) or (selector is None and _STARTS_A_NUMBER.match(value))
-    return bool(is_open and _STARTS_A_NUMBER.match(line))
-
-
-def _assignments(number: int, line: str) -> Iterator[tuple[int, str | None, str]]:
+def _assignments(number: int, line: str) -> Iterator[_Statement]:
     """`a = 1; b = 2` on one line."""
     selector, *middles, last = line.split("=")
     pairs = []
@@ -62,7 +72,7 @@ def _assignments(number: int, line: str) -> Iterator[tuple[int, str | None, str]
     for selector, value in (*pairs, (selector, last)):  # noqa: B020
         if not selector.strip():
             raise line_error(number, "nothing stands before `=`. Write `*` for every tensor.")
-        yield number, selector.strip(), value.strip()
+        yield _Statement(number, selector.strip(), [value.strip()])
 
 
 def _value(line: int, text: str, is_bare: bool) -> float | Curve | tuple[float, ...]:
@@ -95,5 +105,5 @@ def _number(line: int, text: str) -> float:
         )
     value = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     if abs(value) > LIMIT:
-        raise line_error(line, f"{text} is outside -{LIMIT} to {LIMIT}. For a percentage, write {text}%.")
+        raise line_error(line, f"{text[:60]} is outside -{LIMIT} to {LIMIT}. For a percentage, write {text[:60]}%.")
     return value
