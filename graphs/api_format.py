@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
 from typing import Any
 
 from ..core import WeightloomError, limits
@@ -55,20 +56,39 @@ def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
 
     outputs, position = set(output_nodes(graph)), {node_id: index for index, node_id in enumerate(graph)}
     order: list[str] = []
-    waiting: list[str] = []
+    waiting: list[tuple[bool, int, str]] = []
     while sorter.is_active():
-        waiting += sorter.get_ready()
-        waiting.sort(key=lambda node_id: (node_id in outputs, position[node_id]))
-        order.append(waiting.pop(0))
+        for node_id in sorter.get_ready():
+            heappush(waiting, (node_id in outputs, position[node_id], node_id))
+        order.append(heappop(waiting)[-1])
         sorter.done(order[-1])
     for node_id in order:
-        if graph[node_id]["class_type"] not in PRIMITIVES:
+        if graph[node_id]["class_type"] in PRIMITIVES:
+            _validate_primitive(graph, node_id)
+        else:
             _validate(graph, node_id)
     return order
 
 
 def _runs_here(kind: str) -> bool:
     return kind in PRIMITIVES or (kind in NODE_CLASS_MAPPINGS and not NODE_CLASS_MAPPINGS[kind].NEEDS_COMFY)
+
+
+def _validate_primitive(graph: Graph, node_id: str) -> None:
+    """It may pass on another's value, or a node's text, but no model."""
+    for name, value in graph[node_id]["inputs"].items():
+        if is_link(value):
+            source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
+            offered = source.RETURN_TYPES if source else ("STRING",)
+            if not 0 <= value[1] < len(offered) or offered[value[1]] != "STRING":
+                raise _misfit(graph, node_id, name)
+
+
+def _misfit(graph: Graph, node_id: str, name: str) -> WeightloomError:
+    source, slot = graph[node_id]["inputs"][name]
+    return WeightloomError(
+        f"{title(graph, node_id)}: output {slot} of {title(graph, source)} does not fit `{name}`. Remove that link."
+    )
 
 
 def _validate(graph: Graph, node_id: str) -> None:
@@ -83,7 +103,7 @@ def _validate(graph: Graph, node_id: str) -> None:
             wanted = spec.type.split(",") if isinstance(spec.type, str) else ["STRING"]
             offered = source.RETURN_TYPES if source else wanted[:1] * spec.is_widget
             if not 0 <= value[1] < len(offered) or offered[value[1]] not in wanted:
-                raise WeightloomError(f"{where}: output {value[1]} of {title(graph, value[0])} does not fit `{name}`.")
+                raise _misfit(graph, node_id, name)
         elif spec.is_widget:
             literals[name] = value
         else:

@@ -15,10 +15,7 @@ def run_nodes(
     extra_pnginfo = {"workflow": workflow} if workflow else None
     for node_id in order:
         kind, given = graph[node_id]["class_type"], graph[node_id]["inputs"]
-        try:
-            inputs = {name: results[it[0]][it[1]] if is_link(it) else it for name, it in given.items()}
-        except IndexError:
-            raise WeightloomError(f"{title(graph, node_id)} is linked to an output that is not there.") from None
+        inputs = {name: results[it[0]][it[1]] if is_link(it) else it for name, it in given.items()}
         if kind in PRIMITIVES:
             results[node_id] = (inputs.get("value"),)
             continue

@@ -1,6 +1,7 @@
 """The editor's own format, turned into the API format as the editor does it."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..core import WeightloomError, limits
@@ -11,9 +12,22 @@ from .api_format import PRIMITIVES
 _MUTED, _BYPASSED = 2, 4
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = "-10", "-20"
 _VIRTUAL = ("Reroute", "PrimitiveNode", "Note", "MarkdownNote")
+_TYPE_CHARACTERS = 200
 _NOTHING = object()  # no link, and no value but the widget's own
 
 Json = dict[str, Any]
+
+
+@dataclass
+class _Effort:
+    """Subgraphs and reroutes let a small file stand for any amount of work."""
+
+    where: object
+    steps: int = 0
+
+    def spend(self, steps: int) -> None:
+        self.steps += steps
+        limits.enforce(self.steps, limits.GRAPH_STEPS, "sockets and links to follow", self.where)
 
 
 @dataclass
@@ -21,18 +35,44 @@ class _Scope:
     """The root graph, or one instance of a subgraph."""
 
     definition: Json
+    effort: _Effort
     prefix: str = ""
     outer: "tuple[_Scope, Json] | None" = None  # and the instance's node there
     inner: "dict[str, _Scope]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.nodes = {str(node["id"]): node for node in self.definition["nodes"]}
+        self.effort.spend(sum(len(self.definition.get(part) or ()) for part in ("nodes", "links", "inputs")))
+        self.nodes = {_id(node["id"]): node for node in self.definition["nodes"]}
+        for node in self.nodes.values():
+            self.effort.spend(len(node.get("inputs") or ()) + len(node.get("widgets_values_named") or ()))
         names = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
         links = (
             dict(zip(names, it, strict=False)) if isinstance(it, list) else it
             for it in self.definition.get("links") or ()
         )
         self.links = {link["id"]: link for link in links if link}
+
+    @cached_property
+    def output_links(self) -> dict[int, Json]:
+        """The link that ends at each of the subgraph's outputs."""
+        ends = [link for link in self.links.values() if _id(link["target_id"]) == _SUBGRAPH_OUTPUTS]
+        return {link["target_slot"]: link for link in reversed(ends)}
+
+    @cached_property
+    def promoted_values(self) -> Json:
+        """Widget values that a subgraph's instance holds for the nodes inside."""
+        assert self.outer
+        instance = self.outer[1]
+        if isinstance(named := instance.get("widgets_values_named"), dict):
+            return named
+        if proxies := (instance.get("properties") or {}).get("proxyWidgets"):
+            self.effort.spend(len(proxies))
+            pairs = zip(proxies, instance.get("widgets_values") or (), strict=False)
+            return {proxy[1]: value for proxy, value in pairs if proxy[0] in (-1, "-1")}
+        linked = {it.get("link") for node in self.nodes.values() for it in node.get("inputs") or () if "widget" in it}
+        self.effort.spend(sum(len(it.get("linkIds") or ()) for it in self.definition["inputs"]))
+        names = [it["name"] for it in self.definition["inputs"] if linked.intersection(it.get("linkIds") or ())]
+        return dict(zip(names, instance.get("widgets_values") or (), strict=False))
 
 
 def to_api_format(workflow: Json, where: object) -> Graph:
@@ -52,17 +92,24 @@ def to_api_format(workflow: Json, where: object) -> Graph:
 
 
 def _scopes(workflow: Json, subgraphs: dict[str, Json], where: object) -> list[_Scope]:
-    scopes, count = [_Scope(workflow)], 0
+    scopes, count = [_Scope(workflow, _Effort(where))], 0
     for scope in scopes:
         count += len(scope.nodes) + len(scope.links) // 8
         limits.enforce(count, limits.GRAPH_NODES, "nodes", where)
         limits.enforce(scope.prefix.count(":"), limits.NESTING, "levels of subgraphs", where)
         for node_id, node in scope.nodes.items():
             if node["type"] in subgraphs and _is_active(node):
-                scope.inner[node_id] = _Scope(subgraphs[node["type"]], f"{scope.prefix}{node_id}:", (scope, node))
+                prefix = _id(f"{scope.prefix}{node_id}:")
+                scope.inner[node_id] = _Scope(subgraphs[node["type"]], scope.effort, prefix, (scope, node))
                 scopes.append(scope.inner[node_id])
                 limits.enforce(count + len(scopes) * len(scopes[-1].nodes) // 2, 4 * limits.GRAPH_NODES, "nodes", where)
     return scopes
+
+
+def _id(value: Any) -> str:
+    if not isinstance(value, str | int | float) or len(str(value)) > limits.NODE_ID_LENGTH:
+        raise ValueError("a node's id is no number or short text")
+    return str(value)
 
 
 def _is_active(node: Json) -> bool:
@@ -73,6 +120,8 @@ def _converted(scope: _Scope, node: Json) -> Json:
     inputs = _widget_values(node)
     for socket in node.get("inputs") or ():
         if (value := _follow(scope, socket)) is not _NOTHING:
+            if not isinstance(socket["name"], str):
+                raise ValueError(f"an input of node {node['id']} has a name that is not text")
             inputs[socket["name"]] = value
     meta = {"_meta": {"title": node["title"]}} if "title" in node else {}
     return {"class_type": node["type"], "inputs": inputs, **meta}
@@ -97,11 +146,13 @@ def _follow(scope: _Scope, socket: Json) -> Any:
     for _ in range(limits.GRAPH_NODES):
         if link is None:
             return value
-        origin, slot = str(link["origin_id"]), link["origin_slot"]
+        scope.effort.spend(1)
+        origin, slot = _id(link["origin_id"]), link["origin_slot"]
         if origin == _SUBGRAPH_INPUTS and scope.outer:
             name = scope.definition["inputs"][slot]["name"]
-            value = _promoted_values(scope).get(name, value)
+            value = scope.promoted_values.get(name, value)
             scope, instance = scope.outer
+            scope.effort.spend(len(instance.get("inputs", ())))
             link = scope.links.get(
                 next((it.get("link") for it in instance.get("inputs", ()) if it["name"] == name), None)
             )
@@ -112,15 +163,11 @@ def _follow(scope: _Scope, socket: Json) -> Any:
         if node["type"] == "Reroute":
             link = scope.links.get(node["inputs"][0].get("link"))
         elif node.get("mode") == _BYPASSED:
+            scope.effort.spend(len(node.get("inputs") or ()))
             link = scope.links.get(_bypass(node, slot, kind).get("link"))
         elif origin in scope.inner:
             scope = scope.inner[origin]
-            ends = (
-                it
-                for it in scope.links.values()
-                if (str(it["target_id"]), it["target_slot"]) == (_SUBGRAPH_OUTPUTS, slot)
-            )
-            link = next(ends, None)
+            link = scope.output_links.get(slot)
         else:
             return [scope.prefix + origin, slot]
     raise ValueError("its links form a loop")
@@ -129,24 +176,11 @@ def _follow(scope: _Scope, socket: Json) -> Any:
 def _bypass(node: Json, slot: int, kind: Any) -> Json:
     """The input opposite the output if its type fits, or else the first that does."""
     sockets: list[Json] = node.get("inputs") or []
-    wanted = set(str(kind).split(",")) | {"*"}
-    fitting = (
-        it
-        for it in (*sockets[slot : slot + 1], *sockets)
-        if kind == "*" or wanted & set(str(it.get("type")).split(","))
-    )
+    wanted = _types(kind) | {"*"}
+    fitting = (it for it in (*sockets[slot : slot + 1], *sockets) if kind == "*" or wanted & _types(it.get("type")))
     return next(fitting, {})
 
 
-def _promoted_values(scope: _Scope) -> Json:
-    """Widget values that a subgraph's instance holds for the nodes inside."""
-    assert scope.outer
-    instance = scope.outer[1]
-    if isinstance(named := instance.get("widgets_values_named"), dict):
-        return named
-    if proxies := (instance.get("properties") or {}).get("proxyWidgets"):
-        pairs = zip(proxies, instance.get("widgets_values") or (), strict=False)
-        return {name: value for (owner, name, *_), value in pairs if str(owner) == "-1"}
-    linked = {it.get("link") for node in scope.nodes.values() for it in node.get("inputs") or () if "widget" in it}
-    names = [it["name"] for it in scope.definition["inputs"] if linked.intersection(it.get("linkIds") or ())]
-    return dict(zip(names, instance.get("widgets_values") or (), strict=False))
+def _types(kind: Any) -> set[str]:
+    """A socket may take several. Older drop-downs give their list of choices instead."""
+    return set(kind[:_TYPE_CHARACTERS].split(",")) if isinstance(kind, str) else {"COMBO"}

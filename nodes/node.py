@@ -2,10 +2,13 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from ..core import Report, StateDict, WeightloomError
+from ..core.printable import printable
 from .links import Graph
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
+_SHOWN_ID = 100  # characters
+_MADE_OF_JSON_TYPES = {"CONDITIONING": list, "LATENT": dict}
 
 
 class Node:
@@ -58,6 +61,7 @@ class Node:
 
     def execute(
         self,
+        /,
         unique_id: str | None = None,
         prompt: Graph | None = None,
         extra_pnginfo: dict[str, Any] | None = None,
@@ -67,14 +71,18 @@ class Node:
         return {"ui": {"text": [str(report)], "weightloom": [asdict(report)]}, "result": outputs}
 
     def placed(self, node_id: str | None, prompt: Graph | None, extra_pnginfo: dict[str, Any] | None) -> "Node":
-        self.node_id, self.prompt, self.extra_pnginfo = str(node_id), prompt or {}, extra_pnginfo or {}
-        self.label = self.TITLE if node_id is None else f"{self.TITLE} #{node_id}"
+        self.node_id, self.prompt = str(node_id), prompt or {}
+        self.extra_pnginfo = extra_pnginfo if isinstance(extra_pnginfo, dict) else {}
+        self.label = self.TITLE if node_id is None else f"{self.TITLE} #{printable(self.node_id[:_SHOWN_ID])}"
         return self
 
     def call(self, method: str, given: dict[str, Any]) -> Result:
         """`run`, `plan` or `preview`, with every input checked and the defaults filled in."""
         if missing := [name for name, spec in self.INPUTS.items() if spec.is_required and given.get(name) is None]:
             raise WeightloomError(f"{self.TITLE} has nothing in `{missing[0]}`. Connect it, or fill it in.")
+        for name, spec in self.INPUTS.items():
+            if not spec.is_widget and _is_typed_in(given.get(name), spec):
+                raise WeightloomError(f"{self.TITLE} has a value in `{name}`, which takes only a wire. Connect it.")
         inputs = {
             name: spec.accepted(name, given[name]) if name in given else spec.default
             for name, spec in self.INPUTS.items()
@@ -92,3 +100,9 @@ class Node:
     def preview(self, *args: Any, **inputs: Any) -> StateDict | Result:
         """What the editor draws before any run."""
         return self.plan(**inputs)
+
+
+def _is_typed_in(value: Any, socket: Input) -> bool:
+    """ComfyUI passes on whatever an API workflow holds in place of a link."""
+    is_json = isinstance(value, str | int | float | list | dict)
+    return is_json and not isinstance(value, _MADE_OF_JSON_TYPES.get(str(socket.type), ()))
