@@ -1,25 +1,51 @@
 """Models by the names that workflows use: `folder/relative/path`."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
 from ..core import WeightloomError, find_models
-from ..core.disk.listing import is_weights
+from ..core.disk.listing import is_weights, walk
 from ..core.disk.paths import relative_parts
+from ..core.formats.shards import is_index
 from ..core.wording import suggestion
 from . import host
+from .watch import Stamp, stamp
 
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
 _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
+_listings: dict[Path, tuple[dict[Path, Stamp], list[str]]] = {}
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
 
 
 def model_names(profiles: bool = False) -> list[str]:
     folders = {kind: roots for kind, roots in host.current().model_folders().items() if (kind == PROFILES) == profiles}
-    names = {f"{kind}/{entry}" for kind, roots in folders.items() for root in roots for entry in find_models(root)}
+    names = {f"{kind}/{entry}" for kind, roots in folders.items() for root in roots for entry in _models_in(root)}
     return sorted(names, key=str.casefold)
+
+
+def _models_in(root: Path) -> list[str]:
+    """ComfyUI asks for the list several times in every run, so it is kept until a folder or an index changes."""
+    stamps, models = _listings.get(root, ({}, []))
+    if stamps and all(stamp(path) == old for path, old in stamps.items()):
+        return models
+    started = time.time_ns()
+    stamps = {path: stamp(path) for path in _deciding_paths(root)}
+    models = find_models(root)
+    # A second change within one tick would leave a folder's time as it is.
+    is_settled = all(abs(started - it) > _CLOCK_TICK_NS for it in stamps.values() if isinstance(it, int))
+    _listings[root] = (stamps if is_settled else {}), models
+    return models
+
+
+def _deciding_paths(root: Path) -> Iterator[Path]:
+    """Folders, indexes, and links that lead nowhere until a drive is plugged in."""
+    for folder, _, files in walk(root):
+        yield folder
+        yield from (folder / name for name in files if is_index(name) or not os.path.exists(folder / name))
 
 
 def locate(name: str, suggest: bool = True) -> Path:

@@ -1,4 +1,3 @@
-import hashlib
 from typing import Any
 
 from .. import core
@@ -6,9 +5,18 @@ from ..core.ops.load import files_of
 from . import catalogue
 from .node import Node
 from .schema import STATE_DICT, Input, Output
-from .watch import Watch
+from .watch import Watch, digest
 
-_loaded = Watch()
+
+def _state_of(checkpoint: str) -> str:
+    """It changes with any of the model's files."""
+    try:
+        return digest(files_of(catalogue.locate(checkpoint, suggest=False), catalogue.has_own_folder(checkpoint)))
+    except core.WeightloomError:
+        return "broken"  # the run will say how
+
+
+_loaded = Watch(_state_of)
 
 
 class Load(Node):
@@ -27,10 +35,12 @@ class Load(Node):
     OUTPUTS = (Output("state_dict", STATE_DICT, "The model's tensors, metadata and side files."),)
 
     def run(self, checkpoint: str) -> core.StateDict:
+        _loaded.include(None, checkpoint)
+        return self.plan(checkpoint)
+
+    def plan(self, checkpoint: str) -> core.StateDict:
         name = checkpoint.replace("\\", "/")
-        loaded = core.load(catalogue.locate(name), name=name, side_files=catalogue.has_own_folder(name))
-        _loaded.record(None, (source.path for source in loaded.sources))
-        return loaded
+        return core.load(catalogue.locate(name), name=name, side_files=catalogue.has_own_folder(name))
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
@@ -45,8 +55,4 @@ class Load(Node):
     def IS_CHANGED(cls, checkpoint: str | None = None, **_: object) -> str:
         if checkpoint is None:  # it is linked, and ComfyUI does not tell us the name
             return _loaded.changes(None)
-        try:
-            files = files_of(catalogue.locate(checkpoint), catalogue.has_own_folder(checkpoint))
-        except core.WeightloomError:
-            return "broken"  # the run will say how
-        return hashlib.sha256(repr(files).encode(errors="replace")).hexdigest()
+        return _state_of(checkpoint)

@@ -7,7 +7,7 @@ from .catalogue import PROFILES
 from .node import Node, Result
 from .save import filename_parts, report_of
 from .schema import PROFILE, Input, Output
-from .watch import Watch, stamp
+from .watch import Watch, digest, stamp
 
 _PROFILE = Output("profile", PROFILE, "Wire it into Prune or Quantize to Budget.")
 _written = Watch()
@@ -95,7 +95,7 @@ class LoadProfile(Node):
 
     @classmethod
     def IS_CHANGED(cls, file: str | None = None, **_: object) -> str | float:
-        return float("nan") if file is None else str(stamp(catalogue.locate(file)))
+        return float("nan") if file is None else digest([stamp(catalogue.locate(file))])
 
 
 def _result(profile: core.Profile) -> Result:
