@@ -56,7 +56,7 @@ class _Scope:
     def output_links(self) -> dict[int, Json]:
         """The link that ends at each of the subgraph's outputs."""
         ends = [link for link in self.links.values() if _id(link["target_id"]) == _SUBGRAPH_OUTPUTS]
-        return {link["target_slot"]: link for link in reversed(ends)}
+        return {_whole(link["target_slot"]): link for link in reversed(ends)}
 
     @cached_property
     def promoted_values(self) -> Json:
@@ -84,7 +84,7 @@ def to_api_format(workflow: Json, where: object) -> Graph:
                 if _is_active(node) and node["type"] not in _VIRTUAL and node_id not in scope.inner:
                     graph[scope.prefix + node_id] = _converted(scope, node)
         return graph
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise WeightloomError(
             f"{where} is not a workflow as ComfyUI saves them ({type(error).__name__}: {str(error)[:80]}). "
             "Open it in ComfyUI and save it again."
@@ -109,11 +109,22 @@ def _scopes(workflow: Json, subgraphs: dict[str, Json], where: object) -> list[_
 def _id(value: Any) -> str:
     if not isinstance(value, str | int | float) or len(str(value)) > limits.NODE_ID_LENGTH:
         raise ValueError("a node's id is no number or short text")
-    return str(value)
+    return str(_whole(value) if isinstance(value, float) else value)
+
+
+def _whole(value: Any) -> int:
+    """Other programs write 2 as 2.0 or "2"."""
+    if not float(value).is_integer():
+        raise ValueError(f"{value} is no whole number")
+    return int(float(value))
+
+
+def _mode(node: Json) -> int:
+    return _whole(node.get("mode") or 0)
 
 
 def _is_active(node: Json) -> bool:
-    return node.get("mode") not in (_MUTED, _BYPASSED)
+    return _mode(node) not in (_MUTED, _BYPASSED)
 
 
 def _converted(scope: _Scope, node: Json) -> Json:
@@ -147,7 +158,7 @@ def _follow(scope: _Scope, socket: Json) -> Any:
         if link is None:
             return value
         scope.effort.spend(1)
-        origin, slot = _id(link["origin_id"]), link["origin_slot"]
+        origin, slot = _id(link["origin_id"]), _whole(link["origin_slot"])
         if origin == _SUBGRAPH_INPUTS and scope.outer:
             name = scope.definition["inputs"][slot]["name"]
             value = scope.promoted_values.get(name, value)
@@ -158,11 +169,11 @@ def _follow(scope: _Scope, socket: Json) -> Any:
             )
             continue
         node = scope.nodes.get(origin)
-        if node is None or node.get("mode") == _MUTED or node["type"] == "PrimitiveNode":  # its value is in the target
+        if node is None or _mode(node) == _MUTED or node["type"] == "PrimitiveNode":  # its value is in the target
             return value
         if node["type"] == "Reroute":
             link = scope.links.get(node["inputs"][0].get("link"))
-        elif node.get("mode") == _BYPASSED:
+        elif _mode(node) == _BYPASSED:
             scope.effort.spend(len(node.get("inputs") or ()))
             link = scope.links.get(_bypass(node, slot, kind).get("link"))
         elif origin in scope.inner:

@@ -112,6 +112,12 @@ def test_any_value_in_any_place_of_a_recipe(capsys):
     assert_only_plain_text(capsys)
 
 
+@pytest.mark.parametrize("spelling", [float, str])
+def test_whole_numbers_with_a_point_or_as_text(spelling):
+    assert run(json.loads(json.dumps(ui_workflow()), parse_int=spelling)) == 0
+    assert [tensor[0, 0] for tensor in read_all(Path("output/made.safetensors")).values()] == [1, 3]
+
+
 @pytest.mark.parametrize("name", [None, 7, 1.5, True])
 def test_a_socket_name_that_is_not_text(name, capsys):
     workflow = ui_workflow()
