@@ -37,8 +37,8 @@ def test_merge(flags, ratios, dtype, capsys):
     expected = {
         key: it.to(dtype) if it.is_floating_point() and key != "alphas_cumprod" else it for key, it in a.items()
     }
-    for key in (key for key in a if key.startswith("model.")):
-        expected[key] = (a[key].float() * ratios[0] + b.get(key, a[key]).float() * ratios[1]).to(dtype)
+    for key in (key for key in b if key.startswith("model.")):
+        expected[key] = (a[key].float() * ratios[0] + b[key].float() * ratios[1]).to(dtype)
     assert_same(read_all(Path("out.safetensors")), expected)
     shown = capsys.readouterr()
     assert (
