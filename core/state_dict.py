@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .anatomy import Anatomy
-from .renumbering import Renumbering
+from .renumbering import ENTRY, Renumbering, carried
 from .report import Report
 from .source_file import SourceFile
 from .tensor import LazyTensor, PlainTensor
@@ -21,6 +21,7 @@ _STALE_METADATA = {
     "prompt",
     "workflow",
     "weightloom",
+    ENTRY,
     "sd_merge_recipe",
     "sd_merge_models",
     "mecha_recipe",
@@ -41,7 +42,7 @@ class StateDict:
     stem: str = "model"  # what its shards are called
     sources: frozenset[SourceFile] = frozenset()  # every file that it was made from
     report: Report = field(default_factory=Report)  # of the operation that made it
-    renumbered: frozenset[Renumbering] = frozenset()  # by the prunes since it was loaded
+    renumbered: frozenset[Renumbering] = frozenset()  # one for each stack that was ever pruned
 
     def __post_init__(self) -> None:
         for name in ("tensors", "metadata", "side_files"):
@@ -76,6 +77,18 @@ class StateDict:
         """The result of an operation on this state dict."""
         metadata = changes.pop("metadata", self.metadata)
         return replace(self, report=report, metadata=without_stale(metadata), **changes)
+
+    def rearranged(
+        self, report: Report, tensors: Mapping[str, LazyTensor], *others: "StateDict", **changes: Any
+    ) -> "StateDict":
+        """The result of moving or dropping tensors of this state dict and of `others`. Pruned stacks stay known."""
+        result = self.edited(report, tensors=tensors, renumbered=frozenset(), **changes)
+        place = {tensor: key for key, tensor in tensors.items()}
+        records: set[Renumbering] = set()
+        for source in (it for it in (self, *others) if it.renumbered):
+            new_keys = {key: place[tensor] for key, tensor in source.tensors.items() if tensor in place}
+            records |= carried(source.renumbered, source.anatomy, result.anatomy, new_keys)
+        return replace(result, renumbered=frozenset(records)) if records else result
 
     def __repr__(self) -> str:
         return f"<StateDict {self.name}: {counted(len(self.tensors), 'tensor')}, {size_text(self.nbytes)}>"

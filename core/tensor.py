@@ -12,7 +12,8 @@ import torch
 from .dtypes import BF16, BY_TORCH, DType
 from .engine import Step
 from .errors import WeightloomError
-from .steps.rounding import Round, widened
+from .steps.rounding import widened
+from .steps.snapping import Rounding, rounded_to
 from .steps.sources import InMemory
 
 
@@ -44,9 +45,19 @@ class LazyTensor(ABC):
     def data_steps(self) -> dict[str, Step]:
         """The steps behind it, by part. The main one has no name."""
 
+    @property
+    def narrow_source(self) -> "LazyTensor | None":
+        """The tensor of 8 bits or fewer that this one is, or was made from."""
+        return self
+
+    @property
+    def unedited(self) -> Step | None:
+        """The values of `narrow_source`, if arithmetic has changed them since: rounding must not take that back."""
+        return None
+
     @abstractmethod
-    def with_values(self, values: Step) -> "PlainTensor":
-        """A result computed from this tensor. It stays fp32 until something stores it."""
+    def with_values(self, values: Step, nearest: "LazyTensor | None" = None) -> "PlainTensor":
+        """A result in this tensor's place, fp32 until something stores it. It is an edit of `nearest`, or of this."""
 
     @abstractmethod
     def map_data(self, change: Callable[[Step], Step]) -> "LazyTensor":
@@ -61,7 +72,9 @@ class PlainTensor(LazyTensor):
     dtype: DType
     data: Step
     is_rounded: bool = True  # if not, `data` is an fp32 result that has yet to be rounded to `dtype`
-    has_grown: bool = False  # computed from an input of 8 bits or fewer
+    has_grown: bool = False  # it takes the place of a tensor of 8 bits or fewer
+    made_from: LazyTensor | None = None  # see `narrow_source`
+    is_edited: bool = False  # by arithmetic, since `made_from`
 
     @classmethod
     def of(cls, tensor: torch.Tensor, origin: str) -> "PlainTensor":
@@ -86,20 +99,31 @@ class PlainTensor(LazyTensor):
 
     @property
     def data_steps(self) -> dict[str, Step]:
-        return {"": self.data}
+        source = self.made_from.data_steps if self.made_from else {}
+        return {"": self.data} | {f"source {name}".strip(): step for name, step in source.items()}
+
+    @property
+    def narrow_source(self) -> LazyTensor | None:
+        return self if self.dtype.bits <= 8 else self.made_from
+
+    @cached_property
+    def unedited(self) -> Step | None:
+        # Decoded anew: sharing the edit's own step would make the engine hold it in fp32.
+        return replace(self.made_from).values if self.made_from and self.is_edited else None
 
     @cached_property
     def stored(self) -> Step:
         """Its bits as a file holds them."""
-        return self.data if self.is_rounded else Round(self.data, self.dtype.carrier, self.data.origin)
+        if self.is_rounded:
+            return self.data
+        return rounded_to(self.dtype.carrier, self.data, self.unedited, Rounding("auto", "", self.data.origin))
 
-    def with_values(self, values: Step) -> "PlainTensor":
+    def with_values(self, values: Step, nearest: LazyTensor | None = None) -> "PlainTensor":
         narrow = self.dtype.bits <= 8
-        dtype = BF16 if narrow else self.dtype
-        return PlainTensor(self.shape, dtype, values, is_rounded=False, has_grown=narrow or self.has_grown)
+        return _result(self.shape, BF16 if narrow else self.dtype, values, narrow or self.has_grown, nearest or self)
 
     def map_data(self, change: Callable[[Step], Step]) -> "PlainTensor":
-        return replace(self, data=change(self.data))
+        return replace(self, data=change(self.data), made_from=self.made_from and self.made_from.map_data(change))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -130,12 +154,19 @@ class QuantizedTensor(LazyTensor):
     def data_steps(self) -> dict[str, Step]:
         return {"": self.codes.data} | {name: part.data for name, part in self.parts.items()}
 
-    def with_values(self, values: Step) -> PlainTensor:
-        return PlainTensor(self.shape, BF16, values, is_rounded=False, has_grown=True)
+    def with_values(self, values: Step, nearest: LazyTensor | None = None) -> PlainTensor:
+        return _result(self.shape, BF16, values, True, nearest or self)
 
     def map_data(self, change: Callable[[Step], Step]) -> "QuantizedTensor":
         parts = {name: part.map_data(change) for name, part in self.parts.items()}
         return replace(self, codes=self.codes.map_data(change), parts=parts)
+
+
+def _result(shape: tuple[int, ...], dtype: DType, values: Step, has_grown: bool, edited: LazyTensor) -> PlainTensor:
+    source = edited.narrow_source
+    if source and source.numel != values.numel:  # a slice or a joining, which changes no value
+        source = None
+    return PlainTensor(shape, dtype, values, False, has_grown, source, is_edited=True)
 
 
 def _no_arithmetic(origin: str, encoding: str) -> WeightloomError:

@@ -4,8 +4,15 @@ from .. import core
 from ..core.formats.quantized import FORMATS
 from ..core.ops.cast import CAST_DTYPES
 from ..core.sinks.budget import DEFAULT_FORMATS
+from ..core.steps.snapping import ROUNDINGS
 from . import host, schema
 from .node import Node
+
+_ROUNDING = schema.choice(
+    "`auto` keeps a small LoRA or merge on a model that was 8-bit or 4-bit already, where `nearest` would round it "
+    "away. `stochastic` also keeps it on a 16-bit model, with more noise.",
+    ROUNDINGS,
+)
 
 
 class Cast(Node):
@@ -21,6 +28,7 @@ class Cast(Node):
         "dequantize": schema.switch(
             "Also cast quantized layers, from their real values. Off, they pass through.", False
         ),
+        "rounding": _ROUNDING,
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
@@ -41,6 +49,7 @@ class Quantize(Node):
             FORMATS,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
+        "rounding": _ROUNDING,
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
@@ -59,6 +68,7 @@ class QuantizeToBudget(Node):
         "profile": schema.profile("Weighs each error by how loud that input channel is. Without it, all count alike."),
         "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
+        "rounding": _ROUNDING,
     }
 
     def run(self, formats: str, **inputs: Any) -> core.StateDict:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.steps.functions import DEVICES
+from ..core.steps.devices import DEVICES
 from ..core.weights.rules import LIMIT
 from ..core.wording import require_choice
 

@@ -16,7 +16,7 @@ TASKS = {
     "demo": ("", [["-I", "-m", "weightloom", "demo"]]),
     "test": ("[test]", [["-I", "-m", "pytest"]]),
     "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
-    **{name: ("[test]", [[f"benchmarks/{name}.py"]]) for name in ("speed", "steps", "scale", "fidelity")},
+    **{name: ("[test]", [[f"benchmarks/{name}.py"]]) for name in ("speed", "steps", "scale", "fidelity", "rounding")},
 }
 
 

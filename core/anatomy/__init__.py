@@ -6,7 +6,8 @@ from functools import cached_property
 from ..tensor import LazyTensor
 from .blocks import Block, outer_blocks
 from .components import Component, find_components
-from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear
+from .lora_names import lora_stacks
+from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear, is_marker
 from .stacks import Stack, find_stacks
 
 __all__ = ["Anatomy", "Block", "Component", "Stack"]
@@ -32,6 +33,12 @@ class Anatomy:
         return [key for key in self._tensors if PREDICTION_MARKER.fullmatch(key)]
 
     @cached_property
+    def marker_names(self) -> frozenset[str]:
+        """Those, and the markers inside the diffusion model, without its prefix."""
+        inside = (component.bare(key) for component in self.of_kind("diffusion") for key in component.keys)
+        return frozenset(filter(is_marker, (*self.markers, *inside)))
+
+    @cached_property
     def components(self) -> list[Component]:
         return find_components(list(self._tensors), self.learned)
 
@@ -42,6 +49,14 @@ class Anatomy:
     @cached_property
     def stacks(self) -> list[Stack]:
         return [stack for component in self.components for stack in find_stacks(component, self._tensors)]
+
+    @cached_property
+    def numbers(self) -> dict[str, dict[str, int]]:
+        """For each stack, the block that each of its keys is in. A LoRA's stacks go by their names without dots."""
+        if self.of_kind("lora"):
+            stacks = lora_stacks(self._tensors).items()
+            return {name: {key: int(key[place]) for key, place in places.items()} for name, places in stacks}
+        return {it.name: {key: block for block, keys in it.blocks.items() for key in keys} for it in self.stacks}
 
     @cached_property
     def blocks(self) -> list[Block]:

@@ -5,6 +5,15 @@ import re
 from ..tensor import LazyTensor, PlainTensor
 
 PREDICTION_MARKER = re.compile(r"v_pred|ztsnr|edm_\w+(\.\w+)?")
+_SWITCH = re.compile(r"__\w+__")  # an empty key by which ComfyUI tells a variant, such as `__x0__`
+_DERIVED = re.compile(
+    r"""(^|\.)(
+        freqs(_cis|_cos|_sin)? | (cos|sin)_cached | rope_(cos|sin|freqs) | (attn|causal|attention)_mask
+        | pos_embed | y_embedding | logit_scale | relative_(position_index|coords_table)
+        | dim_(spatial|temporal)_range | pos_embedder\.seq | accum_\w+ | _extra_state
+    )$""",
+    re.VERBOSE,
+)
 _NOT_LEARNED = re.compile(
     r"""(^|\.)(
         betas | \w*alphas_cumprod\w* | posterior_(variance|log_variance_clipped|mean_coef\d) | (log_)?sigmas
@@ -24,6 +33,17 @@ def is_learned(key: str, tensor: LazyTensor) -> bool:
     if key.endswith(".alpha") and not tensor.shape:  # a LoRA's scaling constant
         return False
     return tensor.numel > 0 and not _NOT_LEARNED.search(key)
+
+
+def is_marker(name: str) -> bool:
+    """`name` is a key without its component's prefix."""
+    return bool(PREDICTION_MARKER.fullmatch(name) or _SWITCH.fullmatch(name))
+
+
+def is_derived(key: str, tensor: LazyTensor) -> bool:
+    """A table that some tools save and others leave out. A model that lacks it works all the same."""
+    is_causal_mask = key.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4
+    return is_causal_mask or bool(_DERIVED.search(key))
 
 
 def is_linear(key: str, tensor: LazyTensor) -> bool:

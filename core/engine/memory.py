@@ -26,6 +26,12 @@ def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         ) from None
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has no class for it on the CPU, only its allocator's words."""
+    words = ("DefaultCPUAllocator", "bad_alloc", "bad allocation", "out of memory")
+    return isinstance(error, MemoryError) or any(word in str(error) for word in words)
+
+
 class Buffer:
     """Memory for one chunk. It remembers its views: every torch call, however small, hands the GIL over."""
 

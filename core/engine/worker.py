@@ -7,7 +7,7 @@ import torch
 
 from ..errors import NonFinite, WeightloomError
 from .bits import FLOATS, peak
-from .memory import Budget, Buffer
+from .memory import Budget, Buffer, is_out_of_memory
 from .plan import Job, Stage, plan
 from .step import CHUNK, Span, Step
 from .workspace import Workspace
@@ -100,7 +100,15 @@ class Worker:
 
     def _fill(self, step: Step, out: torch.Tensor, start: int, given: Sequence[torch.Tensor]) -> None:
         self.work.check_stop()
-        step.fill(out, start, given, self.work)
+        try:
+            step.fill(out, start, given, self.work)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise WeightloomError(
+                f"{step.origin}: out of memory at {self.work.key}. Close other programs, unload ComfyUI's models, "
+                "or leave that tensor out with `!` in `keys`."
+            ) from None
         self.work.end_step()
         if self._checks_sources and step.is_source and step.dtype in FLOATS and not math.isfinite(peak(out)):
             if self._has_arithmetic:

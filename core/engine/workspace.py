@@ -6,7 +6,10 @@ from io import FileIO
 import torch
 
 from ..source_file import SourceFile
+from .figures import Figure
 from .memory import Buffer, ChunkPool
+
+_MOST_OPEN = 16  # by one worker; some systems allow a whole process only 256
 
 
 class Stopped(Exception):
@@ -20,7 +23,7 @@ class Workspace:
         self.key = ""  # the output in hand, for messages
         self.pool = ChunkPool()
         self.counts: Counter[tuple[str, str]] = Counter()
-        self.shares: list[tuple[str, str, float, float]] = []
+        self.figures: list[tuple[Figure, tuple[float, ...]]] = []
         self._stop = stop
         self._scratch: list[Buffer] = []
         self._files: dict[SourceFile, FileIO] = {}
@@ -33,8 +36,10 @@ class Workspace:
         return chunk
 
     def file(self, source: SourceFile) -> FileIO:
-        """The source, open until this job ends."""
+        """The source, open until another is asked for or this job ends."""
         if source not in self._files:
+            if len(self._files) == _MOST_OPEN:
+                self._close_files()
             self._files[source] = self._closers.enter_context(source.open())
         return self._files[source]
 
@@ -43,8 +48,8 @@ class Workspace:
         if number:
             self.counts[origin, event] += number
 
-    def share(self, origin: str, event: str, part: float, whole: float) -> None:
-        self.shares.append((origin, event, part, whole))
+    def add(self, figure: Figure, *numbers: float) -> None:
+        self.figures.append((figure, numbers))
 
     def check_stop(self) -> None:
         if self._stop.is_set():
@@ -55,5 +60,8 @@ class Workspace:
             self.pool.give_back(self._scratch.pop())
 
     def end_job(self) -> None:
+        self._close_files()
+
+    def _close_files(self) -> None:
         self._files.clear()
         self._closers.close()

@@ -5,7 +5,7 @@ from ..dtypes import BY_NAME, DType
 from ..report import Report
 from ..selector import select_weights
 from ..state_dict import StateDict
-from ..steps.rounding import Round
+from ..steps.snapping import ROUNDINGS, Rounding, rounded_to
 from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..wording import counted, require_choice, size_text
 
@@ -13,10 +13,17 @@ CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
 
 
 def cast(
-    state_dict: StateDict, dtype: str = "bf16", keys: str = "", dequantize: bool = False, *, label: str = "Cast"
+    state_dict: StateDict,
+    dtype: str = "bf16",
+    keys: str = "",
+    dequantize: bool = False,
+    rounding: str = "auto",
+    *,
+    label: str = "Cast",
 ) -> StateDict:
     """Round the selected weights to a plain dtype. For fp8, `keys` defaults to the linear layers in blocks."""
     require_choice("dtype", dtype, CAST_DTYPES)
+    require_choice("rounding", rounding, ROUNDINGS)
     target = BY_NAME[dtype]
     tensors = dict(state_dict.tensors)
     outcomes: Counter[str] = Counter()
@@ -27,7 +34,7 @@ def cast(
         elif isinstance(tensor, PlainTensor) and tensor.dtype is target and tensor.is_rounded:
             outcomes["already"] += 1
         else:
-            tensors[key] = rounded(tensor, target, label)
+            tensors[key] = rounded(tensor, target, Rounding(rounding, key, label))
             outcomes["cast"] += 1
 
     report = Report([("Cast", f"{counted(outcomes['cast'], 'tensor')} to {dtype}")])
@@ -43,8 +50,11 @@ def cast(
     return result
 
 
-def rounded(tensor: LazyTensor, dtype: DType, label: str) -> PlainTensor:
-    return PlainTensor(tensor.shape, dtype, Round(tensor.values, dtype.carrier, label))
+def rounded(tensor: LazyTensor, dtype: DType, rounding: Rounding) -> PlainTensor:
+    data = rounded_to(dtype.carrier, tensor.values, tensor.unedited, rounding)
+    if dtype.bits <= 8:
+        return PlainTensor(tensor.shape, dtype, data)
+    return PlainTensor(tensor.shape, dtype, data, made_from=tensor.narrow_source, is_edited=tensor.unedited is not None)
 
 
 def narrow_default(state_dict: StateDict) -> str:

@@ -24,8 +24,8 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
             metadata["config"] = _joint_config(state_dict, addition)
     else:
         tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
-    sources, renumbered = state_dict.sources | addition.sources, state_dict.renumbered | addition.renumbered
-    return state_dict.edited(report, tensors=tensors, metadata=metadata, sources=sources, renumbered=renumbered)
+    sources = state_dict.sources | addition.sources
+    return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources)
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
@@ -105,7 +105,7 @@ def as_checkpoint(state_dict: StateDict) -> StateDict:
         )
     model = anatomy.of_kind("diffusion")[0]
     names = {key: DIFFUSION_PREFIX + model.bare(key) for key in model.keys if key not in anatomy.markers}
-    return state_dict.edited(Report(), tensors={names.get(key, key): it for key, it in state_dict.tensors.items()})
+    return state_dict.rearranged(Report(), {names.get(key, key): it for key, it in state_dict.tensors.items()})
 
 
 def _home(checkpoint: StateDict, component: Component, name: str) -> str:

@@ -8,7 +8,9 @@ from ..disk.side_files import CONFIG, find_side_files
 from ..errors import WeightloomError
 from ..formats.json_text import parse_object
 from ..formats.quantized import join_layers
+from ..formats.quantized.stray_scales import find_scale_file, scales_from, warn_of_lost_scales
 from ..formats.shards import find_set, is_index, read_index, read_set, stem_of
+from ..renumbering import ENTRY, from_metadata
 from ..report import Report
 from ..source_file import SourceFile
 from ..state_dict import StateDict
@@ -28,24 +30,34 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     if CONFIG in beside:
         limits.enforce(beside[CONFIG].size, limits.JSON_BYTES, "bytes of JSON", beside[CONFIG].path)
         config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
-    tensors, metadata = join_layers(contents.tensors, contents.metadata, config, entry)
+    scale_file = find_scale_file(entry)
+    scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
+    tensors, metadata = join_layers(contents.tensors | scales, contents.metadata, config, entry)
 
     report = Report()
     folder = PurePosixPath(name or "").parent
     named = [replace(file, name=str(folder / shard)) for shard, file in files.shards.items()]
+    if scale_file and scales:
+        named.append(replace(scale_file, name=str(folder / scale_file.path.name)))
     sources = frozenset([*named, files.entry, *beside.values()])
     state_dict = StateDict(tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report)
     report.extend(summary(state_dict))
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
     report.extend(contents.report)
-    return state_dict
+    warn_of_lost_scales(state_dict, report)
+    if ENTRY not in metadata:
+        return state_dict
+    renumbered = from_metadata(metadata[ENTRY], state_dict.anatomy, state_dict.name, report)
+    report.rows += sorted(("Blocks", f"{record.stack} was {record}") for record in renumbered)
+    return replace(state_dict, renumbered=renumbered)
 
 
 def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
     """Every file that `load` would use, without reading a header."""
     files = find_set(entry)
-    return [files.entry, *files.shards.values(), *(find_side_files(entry).values() if side_files else ())]
+    beside = [find_scale_file(entry), *(find_side_files(entry).values() if side_files else ())]
+    return [files.entry, *files.shards.values(), *filter(None, beside)]
 
 
 def find_entry(given: str | os.PathLike[str]) -> Path:

@@ -4,16 +4,24 @@ from ..formats.quantized import FORMATS
 from ..report import Report
 from ..selector import select_weights
 from ..state_dict import StateDict
+from ..steps.snapping import ROUNDINGS, Rounding
+from ..tensor import LazyTensor, QuantizedTensor
 from ..wording import counted, require_choice, some
 from .cast import narrow_default, report_size
 from .loadability import comfy_warnings
 
 
 def quantize(
-    state_dict: StateDict, format: str = "fp8_e4m3fn_scaled", keys: str = "", *, label: str = "Quantize"
+    state_dict: StateDict,
+    format: str = "fp8_e4m3fn_scaled",
+    keys: str = "",
+    rounding: str = "auto",
+    *,
+    label: str = "Quantize",
 ) -> StateDict:
     """Store linear layers as codes with scales. Only weights whose scales ComfyUI honours are touched."""
     require_choice("format", format, FORMATS)
+    require_choice("rounding", rounding, ROUNDINGS)
     report = Report()
     layers = quantizable(state_dict, keys, report)
     tensors, chosen = dict(state_dict.tensors), FORMATS[format]
@@ -23,9 +31,9 @@ def quantize(
             raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
         report.warn(f"{counted(len(misfits), 'layer')} stay as they are, since {need}: {some(misfits, 2)}.")
         layers = [key for key in layers if chosen.fits(tensors[key].shape)]
-    changed = [key for key in layers if tensors[key].encoding != format]
+    changed = [key for key in layers if tensors[key].encoding != format or is_foreign(tensors[key])]
     for key in changed:
-        tensors[key] = chosen.encode(tensors[key], label)
+        tensors[key] = chosen.encode(tensors[key], Rounding(rounding, key, label))
 
     already = f", {len(layers) - len(changed):,} of them already {format}" if len(changed) < len(layers) else ""
     report.rows[:0] = [
@@ -37,6 +45,11 @@ def quantize(
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result
+
+
+def is_foreign(tensor: LazyTensor) -> bool:
+    """Quantized in another tool's spelling, which ComfyUI does not read."""
+    return isinstance(tensor, QuantizedTensor) and tensor.tag is None
 
 
 def quantizable(state_dict: StateDict, keys: str, report: Report) -> list[str]:

@@ -17,7 +17,7 @@ def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> 
         if strip_prefix and component.prefix and members == set(component.keys):
             names |= {key: component.standalone(key) for key in component.keys}
             report.add("Stripped", component.model_prefix)
-    result = state_dict.edited(report, tensors={names[key]: state_dict.tensors[key] for key in kept})
+    result = state_dict.rearranged(report, {names[key]: state_dict.tensors[key] for key in kept})
     if len(result.tensors) < len(kept):
         raise WeightloomError(f"Two keys of {state_dict.name} are alike without their prefix. Turn `strip_prefix` off.")
     report_size(report, state_dict, result)
@@ -27,4 +27,4 @@ def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> 
 def standalone(state_dict: StateDict, component: Component) -> StateDict:
     """One component as a file of its own would hold it."""
     keys = [*component.keys, *(state_dict.anatomy.markers if component.kind == "diffusion" else ())]
-    return state_dict.edited(Report(), tensors={component.standalone(key): state_dict.tensors[key] for key in keys})
+    return state_dict.rearranged(Report(), {component.standalone(key): state_dict.tensors[key] for key in keys})

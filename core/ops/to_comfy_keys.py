@@ -3,7 +3,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..anatomy import Component
+from ..anatomy.roles import is_marker
 from ..disk.side_files import CONFIG
+from ..dtypes import FP32
 from ..engine import Step
 from ..errors import WeightloomError
 from ..families import FAMILIES
@@ -29,7 +31,7 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
         )
 
     translation = Translation(model.family.spelling)
-    places = {key: translation.place(model.bare(key)) for key in model.keys if key not in state_dict.anatomy.markers}
+    places = {key: translation.place(model.bare(key)) for key in model.keys if not is_marker(model.bare(key))}
     if strangers := [key for key, place in places.items() if place is None]:
         raise WeightloomError(
             f"{state_dict.name} is a variant of {model.family.name} with keys that To Comfy Keys cannot place: "
@@ -53,7 +55,7 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
             f"{counted(len(widened), 'fused layer')} had separate scales, and are now wide. Quantize after this."
         )
     side_files = {name: file for name, file in state_dict.side_files.items() if name != CONFIG}  # it is diffusers'
-    return state_dict.edited(report, tensors=tensors, side_files=side_files)
+    return state_dict.rearranged(report, tensors, side_files=side_files)
 
 
 def _prefix(model: Component) -> str:
@@ -81,6 +83,11 @@ def _joined(pieces: Sequence[LazyTensor], swap: bool, label: str) -> LazyTensor:
     shape = (sum(sum(piece.shape[:1]) or piece.numel for piece in pieces), *pieces[0].shape[1:])
     plain = [piece for piece in pieces if isinstance(piece, PlainTensor)]
     if len(plain) == len(pieces) and len({(piece.dtype, piece.is_rounded) for piece in plain}) == 1:
-        return replace(plain[0], shape=shape, data=rearranged([piece.data for piece in plain]))
-    widest = max(pieces, key=lambda piece: piece.nbytes / max(piece.numel, 1))
-    return replace(widest.with_values(rearranged([piece.values for piece in pieces])), shape=shape)
+        joined = replace(plain[0], shape=shape, data=rearranged([piece.data for piece in plain]))
+    else:
+        widest = max(pieces, key=lambda piece: piece.nbytes / max(piece.numel, 1))
+        joined = replace(widest.with_values(rearranged([piece.values for piece in pieces])), shape=shape)
+    if joined.dtype.bits <= 8 or not any(piece.narrow_source for piece in pieces):
+        return joined
+    before = PlainTensor(shape, FP32, rearranged([piece.unedited or piece.values for piece in pieces]))
+    return replace(joined, made_from=before, is_edited=True)

@@ -1,5 +1,7 @@
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import TypeVar
 
 import torch
@@ -38,9 +40,26 @@ class Profile:
         }
         return {block: found[0] / found[1] for block, found in sums.items() if found}
 
-    def input_energy(self, state_dict: StateDict, key: str) -> torch.Tensor | None:
-        found = self.energy.get(plain_name(state_dict.anatomy.component_of[key], key))
-        return found[0] / found[1] if found else None
+    def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
+        """Each layer's mean squared inputs. One that was not heard counts as a typical one of its kind."""
+        means = {name: total / count for name, (total, count) in self.energy.items()}
+        names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
+        if unheard := [key for key in keys if names[key] not in means]:
+            report.warn(
+                f"The profile has no measure of {counted(len(unheard), 'layer')}, taken to be of typical loudness: "
+                f"{some(unheard)}. If your pictures use them, calibrate again with inputs that do."
+            )
+        if not means:
+            return {}
+        levels: dict[str, list[float]] = defaultdict(list)
+        for name, mean in means.items():
+            levels[_kind(name)].append(float(mean.mean()))
+        typical = {kind: median(found) for kind, found in levels.items()}
+        overall = median(level for found in levels.values() for level in found)
+        return {
+            key: means[name] if name in means else torch.full((1, 1), typical.get(_kind(name), overall))
+            for key, name in names.items()
+        }
 
     def check(self, state_dict: StateDict) -> None:
         """Fine-tunes and merges of the measured model pass: only names and shapes are compared."""
@@ -52,6 +71,8 @@ class Profile:
     def report(self) -> Report:
         means = {name: total / count for name, (total, count) in self.influence.items()}
         report = Report([("Heard", f"{counted(len(means), 'block')}, {counted(len(self.energy), 'linear layer')}")])
+        if unheard := [name for name in self.shapes if name not in self.energy]:
+            report.add("Did not run", f"{counted(len(unheard), 'linear layer')}: {some(unheard, 2)}")
         stacks: dict[str, list[int]] = {}
         for name in sorted(means, key=means.__getitem__)[:5]:
             stacks.setdefault(name.rpartition(".")[0], []).append(int(name.rpartition(".")[2]))
@@ -75,6 +96,13 @@ def linear_shapes(state_dict: StateDict) -> Shapes:
         for key in block.keys
         if key in anatomy.matrices
     }
+
+
+def _kind(name: str) -> str:
+    """A layer's name without its block's number."""
+    parts = name.split(".")
+    block = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
+    return ".".join(parts[:block] + parts[block + 1 :])
 
 
 def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:

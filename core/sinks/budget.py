@@ -13,11 +13,12 @@ from ..errors import WeightloomError
 from ..formats.quantized import FORMATS
 from ..ops.cast import report_size, rounded
 from ..ops.loadability import comfy_warnings
-from ..ops.quantize import quantizable
+from ..ops.quantize import is_foreign, quantizable
 from ..profiles.profile import Profile
 from ..report import Report
 from ..state_dict import StateDict
 from ..steps.scales import rectangles
+from ..steps.snapping import ROUNDINGS, Rounding
 from ..tensor import LazyTensor, QuantizedTensor
 from ..wording import counted, parse_size, require_choice, size_text
 
@@ -38,6 +39,7 @@ def quantize_to_budget(
     profile: Profile | None = None,
     formats: Sequence[str] = DEFAULT_FORMATS,
     keys: str = "",
+    rounding: str = "auto",
     *,
     label: str = "Quantize to Budget",
     progress: Progress | None = None,
@@ -48,10 +50,12 @@ def quantize_to_budget(
     limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
     for name in formats or [""]:
         require_choice("format", name, FORMATS)
+    require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
     options = {
-        key: _options(key, state_dict.tensors[key], formats, label) for key in quantizable(state_dict, keys, report)
+        key: _options(key, state_dict.tensors[key], formats, Rounding(rounding, key, label))
+        for key in quantizable(state_dict, keys, report)
     }
     fixed = sum(_file_bytes(key, tensor) for key, tensor in state_dict.tensors.items() if key not in options)
     if (least := fixed + sum(choices[0].nbytes for choices in options.values())) > limit:
@@ -62,12 +66,13 @@ def quantize_to_budget(
     if dry_run:
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
     else:
-        _measure(state_dict, options, profile, progress, workers)
+        energies = profile.input_energies(state_dict, list(options), report) if profile else {}
+        _measure(options, energies, progress, workers)
     chosen = _spend(options, limit - least)
 
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
-    report.add("Chosen by", "output error, from the profile" if profile else "weight error alone")
+    report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
     if needs := [FORMATS[encoding].needs for encoding in counts if encoding in FORMATS]:
         report.add("Needs", min(needs))
     width = max(map(len, chosen))
@@ -84,13 +89,16 @@ def _file_bytes(key: str, tensor: LazyTensor) -> int:
     return tensor.nbytes + entries * (len(key) + _ENTRY_BYTES)
 
 
-def _options(key: str, tensor: LazyTensor, formats: Sequence[str], label: str) -> list[Option]:
-    """Smallest first. The last is the layer as it is."""
+def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rounding) -> list[Option]:
+    """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
+    if is_foreign(tensor):
+        own = FORMATS.get(tensor.encoding)
+        tensor = own.encode(tensor, rounding) if own else rounded(tensor, BF16, rounding)
     smaller: list[LazyTensor] = [
-        FORMATS[name].encode(tensor, label) for name in formats if FORMATS[name].fits(tensor.shape)
+        FORMATS[name].encode(tensor, rounding) for name in formats if FORMATS[name].fits(tensor.shape)
     ]
     current = Option(tensor, _file_bytes(key, tensor))
-    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, rounded(tensor, BF16, label))]
+    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, rounded(tensor, BF16, rounding))]
     return [*sorted((it for it in options if it.nbytes < current.nbytes), key=lambda it: it.nbytes), current]
 
 
@@ -113,20 +121,19 @@ class _Loss(Step):
 
 
 def _measure(
-    state_dict: StateDict,
     options: Mapping[str, list[Option]],
-    profile: Profile | None,
+    energies: Mapping[str, torch.Tensor],
     progress: Progress | None,
     workers: int | None,
 ) -> None:
     steps: dict[str, tuple[Option, _Loss]] = {}
     for key, (*lossy, exact) in options.items():
-        energy = profile.input_energy(state_dict, key) if profile else None
+        energy = energies.get(key)
         steps |= {f"{key} as {it.tensor.encoding}": (it, _Loss(exact.tensor, it.tensor, energy)) for it in lossy}
     stream({name: step for name, (_, step) in steps.items()}, lambda *_: None, progress, workers)
     for option, step in steps.values():
         # A profile tells how loud a layer's output is. Loud ones matter more, but not in proportion.
-        option.loss = step.error / step.signal ** (0.5 if profile else 1) if step.signal else 0.0
+        option.loss = step.error / step.signal ** (0.5 if energies else 1) if step.signal else 0.0
 
 
 def _spend(options: Mapping[str, list[Option]], spare: int) -> dict[str, LazyTensor]:

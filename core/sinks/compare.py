@@ -10,6 +10,7 @@ from ..engine import Progress, Step, Workspace, stream
 from ..engine.bits import peak
 from ..errors import WeightloomError
 from ..ops.merging.matching import match_keys, pair_components
+from ..ops.merging.numbering import by_original_numbers
 from ..report import Report
 from ..selector import select_weights
 from ..state_dict import StateDict
@@ -86,7 +87,8 @@ def compare(
 ) -> Comparison:
     """Measure B's real values against A's."""
     a, b = state_dict_a, state_dict_b
-    matches, selected = match_keys(a, b, pair_components(a, b)), select_weights(a, keys)
+    selected, numbering = select_weights(a, keys), Report()
+    matches = by_original_numbers(a, b, match_keys(a, b, pair_components(a, b)), ("A", "B"), numbering)
     shared = [key for key in selected if key in matches and matches[key] in b.anatomy.learned]
     alike = {key: None for key in shared if a.tensors[key].shape == b.tensors[matches[key]].shape}
     if not alike:
@@ -109,6 +111,7 @@ def compare(
     ):
         if names:
             report.add(title, f"{len(names):,}: {some(names)}")
+    report.extend(numbering)
     report.extend(findings)
     _break_down(a, tensors, report)
     return Comparison(tensors, total, report)

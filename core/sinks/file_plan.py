@@ -14,6 +14,7 @@ from ..formats.container import FileLayout, check_keys
 from ..formats.quantized import spell_out
 from ..formats.shards import write_index
 from ..ops.loadability import comfy_warnings
+from ..renumbering import as_metadata
 from ..report import Report
 from ..source_file import SourceFile
 from ..state_dict import StateDict, without_stale
@@ -56,7 +57,7 @@ def plan_files(
 ) -> FilePlan:
     groups = list(spell_out(state_dict, quant_layout, report).values())
     _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, container, report)
-    metadata = {"format": "pt", **without_stale(state_dict.metadata), **embedded}
+    metadata = {"format": "pt", **without_stale(state_dict.metadata), **as_metadata(state_dict.renumbered), **embedded}
     if not container.holds_metadata and (lost := [name for name in metadata if name != "format"]):
         report.warn(f"The {container.name} format has no place for metadata, so {some(lost, 5)} is left out.")
     shards = _fill_shards(groups, limit)

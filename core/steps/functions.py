@@ -1,24 +1,15 @@
 """Steps made from a plain function on tensors. The function must not change what it is given."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 
 from ..engine import Span, Step, Workspace
-from ..errors import WeightloomError
-from ..wording import require_choice
+from .devices import CPU, call_on
 from .rounding import finite_peak
 
 Function = Callable[..., torch.Tensor]
-DEVICES = ("auto", "cpu", "gpu")
-CPU = torch.device("cpu")
-
-
-def choose_device(name: str) -> torch.device:
-    require_choice("device", name, DEVICES)
-    if name == "gpu" and not torch.cuda.is_available():
-        raise WeightloomError("`device` is gpu, but torch finds no CUDA or ROCm device. Set it to `auto` or `cpu`.")
-    return torch.device("cuda", torch.cuda.current_device()) if name != "cpu" and torch.cuda.is_available() else CPU
 
 
 class Chunked(Step):
@@ -43,9 +34,8 @@ class RowWise(Step):
         origin: str,
         whole: Sequence[Step] = (),
         device: torch.device = CPU,
-        dtype: torch.dtype = torch.float32,
     ) -> None:
-        super().__init__(matrix.numel, dtype, origin, [matrix], whole)
+        super().__init__(matrix.numel, torch.float32, origin, [matrix], whole)
         self._function, self._width, self._device = function, width, device
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
@@ -54,8 +44,33 @@ class RowWise(Step):
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         matrix, (first, skipped) = given[0].view(-1, self._width), divmod(start, self._width)
         rows = slice(first, first + len(matrix))
-        result = call_on(self._device, lambda *tensors: self._function(rows, *tensors), [matrix, *given[1:]])
+        result = call_on(self._device, partial(self._function, rows), [matrix, *given[1:]], self.origin, work)
         out.copy_(result.reshape(-1)[skipped : skipped + len(out)])
+
+
+class Blockwise(Step):
+    """Each run of `size` results comes from one run of each input. The function sees those runs as rows."""
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[Step],
+        blocks: int,
+        size: int,
+        origin: str,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(blocks * size, dtype, origin, inputs)
+        self._function, self._size = function, size
+        self._input_sizes = [step.numel // blocks for step in inputs]
+
+    def needs(self, start: int, stop: int) -> Sequence[Span]:
+        first, last = start // self._size, -(-stop // self._size)
+        return [(step, first * size, last * size) for step, size in zip(self.inputs, self._input_sizes, strict=True)]
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        result = self._function(*(flat.view(-1, size) for flat, size in zip(given, self._input_sizes, strict=True)))
+        out.copy_(result.reshape(-1)[start % self._size :][: len(out)])
 
 
 class Whole(Step):
@@ -78,15 +93,6 @@ class Whole(Step):
         self._function, self._device = function, device
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.copy_(call_on(self._device, self._function, given).reshape(-1))
+        out.copy_(call_on(self._device, self._function, given, self.origin, work).reshape(-1))
         if self.dtype == torch.float32:
             finite_peak(out, self.origin, work)
-
-
-def call_on(device: torch.device, function: Function, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    if device != CPU:
-        try:
-            return function(*(tensor.to(device) for tensor in tensors))
-        except torch.cuda.OutOfMemoryError:  # the sampler's model may fill it
-            pass
-    return function(*tensors)

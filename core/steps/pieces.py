@@ -35,18 +35,3 @@ def part_of(step: Step, start: int, stop: int) -> Step:
 
 def halves_swapped(step: Step) -> Step:
     return Pieces([(step, step.numel // 2, step.numel), (step, 0, step.numel // 2)], step.origin)
-
-
-class Reinterpreted(Step):
-    """Bytes, as elements of another type."""
-
-    is_arithmetic = False
-
-    def __init__(self, data: Step, dtype: torch.dtype) -> None:
-        super().__init__(data.numel // dtype.itemsize, dtype, data.origin, [data])
-
-    def needs(self, start: int, stop: int) -> Sequence[Span]:
-        return [(self.inputs[0], start * self.dtype.itemsize, stop * self.dtype.itemsize)]
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.view(torch.uint8).copy_(given[0])

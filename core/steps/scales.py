@@ -29,7 +29,7 @@ class ScaledCodes(Step):
     hides_non_finite = False
     stops_non_finite = True  # by way of its scale
 
-    def __init__(self, values: Step, scale: TensorScale, dtype: torch.dtype, origin: str) -> None:
+    def __init__(self, values: Step, scale: Step, dtype: torch.dtype, origin: str) -> None:
         super().__init__(values.numel, dtype, origin, [values], [scale])
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:

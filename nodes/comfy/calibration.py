@@ -1,6 +1,9 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
+import comfy.ops
 import comfy.sample
 import comfy.utils
 
@@ -17,9 +20,33 @@ def calibrate(model: Any, latent_image: dict[str, Any], sample_seed: int, steps:
         comfy.model_management.throw_exception_if_processing_interrupted()
         bar.update_absolute(step + 1)
 
-    with listening(model.model.diffusion_model) as profile:
+    with _every_layer_called(), listening(model.model.diffusion_model) as profile:
         mask = latent_image.get("noise_mask")
         comfy.sample.sample(
             model, noise, steps, latent_image=latent, noise_mask=mask, callback=advance, seed=sample_seed, **settings
         )
         return profile()
+
+
+@contextmanager
+def _every_layer_called() -> Iterator[None]:
+    """The host fuses an activation into an int8 layer's kernel and never calls the layer, or its hooks."""
+    fused = getattr(comfy.ops, "linear_input_act", None)
+    if fused is None:
+        yield
+        return
+    comfy.ops.linear_input_act = lambda layer, *others, **options: fused(_Unfusable(layer), *others, **options)
+    try:
+        yield
+    finally:
+        comfy.ops.linear_input_act = fused
+
+
+class _Unfusable:
+    weight = None  # the host looks at it to decide
+
+    def __init__(self, layer: Any) -> None:
+        self._layer = layer
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        return self._layer(*arguments, **options)

@@ -93,4 +93,4 @@ def _as_the_host_saves(tensors: Tensors, convert: Callable[[dict[str, torch.Tens
 
 def _transposed(tensor: PlainTensor, label: str) -> PlainTensor:
     values = Whole(lambda flat: flat.view(tensor.shape).T, [tensor.values], tensor.numel, label, copies=1)
-    return replace(tensor.with_values(values), shape=tensor.shape[::-1])
+    return replace(tensor.with_values(values), shape=tensor.shape[::-1], made_from=None)

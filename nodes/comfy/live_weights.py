@@ -5,6 +5,7 @@ backup if there is one: what the network holds at that moment may already includ
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import comfy.lora
@@ -40,9 +41,12 @@ def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[
         is_computed = is_scaled or bool(patches)
         dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
         step = _LiveWeight(patcher, key, weight, patches if is_computed else None, f"{key} of the {title}")
-        tensors[key[len(prefix) :]] = PlainTensor(
-            tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed
-        )
+        tensor = PlainTensor(tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed)
+        if is_narrow and patches:
+            unpatched = _LiveWeight(patcher, key, weight, [] if is_scaled else None, step.origin)
+            source = PlainTensor(tensor.shape, BY_TORCH[unpatched.dtype], unpatched)
+            tensor = replace(tensor, made_from=source, is_edited=True)
+        tensors[key[len(prefix) :]] = tensor
     patched = sum(key.startswith(prefix) for key in patcher.patches) - len(ignored)
     report.add(title, f"{len(tensors):,} tensors, {patched:,} of them patched")
     if ignored:

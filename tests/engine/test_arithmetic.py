@@ -36,13 +36,17 @@ def test_merge_is_fp32_rounded_once_to_the_first_dtype(seed, tmp_path):
 
     saved = core.save(core.merge(loaded, weights, normalize), tmp_path / "out", workers=1 + seed % 4)
 
-    expected = {}
+    expected, found, largest = {}, read_all(saved.path), inputs[shares.index(max(shares))]
     for key, first in inputs[0].items():
         exact = sum(tensors[key].float() * share for tensors, share in zip(inputs, shares, strict=True))
         expected[key] = (
             rounded(exact, first.dtype if first.itemsize > 1 else torch.bfloat16) if first.numel() else first
         )
-    assert_same(read_all(saved.path), expected)
+        if largest[key].itemsize == 1 and first.numel() and first.itemsize < 4:  # an edit of fp8: either neighbour
+            info = torch.finfo(expected[key].dtype)
+            assert ((found[key].float() - exact).abs() <= info.eps * exact.abs().clamp(min=info.tiny)).all()
+            expected[key] = found[key].to(expected[key].dtype)
+    assert_same(found, expected)
 
 
 @pytest.mark.parametrize("source", [*DTYPES.values(), torch.float64])
@@ -67,7 +71,7 @@ def test_every_finite_code_widens_exactly(dtype):
 @pytest.mark.parametrize(("name", "dtype"), [("fp8_e4m3fn_scaled", E4M3), ("fp8_e5m2_scaled", E5M2)])
 def test_quantize(source, name, dtype):
     tensors = model(2, [source] * len(SHAPES), spread=0.002)
-    result = core.to_tensors(core.quantize(lazy(tensors), name), "tagged", workers=2)
+    result = core.to_tensors(core.quantize(lazy(tensors), name, rounding="nearest"), "tagged", workers=2)
     for key, weight in tensors.items():
         expected = {key: weight}
         if weight.ndim == 2 and weight.numel():

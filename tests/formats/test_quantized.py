@@ -1,4 +1,6 @@
 import json
+import random
+from collections import Counter
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from support.tensors import (
     E4M3,
     E5M2,
     assert_same,
+    dequantized,
     lazy,
     metadata_of,
     read_all,
@@ -82,7 +85,7 @@ def test_a_merge_reads_real_values_whatever_the_layouts(tmp_path):
     exact = sum(codes.float() * scale * share for (codes, scale), share in zip(layers, (0.5, 0.25, 0.25), strict=True))
     merged = core.merge(loaded, [2, 1, 1])
     assert_same(merged, {f"{L}.weight": exact.bfloat16()})
-    requantized = core.to_tensors(core.quantize(merged))
+    requantized = core.to_tensors(core.quantize(merged, rounding="nearest"))
     del requantized["scaled_fp8"]
     assert_same(requantized, dict(zip((f"{L}.weight", f"{L}.scale_weight"), scaled(exact), strict=True)))
 
@@ -197,3 +200,67 @@ def test_a_folders_config_does_not_mislead_its_library(tmp_path):
     assert json.loads((plain.path / "config.json").read_text()) == {"a": 1} and not plain.report.warnings
     ours = core.save(core.quantize(loaded, "int8_per_row"), tmp_path / "ours", as_folder=True)
     assert "Only ComfyUI reads these scales" in ours.report.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scale_name", "scale_shape", "format"),
+    [
+        (E4M3, "weight_scale", (1,), "fp8_e4m3fn_scaled"),
+        (E4M3, "weight_scale_inv", (), "fp8_e4m3fn_scaled"),
+        (torch.int8, "weight_scale", (4, 1), "int8_per_row"),
+    ],
+)
+def test_another_tools_layers_are_respelled_for_comfy(dtype, scale_name, scale_shape, format, tmp_path):
+    codes, scale = layer(dtype, scale_shape=scale_shape)
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "compressed-tensors"}}')
+    parts = {f"{L}.weight": codes, f"{L}.{scale_name}": scale.bfloat16(), f"{L}.input_scale": torch.ones(1)}
+    loaded = core.load(written(tmp_path / "model.safetensors", parts))
+    for result in (core.quantize(loaded, format), core.quantize_to_budget(loaded, "1MB")):
+        saved = core.save(result, tmp_path / "out" / "x", quant_layout="tagged")
+        found = read_all(saved.path)
+        assert json.loads(bytes(found.pop(f"{L}.comfy_quant")))["format"] == NAMES[dtype] and not saved.report.warnings
+        assert_same(found, {f"{L}.weight": codes, f"{L}.weight_scale": scale.bfloat16().float().squeeze(0)})
+
+
+def test_any_few_parts_of_a_layer_load_or_get_our_own_error(tmp_path):
+    pool = [(name, part) for parts in UNDECODABLE.values() for name, part in parts.items()]
+    pool += [("comfy_quant", tag(format=name)) for name in (*NAMES.values(), "mxfp8", None, [1])]
+    pool += [("weight", torch.ones(shape).to(E4M3)) for shape in ((), (0,), (4, 6), (32, 32))]
+    pool += [(name, torch.ones(())) for name in ("scale_weight", "weight_scale", "weight_scale_inv", "scaled_fp8")]
+    rng, outcomes = random.Random(0), Counter()
+    for number in range(400):
+        parts = {f"{L}.{name}": part for name, part in rng.sample(pool, rng.randint(1, 4))}
+        try:
+            loaded = core.load(written(tmp_path / f"{number}.safetensors", parts | OTHER))
+            outcomes["loaded"] += 1
+            core.to_tensors(loaded)
+            core.to_tensors(core.quantize(loaded))
+        except core.WeightloomError:
+            outcomes["refused"] += 1
+    assert min(outcomes["loaded"], outcomes["refused"]) > 50
+    with refused(f"{L}.comfy_quant but no {L}.weight"):
+        core.load(written(tmp_path / "a.safetensors", {f"{L}.comfy_quant": tag(format="float8_e4m3fn")}))
+
+
+def test_scales_in_a_second_file_are_applied_and_missed_when_it_is_not_there(tmp_path):
+    weights = {f"double_blocks.{n}.mlp.fc1": 0.02 * torch.randn(96, 32) for n in range(3)}
+    codes, scales = ({name: scaled(weight)[part] for name, weight in weights.items()} for part in (0, 1))
+    model = tmp_path / "states_fp8.pt"
+    torch.save({"module": {f"{name}.weight": it for name, it in codes.items()}}, model)
+    assert "`_map`" in core.load(model).report.warnings[0]
+
+    torch.save(scales, tmp_path / "states_fp8_map.pt")
+    loaded = core.load(model)
+    expected = {f"{name}.weight": codes[name].float() * scales[name] for name in weights}
+    assert_same(real_values(loaded), expected)
+    assert_same(dequantized(core.to_tensors(loaded)), expected)
+    assert not loaded.report.warnings and tmp_path / "states_fp8_map.pt" in {it.path for it in loaded.sources}
+
+    torch.save(dict(list(scales.items())[1:]), tmp_path / "states_fp8_map.pt")
+    with refused("states_fp8_map.pt", "none for double_blocks.0.mlp.fc1"):
+        core.load(model)
+
+
+def test_plain_fp8_with_one_clamped_layer_is_not_taken_for_scaled(tmp_path):
+    tensors = {f"blocks.{n}.a.weight": torch.full((4, 4), value).to(E4M3) for n, value in enumerate((448, 0.5))}
+    assert not core.load(written(tmp_path / "a.safetensors", tensors)).report.warnings

@@ -34,6 +34,21 @@ def calibrated(graph, model, family):
     return graph.add("Calibrate", **{name: sampler[name] for name in ("model", "positive", "negative", "latent_image")})
 
 
+def test_every_layer_of_an_int8_model_is_heard(comfy):
+    def measured(name, state_dict):
+        graph = Graph()
+        comfy.add(f"diffusion_models/{name}.safetensors", core.to_tensors(state_dict))
+        model = graph.stock("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
+        graph.add("SaveProfile", profile=calibrated(graph, model, "wan"), filename=name)
+        comfy.run(graph)
+        return core.load_profile(comfy.output / "weightloom_profiles" / f"{name}.safetensors").energy
+
+    wan = lazy(models.wan())
+    narrow, wide = measured("heard_int8", core.quantize(wan, "int8_per_row")), measured("heard_wide", wan)
+    assert narrow.keys() == wide.keys() and "blocks.0.ffn.2.weight" in narrow
+    assert max(relative_error(narrow[key][0], wide[key][0]) for key in wide) < 0.05
+
+
 @pytest.mark.parametrize("quantized", [False, True])
 def test_a_block_that_does_next_to_nothing_is_ranked_last_and_pruned(any_comfy, quantized):
     is_output = ("blocks.2.self_attn.o.", "blocks.2.cross_attn.o.", "blocks.2.ffn.2.")

@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
@@ -26,9 +24,12 @@ def test_int8_per_row(shape):
     assert_same(result, {KEY: (weight.float() / scale).round().to(torch.int8), KEY + "_scale": scale})
 
 
+@pytest.mark.parametrize("shape", [(96, 256), (736, 768)])
 @pytest.mark.parametrize("name", KITCHEN)
-def test_kitchen_formats_are_its_own_bytes_and_read_back_as_its_values(name, tmp_path):
-    weight, (layout, options) = torch.randn(96, 256), KITCHEN[name]
+def test_kitchen_formats_are_its_own_bytes_and_read_back_as_its_values(name, shape, tmp_path):
+    torch.manual_seed(0)
+    weight, (layout, options) = (torch.randn(shape) * torch.rand(shape[0], 1) ** 8).bfloat16().float(), KITCHEN[name]
+    weight[3], weight[5, :64] = 0, 0
     theirs, ours = QuantizedTensor.from_float(weight, layout, **options), core.quantize(lazy({KEY: weight}), name)
     for key, part in theirs.state_dict(KEY).items():
         assert torch.equal(bits(core.to_tensors(ours)[key]), bits(part))
@@ -49,15 +50,6 @@ def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():
     assert "36 layers stay as they are" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
     with refused("columns of 32"):
         core.quantize(lazy(models.t5()), "mxfp8")
-
-
-def test_without_the_kitchen_its_formats_are_copied_and_otherwise_explained(tmp_path, monkeypatch):
-    path = core.save(core.quantize(lazy(models.wan()), "nvfp4"), tmp_path / "x").path
-    monkeypatch.setitem(sys.modules, "comfy_kitchen", None)
-    assert_same(core.load(core.save(core.load(path), tmp_path / "y").path), core.to_tensors(core.load(path)))
-    for job in (lambda: core.quantize(lazy(models.wan()), "mxfp8"), lambda: real_values(core.load(path))):
-        with refused("pip install comfy-kitchen"):
-            job()
 
 
 def test_the_file_fits_its_budget_and_more_bytes_lose_less(tmp_path):
@@ -87,3 +79,17 @@ def test_the_bytes_go_to_the_layer_whose_error_is_heard():
         fitted = core.quantize_to_budget(model, "14kB", core.Profile(shapes, {}, energy), ["int8_per_row"])
         assert [it.encoding == "bf16" for it in fitted.tensors.values()] == [n == sensitive for n in (0, 1)]
         assert relative_error(real_values(fitted)[KEY], weight) < 0.03
+
+
+@pytest.mark.parametrize("loudness", [1e-6, 1e6])
+def test_a_layer_that_the_profile_missed_counts_as_a_typical_one(loudness):
+    torch.manual_seed(0)
+    weight = torch.randn(64, 64).bfloat16()
+    model = lazy({f"blocks.{n}.a.weight": weight for n in range(5)})
+    levels = {0: 100, 1: 0.01, 3: 10, 4: 0.1}
+    energy = {f"blocks.{n}.a.weight": (torch.full((1, 64), loudness * it), 1) for n, it in levels.items()}
+    profile = core.Profile(dict.fromkeys(model.tensors, (64, 64)), {}, energy)
+    for budget, wide in (("32kB", [0, 3]), ("36kB", [0, 2, 3])):
+        fitted = core.quantize_to_budget(model, budget, profile, ["int8_per_row"])
+        assert [n for n, it in enumerate(fitted.tensors.values()) if it.encoding == "bf16"] == wide
+        assert "no measure of 1 layer" in fitted.report.warnings[0]

@@ -26,7 +26,8 @@ def test_on_a_scaled_base_it_adds_to_the_real_values_and_rounds_once():
     exact = dequantized(core.to_tensors(quantized))[key] + delta(lora, "diffusion_model.blocks.1.ffn.0")
     baked = core.bake_lora(quantized, lazy(lora))
     torch.testing.assert_close(real_values(baked)[key], exact)
-    assert (core.to_tensors(core.quantize(baked))[key].float() != scaled(exact)[0].float()).float().mean() < 1e-3
+    codes = core.to_tensors(core.quantize(baked, rounding="nearest"))[key]
+    assert (codes.float() != scaled(exact)[0].float()).float().mean() < 1e-3
     assert "40 modules" in str(baked.report)
 
 
@@ -155,25 +156,6 @@ def test_a_lora_follows_its_pruned_model(kohya):
     assert not pruned_first.report.warnings
     with refused("cannot be mixed"):
         core.prune(lazy(lora), **keep, dropped="fold")
-
-
-def test_a_lora_that_was_not_renumbered_with_its_model_is_not_baked_in_silence():
-    wan = models.wan(depth=6)
-    whole, low = lazy(wan_lora(wan)), lazy(wan_lora(models.wan(depth=4)))
-    pruned = core.cast(core.prune(lazy(wan), "0,1,4,5"), "fp16")
-    for model, lora in (
-        (pruned, low),
-        (pruned, core.prune(whole, "0,2,4,5")),
-        (lazy(wan), core.prune(whole, "0-1,4-5")),
-    ):
-        assert "pruned to 0-1,4-5" in core.bake_lora(model, lora).report.warnings[0]
-    assert "wrong blocks" in core.bake_lora(pruned, whole, allow_unmatched=True).report.warnings[0]
-    with pytest.raises(core.WeightloomError, match="bake first, then prune") as caught:
-        core.bake_lora(pruned, whole)
-    assert "allow_unmatched" not in str(caught.value)
-
-    assert not core.bake_lora(core.prune(lazy(wan), "0-3"), low).report.warnings
-    assert not core.bake_lora(pruned, core.extract_lora(pruned, pruned, 2)).report.warnings
 
 
 def test_a_peft_alpha_counts_once_and_is_not_lost_in_silence(tmp_path):

@@ -207,9 +207,65 @@ def test_models_of_different_widths_stop_even_with_keep_first():
 
 def test_what_may_not_belong_together_is_warned_of():
     wan = lazy(models.wan())
-    assert "2 blocks in the first model and 4" in core.merge([core.prune(wan, "0,3"), wan]).report.warnings[-1]
+    assert "2 blocks in the first model and 4" in core.merge([lazy(models.wan(depth=2)), wan]).report.warnings[-1]
     packed = lazy(models.wan() | {"experts.up_blocks": torch.ones(2, 2, dtype=torch.uint8)})
     assert "not merged: experts.up_blocks" in core.merge([packed, packed]).report.warnings[0]
     assert "experts.up_blocks" in str(core.compare(packed, packed).report)
     assert "use `strength`" in core.merge_deltas(wan, [wan], [-1]).report.warnings[0]
     assert not core.merge_deltas(wan, [wan, wan], [1, 2]).report.warnings
+
+
+@pytest.mark.parametrize("weights", [(1, 0.5), (0, 0.5), (1, -1), (0.3, 0.3)])
+def test_what_only_the_first_has_is_copied_whatever_the_weights(weights):
+    whole, bare = models.checkpoint(0), models.unet(1, c=8)
+    del bare["out.2.bias"]
+    merged = core.merge([lazy(whole), lazy(bare)], weights, normalize=False, on_mismatch="keep_first")
+    shared = {
+        "model.diffusion_model." + key: (
+            whole["model.diffusion_model." + key].float() * weights[0] + tensor.float() * weights[1]
+        ).half()
+        for key, tensor in bare.items()
+    }
+    assert_same(merged, whole | shared)
+
+
+def test_a_vae_that_some_models_lack_keeps_its_size():
+    a, b, key = models.checkpoint(0), models.checkpoint(1), "first_stage_model.decoder.conv_in.weight"
+    merged = core.merge([lazy(a), lazy(b), lazy(models.unet(2, c=8))], [1, 0.5, 0.5], normalize=False)
+    assert torch.equal(core.to_tensors(merged)[key], (0.75 * a[key].float() + 0.25 * b[key].float()).half())
+
+
+@pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
+@pytest.mark.parametrize("marker", ["__index_timestep_zero__", "__x0__", "__sequential__"])
+def test_a_marker_that_only_one_model_has_is_warned_of(marker, prefix):
+    plain, marked = lazy(models.wan(0)), lazy(prefixed(prefix, models.wan(1) | {marker: torch.zeros(0)}))
+    for first, other in ((plain, marked), (marked, plain)):
+        for merged in (core.merge([first, other], [0.1, 0.9]), core.add_difference(first, other, first)):
+            assert marker in merged.report.warnings[0]
+            assert (prefix + marker in merged.tensors) == (first is marked)
+    assert not core.merge([marked, lazy(models.wan(2) | {marker: torch.zeros(0)})]).report.warnings
+
+
+@pytest.mark.parametrize(
+    ("key", "shape"),
+    [("rope.freqs", (8, 4)), ("pos_embed", (1, 16, 8)), ("blocks.0.attn.bias", (1, 1, 4, 4)), ("logit_scale", ())],
+)
+def test_a_table_that_loaders_make_anew_passes_through(key, shape):
+    a, b, table = models.wan(0), models.wan(1), {key: torch.rand(shape)}
+    expected = {name: mean(a[name], b[name]) for name in a}
+    for other in (b, b | {key: torch.ones(3)}):
+        assert_same(core.merge([lazy(a | table), lazy(other)]), expected | table)
+    assert_same(core.merge([lazy(a), lazy(b | table)]), expected)
+    both = core.merge([lazy(a | table), lazy(b | {key: torch.zeros(shape)})])
+    assert_same(both, expected | {key: table[key] / 2})
+
+
+def test_a_bias_that_one_model_lacks_is_no_such_table():
+    with refused("blocks.0.attn.bias is missing"):
+        core.merge([lazy(models.wan() | {"blocks.0.attn.bias": torch.ones(4)}), lazy(models.wan())])
+
+
+def test_t5s_second_name_for_its_embedding_is_merged_like_the_first():
+    a, b = models.t5(0), models.t5(1)
+    merged = core.to_tensors(core.merge([lazy(a | {"encoder.embed_tokens.weight": a["shared.weight"]}), lazy(b)]))
+    assert torch.equal(merged["encoder.embed_tokens.weight"], mean(a["shared.weight"], b["shared.weight"]))

@@ -55,7 +55,8 @@ def test_the_measures_are_those_of_plain_torch():
         after = x + block.gain * block.mix(x)
         turn = (1 - torch.cosine_similarity(x.double(), after.double(), dim=-1)).mean()
         assert influence(profile, MODEL)[index] == pytest.approx(float(turn) / 2, rel=1e-3)  # the text does not turn
-        energy = profile.input_energy(MODEL, f"model.diffusion_model.blocks.{index}.mix.weight")
+        key = f"model.diffusion_model.blocks.{index}.mix.weight"
+        energy = profile.input_energies(MODEL, [key], core.Report())[key]
         torch.testing.assert_close(energy, x.square().mean((0, 1))[None])
         x = after
 

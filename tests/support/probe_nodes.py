@@ -74,6 +74,18 @@ def patched_weights(model):
     return (model.model.diffusion_model if hasattr(model.model, "diffusion_model") else model.model).state_dict()
 
 
+@node((), model="MODEL", key="STRING")
+def real_weight(model, key):
+    """One weight as the host multiplies with it, whatever its format."""
+    import comfy.model_management
+    import comfy.model_patcher
+
+    comfy.model_management.load_models_gpu([model], force_full_load=True)
+    weight, _, convert = comfy.model_patcher.get_key_weight(model.model, f"diffusion_model.{key}")
+    weight = weight.to(dtype=torch.float32, copy=True)
+    return {"weight": convert(weight, inplace=True) if convert else weight}
+
+
 @node(("MODEL",), clip="CLIP")
 def patcher_of(clip):
     return (clip.patcher,)

@@ -4,11 +4,11 @@ To add a format, give it a `Format` and list it here.
 """
 
 from . import scaled
+from .blocks import BLOCK_FORMATS
 from .format import Format
 from .join import join_layers
-from .kitchen import KITCHEN
 from .spell import LAYOUTS, spell_out
 
 __all__ = ["FORMATS", "LAYOUTS", "Format", "join_layers", "spell_out"]
 
-FORMATS = {format.name: format for format in (*scaled.FORMATS, *(kitchen.format for kitchen in KITCHEN))}
+FORMATS = {format.name: format for format in (*scaled.FORMATS, *(it.format for it in BLOCK_FORMATS))}

@@ -1,6 +1,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ...steps.snapping import Rounding
 from ...tensor import LazyTensor, QuantizedTensor
 
 
@@ -9,8 +10,8 @@ class Format:
     """A way to store a linear layer that stock ComfyUI loads."""
 
     name: str
-    encode: Callable[[LazyTensor, str], QuantizedTensor]  # given the tensor, and the node's name for messages
-    multiples: tuple[int, int] = (1, 1)  # that the rows and columns must be
+    encode: Callable[[LazyTensor, Rounding], QuantizedTensor]
+    multiples: tuple[int, int] = (1, 1)  # that the rows and columns must be: a file could not tell padding from weights
     needs: str = "a ComfyUI as new as 0.33; 0.3.64 cannot load it"
 
     def fits(self, shape: tuple[int, ...]) -> bool:

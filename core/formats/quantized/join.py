@@ -13,11 +13,21 @@ from ...errors import WeightloomError
 from ...steps.scales import MultiplyByScales
 from ...tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..json_text import parse_object
-from .kitchen import KITCHEN
-from .names import FULL_PRECISION, HEADER, INPUT_SCALE, LEGACY_PARTS, MARKER, SCALE, TAG, TAG_FORMATS, split_member
+from .blocks import BLOCK_FORMATS
+from .names import (
+    BLOCK_SCALE,
+    FULL_PRECISION,
+    HEADER,
+    INPUT_SCALE,
+    LEGACY_PARTS,
+    MARKER,
+    SCALE,
+    TAG,
+    TAG_FORMATS,
+    split_member,
+)
 from .scaled import times_scales
 
-_BLOCK_SCALE = "weight_scale_inv"  # despite its name, a multiplier like the others
 _DEFAULT_BLOCK = (128, 128)
 _MOST_TAG_BYTES = 10_000
 _PLAIN_TAG_FIELDS = {"format", FULL_PRECISION, "per_row", "orig_dtype", "orig_shape"}
@@ -35,7 +45,7 @@ _FOREIGN = {
     "qweight": "packed integers",
 }
 _CODES = ("weight", "qweight", "weight_packed", "weight._data", "weight._data._data", "W_q")
-_SIGNS = {TAG, SCALE, _BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *_FOREIGN}
+_SIGNS = {TAG, SCALE, BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *_FOREIGN}
 _CURRENT_NAME = {old: new for new, old in LEGACY_PARTS.items()}
 
 
@@ -53,7 +63,7 @@ def join_layers(
         codes_name = next((name for name in _CODES if name in members), None)
         if codes_name is None:
             raise WeightloomError(
-                f"{where} has {layer}{next(iter(members))} but no {layer}weight. "
+                f"{where} has {layer}{next(iter(members), TAG)} but no {layer}weight. "
                 "It is a part of a model: load the whole set of shards, by its index."
             )
         for name in {*members, TAG} - {codes_name}:
@@ -139,11 +149,13 @@ def _join(
     if tag is not None and (name := _unusual(tag, codes)):
         packed = len(codes.shape) == 2 and name in ("nvfp4", "convrot_w4a4", "asym_w4a8_int8")
         shape = (codes.shape[0], 2 * codes.shape[1]) if packed else codes.shape
-        decode = next((it.decode for it in KITCHEN if it.name == name and it.can_read(shape, codes, parts)), None)
+        decode = next(
+            (it.decode for it in BLOCK_FORMATS if it.format.name == name and it.can_read(shape, codes, parts)), None
+        )
         return QuantizedTensor(shape, name, codes, parts, tag, decode)
 
     renamed = {_CURRENT_NAME.get(name, name): part for name, part in parts.items()}
-    scale_name = _BLOCK_SCALE if _BLOCK_SCALE in parts else SCALE
+    scale_name = BLOCK_SCALE if BLOCK_SCALE in parts else SCALE
     scale = renamed.get(scale_name)
     understood = len(renamed) == len(parts) and renamed.keys() <= {scale_name, INPUT_SCALE}
     tile = _tile(codes, scale, scale_name, settings) if scale and scale.dtype.is_real and understood else None
@@ -195,4 +207,4 @@ def _tile(codes: PlainTensor, scale: PlainTensor, scale_name: str, settings: Any
         case _:
             block = _DEFAULT_BLOCK
     fits = scale.shape == (-(-rows // block[0]), -(-columns // block[1]))
-    return block if fits and scale_name == _BLOCK_SCALE else None
+    return block if fits and scale_name == BLOCK_SCALE else None

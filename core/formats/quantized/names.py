@@ -8,6 +8,8 @@ INPUT_SCALE = "input_scale"
 HEADER = "_quantization_metadata"  # the tags of all layers, in the file's metadata
 MARKER = "scaled_fp8"  # the legacy layout's one key for a model
 LEGACY_PARTS = {SCALE: "scale_weight", INPUT_SCALE: "scale_input"}
+BLOCK_SCALE = "weight_scale_inv"  # despite its name, a multiplier like the others
+SCALE_NAMES = (SCALE, LEGACY_PARTS[SCALE], BLOCK_SCALE)
 FULL_PRECISION = "full_precision_matrix_mult"
 
 # The formats that are simply codes times a scale.

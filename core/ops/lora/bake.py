@@ -6,7 +6,6 @@ import torch
 
 from ...engine import Step
 from ...errors import WeightloomError
-from ...renumbering import unlike_numbering
 from ...report import Report
 from ...state_dict import StateDict
 from ...steps.functions import RowWise, Whole
@@ -18,6 +17,7 @@ from ...wording import counted, shape_text, some
 from . import kinds
 from .adapters import Adapter, peft_scale, read_adapters
 from .homes import Home, Homes
+from .numbering import renumbered_for
 
 Delta = Callable[[kinds.Parts], torch.Tensor]
 
@@ -41,6 +41,9 @@ def bake_lora(
     strengths, scale = per_key(strength, state_dict, "strength", report), peft_scale(lora, report)
     adapters, homeless = read_adapters(lora)
     homes, tensors = Homes(state_dict), dict(state_dict.tensors)
+    numbering = Report()
+    adapters = renumbered_for(state_dict, lora, adapters, homes, numbering)
+    report.extend(numbering)
     applied: Counter[str] = Counter()
     for adapter in adapters:
         kind, delta = next(
@@ -56,12 +59,12 @@ def bake_lora(
             tensors[home.key] = _baked(tensors[home.key], home, adapter, delta, scale, strengths[home.key], label)
             applied["DoRA" if adapter.parts.keys() & {"dora_scale", "magnitude"} else kind] += 1
 
-    if warning := _numbering_warning(state_dict, lora):
-        report.warn(warning)
+    if not adapters and numbering.rows:
+        raise WeightloomError(f"{lora.name} changes only blocks that were pruned from {state_dict.name}. Leave it out.")
     if not applied or (homeless and not allow_unmatched):
         raise WeightloomError(
             f"{counted(len(homeless), 'module')} of {lora.name} found no home in {state_dict.name}: "
-            f"{some(homeless)}. {warning or _remedy(state_dict, bool(applied))}"
+            f"{some(homeless)}. {' '.join(numbering.warnings) or _remedy(state_dict, bool(applied))}"
         )
     kinds_text = ", ".join(f"{count:,} {kind}" for kind, count in applied.most_common())
     report.rows.insert(0, ("Applied", f"{counted(applied.total(), 'module')} of {lora.name}: {kinds_text}"))
@@ -80,14 +83,6 @@ def _remedy(state_dict: StateDict, some_fit: bool) -> str:
     if any(part.family.diffusers_names and part.family.spelling for part in state_dict.anatomy.components):
         remedy += ", put To Comfy Keys before this node"
     return remedy + (", or turn `allow_unmatched` on to bake the rest." if some_fit else ".")
-
-
-def _numbering_warning(state_dict: StateDict, lora: StateDict) -> str:
-    unlike = unlike_numbering(state_dict.renumbered, state_dict.name, lora.renumbered, lora.name)
-    return unlike and (
-        f"{unlike}. Unless the LoRA was made for that numbering, it lands on the wrong blocks: "
-        "bake first, then prune, or prune both with the same `keep`."
-    )
 
 
 def _is_plain(adapter: Adapter) -> bool:

@@ -1,14 +1,18 @@
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
 from ...anatomy import Component
 from ...dtypes import BY_NAME, DType
-from ...engine import Step, Workspace
+from ...engine import Figure, Step, Workspace
 from ...errors import WeightloomError
+from ...renumbering import carried
+from ...report import Report
 from ...state_dict import StateDict
-from ...steps.functions import Whole, choose_device
+from ...steps.devices import choose_device
+from ...steps.functions import Whole
 from ...steps.pieces import part_of
 from ...steps.sums import difference
 from ...tensor import LazyTensor, PlainTensor
@@ -38,7 +42,7 @@ def extract_lora(
     lineup, where = Lineup({"tuned": tuned, "base": base}, keys, "stop", label), choose_device(device)
     partners = lineup.partners()
     tensors: dict[str, LazyTensor] = {}
-    covered = set()
+    covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it
     for name, home, is_bias in _modules(tuned):
         old = partners[home.key][0] if home.key in partners else None
         if old is None or old.numel != tuned.tensors[home.key].numel:
@@ -50,20 +54,19 @@ def extract_lora(
             tensors[f"{name}.diff{'_b' * is_bias}"] = PlainTensor(home.shape, BY_NAME[dtype], delta, is_rounded=False)
         else:
             continue
-        covered.add(home.key)
+        covered[home.key] = next(reversed(tensors))
     if not tensors:
         raise WeightloomError(f"No selected tensor of {tuned.name} is one that a LoRA can change. Change `keys`.")
 
     report = lineup.report
     factored = sum(key.endswith(".lora_up.weight") for key in tensors)
-    report.add("Factored", f"{counted(factored, 'layer')} at rank {rank}, on {where.type}")
+    report.add("Factored", f"{counted(factored, 'layer')} at rank {rank}")
     report.add("Whole diffs", counted(len(tensors) - 2 * factored, "tensor"))
     if left_out := [key for key in lineup.keys if key not in covered]:
         report.add("Left out", some(left_out, 2))
     sources = tuned.sources | base.sources
-    return StateDict(
-        tensors, name=f"the result of {label}", sources=sources, report=report, renumbered=tuned.renumbered
-    )
+    lora = StateDict(tensors, name=f"the result of {label}", sources=sources, report=report)
+    return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
 
 
 def _modules(state_dict: StateDict) -> Iterator[tuple[str, Home, bool]]:
@@ -129,7 +132,17 @@ class _Factorize(Whole):
         captured, total = (
             float(torch.linalg.vector_norm(it, dtype=torch.float64)) ** 2 for it in (singular_values, given[0])
         )
-        work.share(self.origin, "of the factored layers' squared difference was captured", captured, total)
+        work.add(_Captured(self.origin), captured, total)
+
+
+@dataclass(frozen=True)
+class _Captured(Figure):
+    def describe(self, report: Report, totals: tuple[float, ...]) -> None:
+        captured, total = totals
+        if total:
+            report.add(self.origin, f"{captured / total:.1%} of the factored layers' squared difference was captured")
+        else:
+            report.add(self.origin, "the two models do not differ")
 
 
 def truncated_svd(matrix: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -6,22 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...anatomy import Component
+from ...anatomy.lora_names import flat_name
 from ...families import FAMILIES
 from ...families.family import Spelling, within
 from ...families.translation import Translation
 from ...families.unet_names import diffusers_names
 from ...state_dict import StateDict
 
-# Names are compared with `_` for every dot, as kohya writes them.
-_PREFIX = re.compile(
-    r"""(base_model_model_)?(
-        (?P<text> lora_(prior_)?te(?P<number>\d)?_ | text_encoder_(?:(?P<ordinal>\d)_)?
-          | text_encoders_(?:[a-z0-9_]+?_)??transformer_ )
-        | lora_(prior_)?unet_+ | lora_transformer_ | lycoris_ | (model_)?diffusion_model_
-        | unet_(base_model_model_)? | transformer:
-    )?""",
-    re.VERBOSE,
-)
 _OPEN_CLIP_BLOCK = {
     "attn.in_proj": tuple(f"self_attn.{letter}_proj" for letter in "qkv"),
     "attn.out_proj": "self_attn.out_proj",
@@ -47,16 +38,6 @@ class Home:
     def span(self) -> tuple[int, int]:
         start = self.first_row * math.prod(self.shape[1:])
         return start, start + math.prod(self.shape)
-
-
-def flat_name(module: str) -> tuple[str, re.Match[str]]:
-    """A LoRA's module without its trainer's prefix, and that prefix."""
-    flat = re.sub(r"^transformer\.", "transformer:", module).replace(
-        ".", "_"
-    )  # not to be taken for `transformer_blocks`
-    prefix = _PREFIX.match(flat)
-    assert prefix
-    return flat[prefix.end() :], prefix
 
 
 def homes_in(state_dict: StateDict, component: Component) -> Iterator[tuple[Home, bool]]:

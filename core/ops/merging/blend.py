@@ -23,7 +23,8 @@ def linear(a: LazyTensor, b: LazyTensor, share: float, label: str) -> LazyTensor
 
 def slerp(a: LazyTensor, b: LazyTensor, share: float, label: str) -> LazyTensor:
     shares = Whole(partial(_arc_shares, share), [a.values, b.values], 2, label)
-    return a.with_values(Chunked(lambda x, y, p: p[0] * x + p[1] * y, [a.values, b.values], label, [shares]))
+    mixed = Chunked(lambda x, y, p: p[0] * x + p[1] * y, [a.values, b.values], label, [shares])
+    return a.with_values(mixed, b if share > 0.5 else a)
 
 
 def _arc_shares(share: float, a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

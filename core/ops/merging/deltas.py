@@ -11,7 +11,8 @@ import torch
 from ...engine import Step
 from ...errors import WeightloomError
 from ...state_dict import StateDict
-from ...steps.functions import Chunked, Whole, choose_device
+from ...steps.devices import choose_device
+from ...steps.functions import Chunked, Whole
 from ...steps.sums import WeightedSum, difference
 from ...tensor import LazyTensor
 from ...weights import Weight, per_key
@@ -100,7 +101,7 @@ def merge_deltas(
             f"at most 1. It has {len(models)} and {density:g}."
         )
     lineup = Lineup({"base": base, **models}, keys, on_mismatch, label)
-    lineup.report.add("Method", f"{method}, density {density:g}, on {where.type}" if chosen.thin else method)
+    lineup.report.add("Method", f"{method}, density {density:g}" if chosen.thin else method)
     shares = weights_for(models, weights, lineup)
     values = {value for share in shares for value in share.values()}
     if chosen.averages and (min(values) < 0 or (len(models) == 1 and values - {0, 1})):

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from ...anatomy.roles import is_derived
 from ...errors import WeightloomError
-from ...renumbering import unlike_numbering
 from ...report import Report
 from ...selector import select_weights
 from ...state_dict import StateDict
@@ -13,6 +13,7 @@ from ...tensor import LazyTensor
 from ...wording import counted, require_choice, shape_text, some
 from . import inpainting
 from .matching import match_keys, pair_components
+from .numbering import by_original_numbers
 
 ON_MISMATCH = ("stop", "keep_first")
 
@@ -38,12 +39,6 @@ class Lineup:
         if packed := self.first.anatomy.integer_matrices:
             self.report.warn(f"Integer matrices, which may be packed weights, are not merged: {some(packed)}.")
         self._partners = [_Partner(self.first, name, model) for name, model in others]
-        for name, model in others:
-            if unlike := unlike_numbering(self.first.renumbered, "the first model", model.renumbered, name):
-                self.report.warn(
-                    f"{unlike}. Blocks are paired by their new numbers, so unlike blocks may meet: "
-                    "prune afterwards, or prune both with the same `keep`."
-                )
         self._stops = on_mismatch == "stop"
         self._label = label
 
@@ -51,6 +46,7 @@ class Lineup:
         """The other models' tensors, for each selected key."""
         for index, partner in enumerate(self._partners):
             partner.line_up([key for key in self.keys if is_used(key, index)], self._stops)
+            self.report.extend(partner.numbering if partner.found else Report())
         return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
     def merged(self, merge: MergeTensors, is_used: IsUsed) -> StateDict:
@@ -79,7 +75,9 @@ class _Partner:
         self.notes: dict[str, list[str]] = defaultdict(list)
         self._first, self._name, self._title = first, name, f"{name} ({model.name})"
         pairs = pair_components(first, model)
-        self._matches = match_keys(first, model, pairs)
+        self.numbering = Report()
+        matches, names = match_keys(first, model, pairs), ("the first model", name)
+        self._matches = by_original_numbers(first, model, matches, names, self.numbering)
         spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
         self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
 
@@ -88,8 +86,11 @@ class _Partner:
             return
         self._require_one_spelling(keys)
         for key in keys:
-            if key in self._matches:
-                self._consider(key, self.model.tensors[self._matches[key]])
+            ours, theirs = self._first.tensors[key], self.model.tensors.get(self._matches.get(key, ""))
+            if is_derived(key, ours) and (theirs is None or theirs.numel != ours.numel):
+                self.notes["derived"].append(key)
+            elif theirs is not None:
+                self._consider(key, theirs)
             elif self._first.anatomy.component_of[key] in self._absent:
                 self.notes["absent"].append(key)
             else:
@@ -149,6 +150,8 @@ class _Partner:
         if notes["absent"]:
             lacking = dict.fromkeys(str(anatomy.component_of[key]) for key in notes["absent"])
             report.add("From first", f"{name} has no {', '.join(lacking)}")
+        if notes["derived"]:
+            report.add("From first", f"tables that loaders make anew: {some(notes['derived'], 2)}")
         matched = set(self._matches.values())
         if dropped := [key for key in self.model.tensors if key not in matched]:
             report.add("Dropped", f"{counted(len(dropped), 'key')} that only {name} has: {some(dropped, 2)}")
@@ -159,22 +162,11 @@ class _Partner:
         if faults := notes["mismatched"]:
             report.warn(f"{counted(len(faults), 'tensor')} of {name} did not line up and were skipped: {some(faults)}.")
             report.detail += [f"Skipped in {name}", *(f"  {fault}" for fault in faults)]
-        self._warn_of_depths(report)
-        if differing := sorted(set(anatomy.markers) ^ set(self.model.anatomy.markers)):
+        if differing := sorted(anatomy.marker_names ^ self.model.anatomy.marker_names):
             report.warn(
-                f"Only one of the first model and {name} has {', '.join(differing)}: they may predict different "
-                "things. The result has the first model's markers."
+                f"Only one of the first model and {name} has {', '.join(differing)}: ComfyUI samples the two in "
+                "different ways. The result has the first model's markers, so put first the one that counts most."
             )
-
-    def _warn_of_depths(self, report: Report) -> None:
-        for ours in dict.fromkeys(block.stack for block in self._first.anatomy.blocks):
-            key = next((key for keys in ours.blocks.values() for key in keys if key in self.found), None)
-            block = self.model.anatomy.block_of.get(self._matches[key]) if key else None
-            if block and (stack := block.stack).depth != ours.depth:
-                report.warn(
-                    f"{ours.bare_name} has {ours.depth} blocks in the first model and {stack.depth} in {self._name}. "
-                    "They are paired by number, which is wrong if one was pruned: merge first, then prune."
-                )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

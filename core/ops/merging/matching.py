@@ -6,6 +6,7 @@ from ...anatomy import Component
 from ...families.old_diffusers import current_name
 from ...state_dict import StateDict
 
+_TIED_COPY = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model|diffusion_model|transformer|text_model)\.)+")
 
 
@@ -46,4 +47,7 @@ def match_keys(first: StateDict, other: StateDict, pairs: dict[Component, Compon
         for key in ours.keys:
             if key not in matches and (name := plain_name(ours, key)) in unmatched:
                 matches[key] = unmatched.pop(name)
+    for key in first.tensors:  # T5 has one embedding, which some files store under two names
+        if key not in matches and (shared := _TIED_COPY.sub("shared.weight", key)) in matches:
+            matches[key] = matches[shared]
     return matches

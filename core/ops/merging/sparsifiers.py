@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from ...engine import CHUNK, Step, Workspace
-from ...steps.functions import Chunked, RowWise, Whole, call_on
+from ...steps.devices import call_on
+from ...steps.functions import Chunked, RowWise, Whole
 from ...steps.rounding import finite_peak
 from .geometry import total_magnitude
 
@@ -52,7 +53,7 @@ class Largest(Step):
         (values,) = given
         finite_peak(values, self.origin, work)
         select = partial(select_threshold, count=self._count)
-        threshold = float(call_on(self._device, select, [torch.abs(values, out=out)]))
+        threshold = float(call_on(self._device, select, [torch.abs(values, out=out)], self.origin, work))
         torch.hardshrink(values, threshold, out=out)
         places_left = self._count - sum(int(np.count_nonzero(kept.numpy() != 0)) for kept in out.split(CHUNK))
         for piece, kept in zip(values.split(CHUNK), out.split(CHUNK), strict=True):

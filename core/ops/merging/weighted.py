@@ -76,8 +76,12 @@ def weighted_sum(
     pairs = list(zip(others, shares[1:], strict=True))
     own = math.fsum([shares[0], *(share for tensor, share in pairs if tensor is None)])
     terms = [(tensor, share) for tensor, share in [(first, own), *pairs] if tensor and share]
-    if len(terms) == 1 and math.isclose(terms[0][1], 1, rel_tol=1e-12):
-        only = terms[0][0]
-        is_alike = (only.encoding, only.shape) == (first.encoding, first.shape)
-        return only if is_alike else first.with_values(only.values)
-    return first.with_values(WeightedSum([(tensor.values, share) for tensor, share in terms or [(first, 0.0)]], label))
+    if any(tensor is None and share for tensor, share in pairs) and not math.isclose(total := math.fsum(shares), 1):
+        # The weights were meant for what all the models have. They must not make a VAE half as large again.
+        terms = [(tensor, share / total) for tensor, share in terms] if abs(total) > 1e-9 else [(first, 1.0)]
+    terms = terms or [(first, 0.0)]
+    largest, share = max(terms, key=lambda term: term[1])
+    if len(terms) == 1 and math.isclose(share, 1, rel_tol=1e-12):
+        is_alike = (largest.encoding, largest.shape) == (first.encoding, first.shape)
+        return largest if is_alike else first.with_values(largest.values, largest)
+    return first.with_values(WeightedSum([(tensor.values, share) for tensor, share in terms], label), largest)

@@ -1,29 +1,20 @@
 """Pruning a LoRA with the same `keep` as its model. It may lack blocks, and kohya writes no dots."""
 
-import re
-from collections import defaultdict
-
+from ...anatomy.lora_names import flat_name, lora_stacks, with_number
 from ...errors import WeightloomError
-from ...renumbering import renumberings
+from ...renumbering import after_pruning
 from ...report import Report
 from ...state_dict import StateDict
 from ...wording import counted, ranges_text, some
-from ..lora.homes import flat_name
 from .keep_list import parse_keep
 
 _SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack than `blocks`
-_BLOCK = re.compile(r"(?:blocks?|layers|refiner)_([0-9]{1,4})_")
 
 
 def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDict:
     if dropped != "remove":
         raise WeightloomError(f"{lora.name} is a LoRA, whose factors cannot be mixed. Set `dropped` to `remove`.")
-    stacks: dict[str, dict[str, slice]] = defaultdict(dict)  # where in each key the block number stands
-    for key in lora.tensors:
-        flat, prefix = flat_name(key)
-        for match in _BLOCK.finditer(flat):
-            name = ("text_" if prefix["text"] and not flat.startswith("text_") else "") + flat[: match.start(1) - 1]
-            stacks[name][key] = slice(prefix.end() + match.start(1), prefix.end() + match.end(1))
+    stacks = lora_stacks(lora.tensors)
     listing = f"{lora.name} has the stacks {some(stacks, 40)}"
     wanted = flat_name(stack.strip())[0]
     found = [name for name in stacks if name == wanted] or [
@@ -40,12 +31,12 @@ def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDic
         if key not in places:
             tensors[key] = tensor
         elif (block := int(key[places[key]])) in numbers:
-            tensors[f"{key[: places[key].start]}{numbers[block]}{key[places[key].stop :]}"] = tensor
+            tensors[with_number(key, places[key], numbers[block])] = tensor
     if not tensors:
         raise WeightloomError(f"{lora.name} changes none of the kept blocks, so nothing of it is left. Leave it out.")
     gone = sorted({int(key[place]) for key, place in places.items()} - numbers.keys())
     report = Report([("Stack", f"{found[0]} of a LoRA, renumbered for {counted(len(numbers), 'block')}")])
     report.add("Dropped", ranges_text(gone) or "nothing")
-    result = lora.edited(report, tensors=tensors, renumbered=lora.renumbered | renumberings(found[0], list(numbers)))
+    result = lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, found[0], list(numbers), 0))
     report.add("Parameters", f"{lora.parameters:,} -> {result.parameters:,}")
     return result

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from ...anatomy import Stack
 from ...errors import WeightloomError
 from ...profiles.profile import Profile
-from ...renumbering import renumberings
+from ...renumbering import after_pruning
 from ...report import Report
 from ...state_dict import StateDict
 from ...tensor import LazyTensor
@@ -73,7 +73,9 @@ def prune(
 
     metadata, side_files = follow_prune(state_dict, chosen, kept, report)
     sources = state_dict.sources | (profile.sources if profile else frozenset())
-    renumbered = state_dict.renumbered | renumberings(chosen.bare_name, kept)
+    renumbered = state_dict.renumbered
+    if kept != list(range(depth := max(chosen.blocks) + 1)):
+        renumbered = after_pruning(renumbered, chosen.name, kept, depth)
     result = state_dict.edited(
         report, tensors=tensors, metadata=metadata, side_files=side_files, sources=sources, renumbered=renumbered
     )
