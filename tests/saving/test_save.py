@@ -40,7 +40,7 @@ needs_links = pytest.mark.usefixtures("links")
 def test_only_the_true_extension_is_touched(name, format, expected, tmp_path):
     core.save(lazy(NEW), tmp_path / name, format=format)
     assert files_under(tmp_path) == [expected]
-    with refused(expected, "exists"):
+    with refused(tmp_path / expected, "exists"):
         core.save(lazy(NEW), tmp_path / name, format=format, if_exists="stop")
 
 
