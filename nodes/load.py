@@ -22,7 +22,7 @@ _loaded = Watch(_state_of)
 class Load(Node):
     TITLE = "Load"
     DESCRIPTION = (
-        "Opens a safetensors file, a PyTorch pickle or a set of shards. Only headers are read, and no code in the "
+        "Opens a safetensors file, a PyTorch pickle or a set of shards. No weights are loaded yet, and no code in the "
         "file is run."
     )
     INPUTS = {

@@ -5,6 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+from .. import limits
 from ..families import Family, detect_family
 
 _PREFIXES = re.compile(
@@ -59,6 +60,7 @@ def find_components(keys: list[str], learned: frozenset[str]) -> list[Component]
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for key in keys:
         groups[split_prefix(key)].append(key)
+    limits.enforce(len(groups), limits.COMPONENTS, "components", "The model")
     loose = groups.pop(("", ""), [])
     components = [
         Component(kind, prefix, detect_family([key[len(prefix) :] for key in members], kind), tuple(members))

@@ -4,11 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import islice
 
 from ..tensor import LazyTensor
 from .components import Component
 
 _NUMBER = re.compile(r"\.(0|[1-9][0-9]{0,5})(?=\.)")
+_MOST_NESTED = 16  # a key of hundreds of numbers must not cost their square
 _STACK_NAME = re.compile(r"(blocks?|layers|refiner)$")
 
 
@@ -41,7 +43,7 @@ class Stack:
 def find_stacks(component: Component, tensors: Mapping[str, LazyTensor]) -> list[Stack]:
     candidates: dict[str, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for key in component.keys:
-        for match in _NUMBER.finditer(key, len(component.prefix)):
+        for match in islice(_NUMBER.finditer(key, len(component.prefix)), _MOST_NESTED):
             candidates[key[: match.start()]][int(match[1])].append(key)
     stacks = [
         Stack(name, component, {index: tuple(blocks[index]) for index in sorted(blocks)})

@@ -5,6 +5,7 @@ import math
 import os
 from typing import Any
 
+from .. import limits
 from ..errors import WeightloomError
 from ..formats.container import is_count, is_shape
 from ..formats.json_text import parse_object
@@ -55,8 +56,7 @@ def _profile(record: dict[str, Any], file: StateDict) -> Profile:
     energy = {name: (tensors[name].float(), count) for name, count in record["tokens"].items()}
     sums = [*influence.values(), *((float(total.min() + 0 * total.max()), count) for total, count in energy.values())]
     is_sound = all(0 <= total < math.inf and is_count(count) and count for total, count in sums)
-    if not (
-        is_sound and all(map(is_shape, shapes.values())) and all(it.rpartition(".")[2].isdecimal() for it in influence)
-    ):
+    are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
+    if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):
         raise ValueError
     return Profile(shapes, influence, energy, file.sources)

@@ -24,7 +24,7 @@ _FP32_NOISE = 1e-6  # a change below this share of a value is no edit
 _NEAR_A_TIE = 0.1  # of the spacing, to either side
 _UNEVENNESS = 0.04  # how much of an edit `auto` lets nearest lose
 _CLOSE_ENOUGH = 0.01
-_NEAR_MISS = 0.1  # of the spacing
+_NEAR_MISS = 0.05  # of the spacing
 _ACCEPTABLE = (0.95, 1.05)
 
 
@@ -81,7 +81,7 @@ class Snap(Step):
     def _codes(
         self, values: Floats, unedited: Floats | None, scales: Floats | None, start: int, work: Workspace
     ) -> Floats:
-        quotients = values if scales is None else np.divide(values, scales, np.zeros_like(values), where=scales != 0)
+        quotients = values if scales is None else _divided(values, scales)
         quotients = quotients.clip(-self._grid.limit, self._grid.limit)
         spacing = self._grid.spacing(quotients)
         places = quotients / spacing  # the grid is now the whole numbers
@@ -90,7 +90,7 @@ class Snap(Step):
             chosen = self._keeping_the_edit(values, unedited, places, steps, start, work)
         elif self._rounding.mode == "stochastic":
             below = np.floor(places)
-            chosen = below + (places - below > self._draws(values, start))
+            chosen = below + (places - below + self._dither(values, start) > 0.5)
         else:
             chosen = np.rint(places)
         codes: Floats = np.copysign(chosen * spacing, quotients)
@@ -107,7 +107,8 @@ class Snap(Step):
         fractions = places - below
         leanings = fractions - 0.5  # above 0, a value goes up
         if mode == "stochastic" or (mode == "auto" and not _is_even(leanings, is_edited)):
-            leanings -= (self._draws(unedited, start) - 0.5) * (is_edited | (mode == "stochastic"))
+            dither = self._dither(unedited, start)
+            leanings += dither if mode == "stochastic" else dither * is_edited
             chosen = below + (leanings > 0)
 
         errors, size = chosen * steps - values, _inner(edit, edit)
@@ -122,15 +123,21 @@ class Snap(Step):
             work.add(KeptEdit(self.origin, mode), size + excess, size, _inner(errors, errors), _inner(values, values))
         return chosen
 
-    def _draws(self, source: Floats, start: int) -> Floats:
-        """The grid and the source are in the seed, so that a later rounding of this layer does not repeat them."""
+    def _dither(self, source: Floats, start: int) -> Floats:
+        """Uniform between -0.5 and 0.5. The grid and the source are in the seed, so a later rounding gets others."""
         name = zlib.crc32(ascii((self._rounding.key, astuple(self._grid))).encode())
         seed = [name, start, int(source.view(np.uint32).sum(dtype=np.uint32))]
-        return np.random.Generator(np.random.PCG64(seed)).random(len(source), np.float32)
+        numbers = np.random.PCG64(seed).random_raw(len(source) // 4 + 1).view(np.int16)[: len(source)]
+        return (numbers.astype(np.float32) + 0.5) / 2**16
+
+
+def _divided(values: Floats, scales: Floats) -> Floats:
+    """A block that is too small for any scale becomes zeros."""
+    return values / scales if scales.all() else np.divide(values, scales, np.zeros_like(values), where=scales != 0)
 
 
 def _inner(one: Floats, other: Floats) -> float:
-    return float(np.multiply(one, other, dtype=np.float64).sum())
+    return float((one * other).sum())
 
 
 def _is_even(leanings: Floats, is_edited: NDArray[np.bool_]) -> bool:

@@ -59,3 +59,9 @@ def test_a_saved_profile_opens_whole():
     profile = core.load_profile(HERE / "profile_1.safetensors")
     assert profile.influence == {f"blocks.{n}": (total, 2) for n, total in enumerate((1.0, 0.5, 0.125, 0.25))}
     assert [(total.tolist(), count) for total, count in profile.energy.values()] == [([list(range(8))], 16)] * 4
+
+
+def test_a_saved_record_of_kept_blocks_pairs_them():
+    whole = core.StateDict.from_tensors({f"blocks.{n}.mix.weight": torch.full((2, 2), 10.0 * n) for n in range(4)})
+    merged = core.to_tensors(core.merge([core.load(HERE / "kept_blocks_1.safetensors"), whole], normalize=False))
+    assert [float(tensor[0, 0]) for tensor in merged.values()] == [0, 22, 33]
