@@ -60,7 +60,7 @@ class SaveProfile(Node):
 
     def run(self, profile: core.Profile, filename: str, dry_run: bool = False) -> Result:
         target = host.current().output_folder().joinpath(PROFILES, *filename_parts(filename))
-        saved = core.save_profile(profile, target, dry_run=dry_run)
+        saved = core.save_profile(profile, target, dry_run=dry_run, avoid=host.current().namesakes)
         for name in () if dry_run else (filename, None):
             _written.record(name, [saved.path])
         return report_of(saved), (profile,)

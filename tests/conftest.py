@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 
 from support.comfy import find_comfy, find_oldest_comfy, running
@@ -26,6 +28,15 @@ def oldest_comfy(tmp_path_factory):
 @pytest.fixture(params=["comfy", "oldest_comfy"])
 def any_comfy(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def links(tmp_path_factory):
+    link = tmp_path_factory.mktemp("links") / "link"
+    with suppress(OSError):
+        link.symlink_to(link.parent)
+    if not link.is_symlink():
+        pytest.skip("symbolic links cannot be made here")
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -3,6 +3,8 @@
 import json
 import math
 import os
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from .. import limits
@@ -19,13 +21,22 @@ _ENTRY, _FORMAT, _SUFFIX = "weightloom.profile", 1, ".energy"
 
 
 def save_profile(
-    profile: Profile, path: str | os.PathLike[str], if_exists: str = "number", dry_run: bool = False
+    profile: Profile,
+    path: str | os.PathLike[str],
+    if_exists: str = "number",
+    dry_run: bool = False,
+    *,
+    avoid: Callable[[Path], object] | None = None,
 ) -> Saved:
     counts = {name: count for name, (_, count) in profile.energy.items()}
     record = {"format": _FORMAT, "shapes": profile.shapes, "influence": profile.influence, "tokens": counts}
     tensors = {name + _SUFFIX: total for name, (total, _) in profile.energy.items()}
     return save(
-        StateDict.from_tensors(tensors, {_ENTRY: json.dumps(record)}), path, if_exists=if_exists, dry_run=dry_run
+        StateDict.from_tensors(tensors, {_ENTRY: json.dumps(record)}),
+        path,
+        if_exists=if_exists,
+        dry_run=dry_run,
+        avoid=avoid,
     )
 
 

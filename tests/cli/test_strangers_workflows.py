@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -91,7 +92,8 @@ def mutants(document, count):
 
 
 def assert_only_plain_text(capsys):
-    assert all(line.isprintable() for shown in capsys.readouterr() for line in shown.split("\n"))
+    without_bars = (re.sub(r"\r(?=[^\r\n]*\[\d\d:\d\d)", "", shown) for shown in capsys.readouterr())  # of a slow run
+    assert all(line.isprintable() for shown in without_bars for line in shown.split("\n"))
 
 
 @pytest.mark.parametrize("workflow", [api_workflow, ui_workflow])

@@ -146,7 +146,7 @@ def test_shards_in_a_subfolder_may_be_named_with_a_backslash(tmp_path):
     assert_same(core.load(index), TENSORS)
 
 
-def test_links_into_a_hub_cache_are_followed_and_loops_are_not(tmp_path):
+def test_links_into_a_hub_cache_are_followed_and_loops_are_not(links, tmp_path):
     snapshot, blobs = tmp_path / "snapshots" / "main", tmp_path / "blobs"
     index = sharded(snapshot, TENSORS)
     (snapshot / "config.json").write_text("{}")

@@ -1,7 +1,6 @@
 import json
 import os
 import stat
-from contextlib import suppress
 
 import pytest
 import torch
@@ -12,15 +11,6 @@ from weightloom import core
 from weightloom.core.sinks.target import folder_for
 
 OLD, NEW = {"a": torch.zeros(2), "b": torch.zeros(2)}, {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}
-
-
-@pytest.fixture
-def links(tmp_path_factory):
-    link = tmp_path_factory.mktemp("links") / "link"
-    with suppress(OSError):
-        link.symlink_to(link.parent)
-    if not link.is_symlink():
-        pytest.skip("symbolic links cannot be made here")
 
 
 needs_links = pytest.mark.usefixtures("links")
