@@ -58,12 +58,16 @@ def _matches(state_dict: StateDict, term: str) -> set[str]:
     anatomy = state_dict.anatomy
     if term == "@linear":
         found, hint = set(anatomy.linear), " It has no linear layers in repeated blocks: name the tensors in `keys`."
+    elif term in ("@entry", "@exit"):
+        found, hint = set(anatomy.ends[term]), " It has no such layers outside its blocks."
     elif term in _COMPONENTS:
         found = {key for component in anatomy.of_kind(term[1:]) for key in component.keys}
         found.update(anatomy.markers if found and term == "@diffusion" else ())
         hint = f" Its components are: {', '.join(map(str, anatomy.components))}."
     elif term.startswith("@"):
-        raise WeightloomError(f"Unknown term `{term}` in `keys`. There are {', '.join(_COMPONENTS)} and @linear.")
+        raise WeightloomError(
+            f"Unknown term `{term}` in `keys`. There are {', '.join(_COMPONENTS)}, @linear, @entry and @exit."
+        )
     else:
         found = _by_name(state_dict, term)
         hint = "" if found else _hint(state_dict, term)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .anatomy import Anatomy
+from .engine import Step
 from .renumbering import ENTRY, Renumbering, carried
 from .report import Report
 from .source_file import SourceFile
@@ -89,6 +90,14 @@ class StateDict:
             new_keys = {key: place[tensor] for key, tensor in source.tensors.items() if tensor in place}
             records |= carried(source.renumbered, source.anatomy, result.anatomy, new_keys)
         return replace(result, renumbered=frozenset(records)) if records else result
+
+    def outline(self) -> "StateDict":
+        """The same names, shapes and types with nothing behind them. It keeps no model in memory."""
+
+        def hollow(step: Step) -> Step:
+            return Step(step.numel, step.dtype, step.origin)
+
+        return replace(self, tensors={key: tensor.map_data(hollow) for key, tensor in self.tensors.items()})
 
     def __repr__(self) -> str:
         return f"<StateDict {self.name}: {counted(len(self.tensors), 'tensor')}, {size_text(self.nbytes)}>"

@@ -1,6 +1,6 @@
 """ComfyUI's API format: `{id: {class_type, inputs}}`, where a link is `[id, slot]`."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 from typing import Any
@@ -11,6 +11,14 @@ from ..nodes import NODE_CLASS_MAPPINGS
 from ..nodes.links import Graph, ancestry, is_link, parents
 
 PRIMITIVES = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean", "PrimitiveString", "PrimitiveStringMultiline")
+
+
+class NodeError(WeightloomError):
+    """A refusal that one node is to blame for."""
+
+    def __init__(self, graph: Graph, node_id: str, cause: WeightloomError) -> None:
+        super().__init__(f"{title(graph, node_id)}: {cause}")
+        self.node_id, self.cause = node_id, str(cause)
 
 
 def checked(graph: Any, where: object) -> Graph:
@@ -34,8 +42,11 @@ def output_nodes(graph: Graph) -> list[str]:
     return [it for it in graph if getattr(NODE_CLASS_MAPPINGS.get(graph[it]["class_type"]), "OUTPUT_NODE", False)]
 
 
-def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
-    """What leads to the targets, checked. Output nodes come as late as they can, after every plan is made."""
+def run_order(graph: Graph, targets: Iterable[str], known: Container[str] = ()) -> list[str]:
+    """What leads to the targets, checked. Output nodes come as late as they can, after every plan is made.
+
+    The outputs of the `known` nodes are at hand, so they need not be able to run here.
+    """
     needed = ancestry(graph, targets)
     for node_id in needed:
         if lost := [parent for parent in parents(graph[node_id]) if parent not in graph]:
@@ -46,7 +57,7 @@ def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
                 f"This version has no {title(graph, node_id)}. Update Weightloom, or correct the name."
                 + suggestion(kind, NODE_CLASS_MAPPINGS)
             )
-    if foreign := [title(graph, node_id) for node_id in needed if not _runs_here(graph[node_id]["class_type"])]:
+    if foreign := [title(graph, it) for it in needed if it not in known and not runs_here(graph[it]["class_type"])]:
         raise WeightloomError(f"The workflow needs {some(foreign, 8)}, which only ComfyUI can run. Run it there.")
     sorter = TopologicalSorter({node_id: parents(graph[node_id]) for node_id in needed})
     try:
@@ -70,7 +81,7 @@ def run_order(graph: Graph, targets: Iterable[str]) -> list[str]:
     return order
 
 
-def _runs_here(kind: str) -> bool:
+def runs_here(kind: str) -> bool:
     return kind in PRIMITIVES or (kind in NODE_CLASS_MAPPINGS and not NODE_CLASS_MAPPINGS[kind].NEEDS_COMFY)
 
 
@@ -111,4 +122,4 @@ def _validate(graph: Graph, node_id: str) -> None:
     try:
         node.check({name: node.INPUTS[name].accepted(name, value) for name, value in literals.items()})
     except WeightloomError as error:
-        raise WeightloomError(f"{where}: {error}") from None
+        raise NodeError(graph, node_id, error) from None

@@ -1,19 +1,24 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core import Report, WeightloomError
 from ..nodes import NODE_CLASS_MAPPINGS
 from ..nodes.links import Graph, is_link
-from .api_format import PRIMITIVES, run_order, title
+from .api_format import PRIMITIVES, NodeError
 
 
 def run_nodes(
-    graph: Graph, order: list[str], method: str = "run", workflow: Any = None, last_method: str | None = None
+    graph: Graph,
+    order: list[str],
+    method: str = "run",
+    workflow: Any = None,
+    last_method: str | None = None,
+    known: Mapping[str, tuple[Any, ...]] | None = None,
 ) -> Iterator[tuple[str, Report, tuple[Any, ...]]]:
     """Each node's id, report and outputs. `method` is `run`, or `plan` to move no data."""
-    results: dict[str, tuple[Any, ...]] = {}
+    results = dict(known or {})
     extra_pnginfo = {"workflow": workflow} if workflow else None
-    for node_id in order:
+    for node_id in (it for it in order if it not in results):
         kind, given = graph[node_id]["class_type"], graph[node_id]["inputs"]
         inputs = {name: results[it[0]][it[1]] if is_link(it) else it for name, it in given.items()}
         if kind in PRIMITIVES:
@@ -25,11 +30,5 @@ def run_nodes(
                 last_method if last_method and node_id == order[-1] else method, inputs
             )
         except WeightloomError as error:
-            raise WeightloomError(f"{title(graph, node_id)}: {error}") from None
+            raise NodeError(graph, node_id, error) from None
         yield node_id, report, results[node_id]
-
-
-def preview(graph: Graph, node_id: str) -> Report:
-    """What the editor shows of a node before any run. Only headers are read."""
-    *_, (_, report, _) = run_nodes(graph, run_order(graph, [node_id]), "plan", last_method="preview")
-    return report

@@ -2,7 +2,7 @@ from statistics import fmean
 
 from .. import core
 from ..core.weights import per_key
-from ..core.weights.curves import PRESETS
+from ..core.weights.curves import PRESETS, sample
 from ..core.weights.rules import LIMIT
 from ..core.wording import counted
 from . import schema
@@ -32,14 +32,27 @@ class BlockWeights(Node):
         return report, (weights,)
 
     def preview(self, rules: str, default: float, state_dict: core.StateDict | None) -> Result:
-        """A bar for each block, at its mean value, with the selector that sets it."""
+        """A bar for each block and for the layers at either end, with the selector that sets it."""
         weights, bars = core.BlockWeights(rules, default), []
         if state_dict is not None and (anatomy := state_dict.anatomy).blocks:
             values, main = weights.resolve(state_dict), anatomy.blocks[0].stack.component
             scope = f"@{main.kind} " if len(anatomy.components) > 1 and main.kind != "lora" else ""
-            for block in anatomy.blocks:
-                if block.stack.component is main:
-                    found = [values[key] for key in block.keys]
-                    bar = {"stack": block.stack.bare_name, "selector": f"{scope}{block}", "value": fmean(found)}
-                    bars.append(bar | {"is_mixed": min(found) != max(found)})
-        return core.Report(view={"curve": {"bars": bars, "presets": list(PRESETS)}}), ()
+            blocks = [
+                (it.stack.bare_name, f"{scope}{it}", it.keys) for it in anatomy.blocks if it.stack.component is main
+            ]
+            for group, selector, keys in (
+                ("in", "@entry", anatomy.ends["@entry"]),
+                *blocks,
+                ("out", "@exit", anatomy.ends["@exit"]),
+            ):
+                if found := [values[key] for key in keys]:
+                    bars.append(
+                        {
+                            "group": group,
+                            "selector": selector,
+                            "value": fmean(found),
+                            "is_mixed": min(found) != max(found),
+                        }
+                    )
+        ends = {name: sample(curve, 2) for name, curve in PRESETS.items()}
+        return core.Report(view={"curve": {"bars": bars, "presets": ends}}), ()

@@ -4,6 +4,7 @@ from typing import Any
 
 from .. import core
 from . import host, schema
+from .last_runs import last_runs
 from .node import Node, Result
 from .schema import Input, Output
 
@@ -86,4 +87,6 @@ class FromModel(Bridge):
     def run(self, **inputs: Any) -> core.StateDict:
         from .comfy.from_model import from_model
 
-        return from_model(**inputs, label=self.label)
+        result = from_model(**inputs, label=self.label)
+        last_runs.remember(self.prompt, self.node_id, (result.outline(),))
+        return result

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import takewhile
 from pathlib import Path
 
 from ..core import WeightloomError, find_models
@@ -16,6 +17,7 @@ from . import host
 from .watch import Stamp, stamp
 
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
+NOT_PICKED = "Pick a model."  # templates hold a phrase such as `pick a LoRA` in place of a name
 _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
 _listings: dict[Path, tuple[dict[Path, Stamp], list[str]]] = {}
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
@@ -51,6 +53,8 @@ def _deciding_paths(root: Path) -> Iterator[Path]:
 def locate(name: str, suggest: bool = True) -> Path:
     if name in host.current().aliases:
         return host.current().aliases[name]
+    if name.startswith("pick ") and "/" not in name:
+        raise WeightloomError(NOT_PICKED)
     kind, *rest = relative_parts(name, "The model's name", "the model folders")
     tidy, allowed = "/".join([kind, *rest]), _allowed.get()
     for root in host.current().model_folders().get(kind, ()) if allowed is None or tidy in allowed else ():
@@ -58,9 +62,15 @@ def locate(name: str, suggest: bool = True) -> Path:
         if rest and is_weights(path.name) and os.path.lexists(path):
             return path
     known = model_names(kind == PROFILES) if suggest else []
-    moved = [other for other in known if other.endswith("/" + "/".join(rest))]
+    moved = sorted((it for it in known if _shared_ending(tidy, it)), key=lambda it: -_shared_ending(tidy, it))
     near = f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(tidy, known)
     raise WeightloomError(f"There is no model {name} in the model folders.{near or ' Put it there, or pick another.'}")
+
+
+def _shared_ending(one: str, other: str) -> int:
+    """How many of their last names two paths share."""
+    pairs = zip(*(reversed(path.casefold().split("/")) for path in (one, other)), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 def has_own_folder(name: str) -> bool:

@@ -8,7 +8,7 @@ from .schema import STATE_DICT, Input, Output
 from .watch import Watch, digest
 
 
-def _state_of(checkpoint: str) -> str:
+def state_of(checkpoint: str) -> str:
     """It changes with any of the model's files."""
     try:
         return digest(files_of(catalogue.locate(checkpoint, suggest=False), catalogue.has_own_folder(checkpoint)))
@@ -16,7 +16,7 @@ def _state_of(checkpoint: str) -> str:
         return "broken"  # the run will say how
 
 
-_loaded = Watch(_state_of)
+_loaded = Watch(state_of)
 
 
 class Load(Node):
@@ -55,4 +55,4 @@ class Load(Node):
     def IS_CHANGED(cls, checkpoint: str | None = None, **_: object) -> str:
         if checkpoint is None:  # it is linked, and ComfyUI does not tell us the name
             return _loaded.changes(None)
-        return _state_of(checkpoint)
+        return state_of(checkpoint)

@@ -31,7 +31,10 @@ def _numbered(first: str, others: str) -> dict[str, Input]:
     return {
         "state_dict_1": schema.state_dict(first),
         **{f"state_dict_{n}": schema.state_dict(others, is_required=False) for n in _NUMBERS[1:]},
-        **{f"weight_{n}": schema.weight(f"How much of state_dict_{n}. At 0 it is not read.", 1.0) for n in _NUMBERS},
+        **{
+            f"weight_{n}": schema.weight(f"How much of state_dict_{n}. It does nothing while that is empty.", 1.0)
+            for n in _NUMBERS
+        },
     }
 
 

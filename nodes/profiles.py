@@ -4,6 +4,7 @@ from .. import core
 from . import catalogue, host, schema
 from .bridges import Bridge
 from .catalogue import PROFILES
+from .last_runs import last_runs
 from .node import Node, Result
 from .save import filename_parts, report_of
 from .schema import PROFILE, Input, Output
@@ -35,7 +36,9 @@ class Calibrate(Bridge):
     def run(self, **inputs: Any) -> Result:
         from .comfy.calibration import calibrate
 
-        return _result(calibrate(**inputs))
+        profile = calibrate(**inputs)
+        last_runs.remember(self.prompt, self.node_id, (profile,))
+        return _result(profile)
 
 
 class AddProfiles(Node):

@@ -2,7 +2,7 @@ from typing import Any
 
 from .. import core
 from ..core.ops.pruning.prune import DROPPED
-from ..core.ops.pruning.stacks import strip_view
+from ..core.ops.pruning.strips import strips
 from . import schema
 from .node import Node, Result
 
@@ -10,13 +10,19 @@ from .node import Node, Result
 class Prune(Node):
     TITLE = "Prune"
     DESCRIPTION = (
-        "Keeps some blocks of a stack, renumbers them, and updates config.json and the metadata. "
+        "Drops some of a model's blocks, renumbers the rest, and updates config.json and the metadata. "
         "Without retraining this costs quality."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to prune."),
-        "keep": schema.text("The blocks to keep, counted from 0, as in `0-2,4,26-27`. Ranges include both ends."),
-        "stack": schema.text("The stack, such as `double_blocks`. It may be empty if the model has only one."),
+        "keep": schema.text(
+            "The blocks to keep, counted from 0, as in `0-2,4,26-27`. For several stacks, write one a line, as in "
+            "`double_blocks: 0-17`. Clicking the blocks below fills this in.",
+            multiline=True,
+        ),
+        "stack": schema.text(
+            "The stack that `target`, or a `keep` with no names, is for. Empty if the model has only one."
+        ),
         "dropped": schema.choice(
             "`remove` discards them. `average` counts a kept block and those dropped after it equally. "
             "`fold` mixes each in turn half and half into the kept block before it.",
@@ -34,10 +40,17 @@ class Prune(Node):
     def preview(
         self, state_dict: core.StateDict, keep: str, stack: str, dropped: str, profile: core.Profile | None, target: str
     ) -> Result:
-        report = core.Report(view={"strip": strip_view(state_dict, stack, profile, target)})
-        try:
-            if keep.strip():
-                core.prune(state_dict, keep, stack, dropped)
-        except core.WeightloomError as error:
-            report.warn(str(error))
+        report = core.Report(view={"strips": strips(state_dict, keep, stack, profile, target)})
+        if state_dict.anatomy.of_kind("lora") and not keep.strip():
+            report.warn("This is a LoRA. Give it the same `keep` as its model.")
+        elif not keep.strip() and not target.strip() and report.view["strips"]["stacks"]:
+            report.warn("Click the blocks to drop. With none chosen, a run stops here.")
+        elif not keep.strip() and target.strip() and profile is None:
+            report.warn("`target` needs a `profile`. If Calibrate is connected, run once to see the blocks it picks.")
+        else:
+            try:
+                report.warnings += core.prune(state_dict, keep, stack, dropped, profile, target).report.warnings
+                report.view["strips"]["is_valid"] = True
+            except core.WeightloomError as error:
+                report.warn(str(error))
         return report, ()

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
@@ -64,6 +65,20 @@ def differing_sources(recipe: Mapping[str, Any], progress: Progress) -> Iterator
             continue
         if fingerprint(file, isinstance(recorded, dict) and "sha256" in recorded, progress) != recorded:
             yield name
+
+
+def unlike_recipe(recorded: Any, sources: Iterable[SourceFile]) -> list[str]:
+    """Those of one model's files that a recipe's `sources` name, here or in another folder, with other samples."""
+    entries = {name: it for name, it in recorded.items() if isinstance(it, dict)} if isinstance(recorded, dict) else {}
+    by_file_name = defaultdict(list)
+    for name, entry in entries.items():
+        by_file_name[name.rpartition("/")[2]].append(entry)
+    unlike = []
+    for file in sorted((it for it in sources if it.name), key=lambda it: it.name):
+        if candidates := [entries[file.name]] if file.name in entries else by_file_name[file.name.rpartition("/")[2]]:
+            found = _fingerprint(file, False, lambda done, total: None)
+            unlike += [] if any(found.items() <= entry.items() for entry in candidates) else [file.name]
+    return unlike
 
 
 def _fingerprint(file: SourceFile, full_hash: bool, progress: Progress) -> dict[str, Any]:

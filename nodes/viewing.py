@@ -1,7 +1,9 @@
 from .. import core
 from ..core.wording import size_text
 from . import host, schema
+from .formula import describe_recipe
 from .node import Node, Result
+from .recipe import read_recipe
 from .schema import STATE_DICT, Output
 
 
@@ -17,6 +19,12 @@ class Inspect(Node):
 
     def run(self, state_dict: core.StateDict, keys: str) -> Result:
         report = core.inspect(state_dict, keys)
+        try:
+            recipe = read_recipe(state_dict.metadata, state_dict.name) or {}
+        except core.WeightloomError as error:
+            report.warn(str(error))
+        else:
+            report.rows[1:1] = describe_recipe(recipe.get("nodes"))
         host.current().add_verdict(state_dict, report)
         return report, (state_dict, str(report))
 

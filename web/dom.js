@@ -7,6 +7,14 @@ export function element(tag, { class: className, style, ...properties } = {}, ..
   return node;
 }
 
+/** Replaces the children only if `data` differs from last time, so that focus, searches and open folds stay. */
+export function redraw(parent, data, draw) {
+  const text = JSON.stringify(data ?? null);
+  if (parent.drawn === text) return;
+  parent.drawn = text;
+  parent.replaceChildren(...draw().filter(Boolean));
+}
+
 /** Calls `listener` after whatever `target[name]` already does. */
 export function after(target, name, listener) {
   const before = target[name];
@@ -17,25 +25,14 @@ export function after(target, name, listener) {
   };
 }
 
-export function widgetOf(node, name) {
-  return node.widgets.find((widget) => widget.name === name);
-}
-
-export function isWired(node, name) {
-  return node.inputs.find((input) => input.name === name)?.link != null;
-}
-
-/** Whether `id`, as a queued graph has it, is this node's. Inside a subgraph it is a path. */
-export function hasId(node, id) {
-  const isInRoot = node.graph === (node.graph?.rootGraph ?? node.graph);
-  return isInRoot ? String(id) === String(node.id) : String(id).endsWith(`:${node.id}`);
-}
-
-export function setWidget(node, name, value) {
-  const widget = widgetOf(node, name);
-  widget.value = value;
-  widget.callback?.(value);
-  node.graph?.setDirtyCanvas(true, true);
+/** Runs of neighbours with the same key, as `[key, members]`. */
+export function runsOf(items, keyOf) {
+  const runs = [];
+  for (const item of items) {
+    if (runs.at(-1)?.[0] === keyOf(item)) runs.at(-1)[1].push(item);
+    else runs.push([keyOf(item), [item]]);
+  }
+  return runs;
 }
 
 function scaled(value, units) {

@@ -1,57 +1,75 @@
-import { after, element } from "./dom.js";
+import { app } from "../../scripts/app.js";
+import { element, redraw } from "./dom.js";
 import { reportView } from "./views/report.js";
 
 const MARGIN = 6;
 const WIDTH = 380;
 
-/** The area at the foot of a node: an editor if it has one, then its report. It keeps the node tall enough. */
+/** The foot of a node: an editor if it has one, then its report. It scrolls within whatever room the node has. */
 export class Panel {
-  #node;
-  #report = element("div");
-  #content = element("div", { class: "wl-content" }, this.#report);
-  #height = 0;
+  wantsPreview;
+  #editor;
+  #report = element("div", { class: "wl-report" });
+  #outcome;
+  #isCurrent = false;
+  #preview;
 
-  constructor(node) {
-    this.#node = node;
-    const root = element("div", { class: "wl-panel" }, this.#content);
-    const height = () => this.#height;
-    const options = { serialize: false, margin: MARGIN, getMinHeight: height, getMaxHeight: height };
+  /** A new node is made `roomy` pixels taller than it must be. After that, its size is the user's. */
+  constructor(node, { least = 44, roomy = 50, editor, previewsItsReport = false }) {
+    this.#editor = editor;
+    this.wantsPreview = previewsItsReport || Boolean(editor);
+    const content = element("div", { class: "wl-content" }, editor?.root, this.#report);
+    const root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
+    const options = { serialize: false, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
     node.addDOMWidget("weightloom_panel", "weightloom_panel", root, options).serialize = false;
-    node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1]]);
-
-    const observer = new ResizeObserver(() => requestAnimationFrame(() => this.#fit()));
-    observer.observe(this.#content);
-    after(node, "onRemoved", () => observer.disconnect());
-    after(node, "onAdded", () => observer.observe(this.#content));
-    after(node, "onExecuted", (output) => output?.weightloom && this.showReport(output.weightloom[0]));
+    node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1] + roomy]);
+    this.#draw();
   }
 
-  addEditor(editor) {
-    this.#content.prepend(editor);
+  showOutcome(outcome, isCurrent) {
+    [this.#outcome, this.#isCurrent] = [outcome, isCurrent];
+    this.#draw();
   }
 
-  showReport(report) {
-    this.#report.replaceChildren(...reportView(report));
-    this.#report.classList.remove("wl-outdated");
+  showPreview(answer) {
+    this.#preview = answer;
+    this.#editor?.show(answer);
+    this.#draw();
   }
 
-  showFailure(message) {
-    this.showReport({});
-    if (!this.#content.textContent.includes(message)) this.showReport({ warnings: [message] }); // the editor may say it
+  #draw() {
+    const { report, failure, waiting, isOld = false } = this.#shown();
+    this.#report.classList.toggle("wl-old", isOld);
+    redraw(this.#report, [report, failure, waiting], () => [
+      failure && element("div", { class: "wl-warning wl-failure" }, failure),
+      waiting && element("div", { class: "wl-faint" }, waiting),
+      ...(report ? reportView(report) : []),
+    ]);
   }
 
-  markOutdated() {
-    this.#report.classList.add("wl-outdated");
+  #shown() {
+    const outcome = this.#outcome;
+    if (this.#editor) {
+      const isSaidAbove = outcome?.failure && this.#editor.root.textContent.includes(outcome.failure);
+      return outcome && !isSaidAbove ? { ...outcome, isOld: !this.#isCurrent } : {};
+    }
+    if (!this.wantsPreview) return outcome ? { ...outcome, isOld: !this.#isCurrent } : { waiting: "No report until it has run." };
+    const { report, error, waiting } = this.#preview ?? {};
+    const ran = this.#isCurrent ? outcome : {};
+    if (ran.failure) return { failure: ran.failure };
+    return report || !ran.report ? { report, failure: error, waiting } : ran;
   }
+}
 
-  #fit() {
-    if (!this.#content.offsetWidth) return; // off screen or collapsed
-    const height = this.#content.offsetHeight && this.#content.offsetHeight + 2 * MARGIN + 2;
-    if (height === this.#height) return;
-    const node = this.#node;
-    const shrinkage = Math.max(0, this.#height - height);
-    this.#height = height;
-    node.setSize([node.size[0], Math.max(node.size[1] - shrinkage, node.computeSize()[1])]);
-    node.graph?.setDirtyCanvas(true, true);
-  }
+/** The wheel scrolls a panel that has more to show. Anywhere else on it, it moves the graph as usual. */
+export function shareTheWheel() {
+  const listener = (event) => {
+    const content = event.target.closest?.(".wl-content");
+    if (!content) return;
+    event.stopPropagation();
+    if (content.scrollHeight > content.clientHeight && !event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
+  };
+  window.addEventListener("wheel", listener, { capture: true, passive: false });
 }

@@ -1,36 +1,42 @@
 // Every node works without this: the views only show reports, and write into ordinary widgets.
+import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
-import { watchFailures } from "./failures.js";
-import { growInputs } from "./growing_inputs.js";
-import { Panel } from "./panel.js";
-import { watchPreview } from "./previews.js";
+import { watchDrops } from "./dropped.js";
+import { Panel, shareTheWheel } from "./panel.js";
+import { askAgain, keepTrue, refreshSoon } from "./refresh.js";
+import { watchRuns } from "./runs.js";
 import { curveEditor } from "./views/curve.js";
 import { stripEditor } from "./views/strip.js";
+import { stepUsefully } from "./widgets.js";
 
-const EDITORS = { WeightloomBlockWeights: curveEditor, WeightloomPrune: stripEditor };
+const PANELS = {
+  WeightloomLoad: () => ({ previewsItsReport: true, roomy: 20 }),
+  WeightloomBlockWeights: (node) => ({ editor: curveEditor(node), least: 140, roomy: 30 }),
+  WeightloomPrune: (node) => ({ editor: stripEditor(node), least: 130, roomy: 130 }),
+  WeightloomInspect: () => ({ roomy: 300 }),
+  WeightloomCompare: () => ({ roomy: 300 }),
+};
 
 app.registerExtension({
   name: "Weightloom",
 
   init() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("weightloom.css", import.meta.url).href }));
+    shareTheWheel();
+    watchRuns(refreshSoon);
+    watchDrops(refreshSoon);
+    window.addEventListener("focus", refreshSoon); // files are mended in other windows
+    api.addEventListener("graphChanged", refreshSoon);
+    for (const event of ["reconnected", "execution_success", "execution_error"]) api.addEventListener(event, askAgain);
   },
+
+  afterConfigureGraph: refreshSoon,
+  refreshComboInNodes: askAgain,
 
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Weightloom")) return;
-    if (node.widgets?.some((widget) => widget.name === "weight_8")) growInputs(node);
-
-    const panel = new Panel(node);
-    if (node.comfyClass === "WeightloomLoad") {
-      watchPreview(node, ({ report, error }) => panel.showReport(report ?? { warnings: error ? [error] : [] }));
-      return;
-    }
-    watchFailures(node, panel);
-    if (node.comfyClass in EDITORS) {
-      const editor = EDITORS[node.comfyClass](node);
-      panel.addEditor(editor.root);
-      watchPreview(node, editor.show);
-    }
+    for (const widget of node.widgets ?? []) if (widget.type === "number" && widget.options.precision) stepUsefully(widget);
+    keepTrue(node, new Panel(node, PANELS[node.comfyClass]?.(node) ?? {}));
   },
 });

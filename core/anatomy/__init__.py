@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from ..tensor import LazyTensor
-from .blocks import Block, outer_blocks
+from .blocks import Block, is_exit, outer_blocks
 from .components import Component, find_components
 from .lora_names import lora_stacks
 from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear, is_marker
@@ -71,6 +71,16 @@ class Anatomy:
     def trunk(self) -> list[Block]:
         """The main component's blocks, less side branches such as refiners."""
         return [it for it in self.blocks if it.is_in_trunk and it.stack.component is self.blocks[0].stack.component]
+
+    @cached_property
+    def ends(self) -> dict[str, list[str]]:
+        """`@entry` and `@exit`: the main component's weights before its blocks, and after them."""
+        ends: dict[str, list[str]] = {"@entry": [], "@exit": []}
+        for main in (block.stack.component for block in self.blocks[:1]):
+            for key in main.keys:
+                if key in self.learned and key not in self.block_of:
+                    ends["@exit" if is_exit(main.bare(key)) else "@entry"].append(key)
+        return ends
 
     @cached_property
     def matrices(self) -> frozenset[str]:

@@ -7,6 +7,9 @@ from .stacks import Stack
 
 _BESIDE_THE_TRUNK = re.compile(r"refiner|vace|adapter|injector|connector|guidance|nerf")
 _LATE = re.compile(r"single|decoder")
+_EXIT = re.compile(
+    r"(model\.)?(final|head|lm_head|out\.|output|norm\.|norm_out|ln_f|conv_(norm_)?out|scale_shift|unpatch|\w*proj_out)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,11 @@ def outer_blocks(stacks: list[Stack]) -> list[Block]:
         else:
             blocks += [Block(stack, number, keys) for number, keys in stack.blocks.items()]
     return blocks
+
+
+def is_exit(name: str) -> bool:
+    """Whether a layer outside the blocks comes after them. `name` is without the component's prefix."""
+    return bool(_EXIT.match(name))
 
 
 def layer_kind(block: Block, key: str) -> str:

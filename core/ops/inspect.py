@@ -6,8 +6,6 @@ from ..state_dict import StateDict
 from ..wording import counted, ranges_text, shape_text, size_text, some
 from .loadability import comfy_warnings
 
-_MOST_VALUE_CHARACTERS = 100
-
 
 def inspect(state_dict: StateDict, keys: str = "") -> Report:
     """Describe a state dict from its headers. `keys` narrows the list of tensors."""
@@ -22,9 +20,12 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
         sizes[tensor.encoding] += tensor.nbytes
     for encoding, nbytes in sizes.most_common():
         report.add("Stored as", f"{encoding}: {size_text(nbytes)} in {counted(counts[encoding], 'tensor')}")
-    for name, value in sorted(state_dict.metadata.items()):
-        text = " ".join(value[: _MOST_VALUE_CHARACTERS + 1].split())
-        report.add("Metadata", f"{name} = {text}{'...' if len(value) > _MOST_VALUE_CHARACTERS else ''}")
+    report.view["metadata"] = sorted(state_dict.metadata.items())
+    for name, value in report.view["metadata"]:
+        is_graph = name in ("prompt", "workflow", "weightloom")  # no text for people; the editor shows these too
+        report.add(
+            "Metadata", f"{name} = {f'a graph, {size_text(len(value))}' if is_graph else ' '.join(value.split())}"
+        )
     if state_dict.side_files:
         report.add("Side files", some(state_dict.side_files, 8))
 

@@ -18,7 +18,7 @@ _STARTS_A_NUMBER = re.compile(r"[\[(\"']*\s*[-+]?\.?[0-9]|[\])\"']+$")
 @dataclass(frozen=True)
 class Rule:
     line: int
-    selector: str | None  # None for a bare list or curve, which covers the model's main blocks
+    selector: str | None  # None for a bare value: a number covers everything, a list or curve the main blocks
     value: float | Curve | tuple[float, ...]
 
 
@@ -35,7 +35,7 @@ class _Statement:
         return bool((is_bare_list or last.endswith((",", "["))) and _STARTS_A_NUMBER.match(line))
 
     def rule(self) -> Rule:
-        return Rule(self.line, self.selector, _value(self.line, "\n".join(self.value_lines), self.selector is None))
+        return Rule(self.line, self.selector, _value(self.line, "\n".join(self.value_lines)))
 
 
 def parse_rules(text: str) -> list[Rule]:
@@ -75,7 +75,7 @@ def _assignments(number: int, line: str) -> Iterator[_Statement]:
         yield _Statement(number, selector.strip(), [value.strip()])
 
 
-def _value(line: int, text: str, is_bare: bool) -> float | Curve | tuple[float, ...]:
+def _value(line: int, text: str) -> float | Curve | tuple[float, ...]:
     text = text.strip("[]()\"',; \t\n")
     name = text.upper().replace("-", "_")
     if name in PRESETS:
@@ -92,7 +92,7 @@ def _value(line: int, text: str, is_bare: bool) -> float | Curve | tuple[float, 
     numbers = tuple(_number(line, item) for group in groups for item in group.split(","))
     if not numbers:
         raise line_error(line, "it has no value. Write it as `blocks.0-9 = 0.5`.")
-    return numbers[0] if len(numbers) == 1 and not is_bare else numbers
+    return numbers[0] if len(numbers) == 1 else numbers
 
 
 def _number(line: int, text: str) -> float:

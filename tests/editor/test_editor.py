@@ -228,9 +228,9 @@ def test_the_preview_route_reads_only_what_is_listed_and_writes_nothing(files, c
         saved = graph.add("Save", graph.load(name), filename="previewed/x")
         return comfy.call("/weightloom/preview", {"graph": graph, "node": graph.add("Prune", saved)[0]})
 
-    assert len(preview(files[0])["report"]["view"]["strip"]["stacks"]) == 2
+    assert len(preview(files[0])["report"]["view"]["strips"]["stacks"]) == 2
     assert not (comfy.output / "previewed").exists()
     hidden = comfy.add("diffusion_models/.private/x.safetensors", models.flux())
     for name in (hidden, "diffusion_models/ui/model-00002-of-00003.safetensors", "diffusion_models/../../log.txt"):
-        assert preview(name).keys() == {"error"}
+        assert preview(name).keys() == {"waiting"}
     assert comfy.call("/weightloom/preview", {"graph": [], "node": 1}).keys() == {"error"}

@@ -53,7 +53,6 @@ def test_rules_as_people_type_them(rules, expected):
         ("blocks = 80", ["write 80%"]),
         ("0,,1,1,1", ["no number between"]),
         ("0.1,0.2,0.3", ["has 3 numbers", "takes 4"]),
-        ("0.7", ["has 1 number"]),
         ("blocks.0-1 = 1, 0, 1", ["has 3 numbers", "takes 2"]),
         ("# fine\nblocks.4 = 1", ["Line 2", "matches no key"]),
         ("head = 0 -> 1", ["needs blocks"]),

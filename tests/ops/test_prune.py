@@ -86,7 +86,7 @@ def test_quantized_layers_move_with_their_scales():
         ("0,0", "single_blocks", ["repeats"]),
         ("2,1", "single_blocks", ["out of order"]),
         ("2-1", "single_blocks", ["out of order"]),
-        ("0:2", "single_blocks", ["no block number"]),
+        ("0:2", "single_blocks", ["`0:`", "0-2,4"]),
         ("-1", "single_blocks", ["no block number"]),
     ],
 )

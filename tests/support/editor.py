@@ -26,7 +26,7 @@ def opened(browser, server, vue=False, palette="dark", size=(1700, 1100)):
         context.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
         editor = Editor(context.new_page(), server)
         yield editor
-        assert editor.errors == []
+        assert editor.errors == [], editor.errors
 
 
 class Editor:

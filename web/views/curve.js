@@ -1,16 +1,21 @@
 // The text is the source of truth: dragging writes rules into it, and the bars show what the server reads from it.
-import { element, setWidget, widgetOf } from "../dom.js";
+import { element, redraw, runsOf } from "../dom.js";
+import { isWired, widgetOf, write } from "../widgets.js";
 
 export function curveEditor(node) {
   const presets = element("select", { title: "Replace the rules with a preset" });
-  const status = element("span", { class: "wl-faint" });
+  const status = element("span");
   const plot = element("div", { class: "wl-curve" });
   const names = element("div", { class: "wl-curve-names wl-faint" });
   const root = element("div", {}, plot, names, element("div", { class: "wl-toolbar" }, presets, status));
-  widgetOf(node, "rules").options.getMinHeight = () => 100;
+  Object.assign(widgetOf(node, "rules").options, { getMinHeight: () => 80 });
   let bars = [];
+  let presetEnds = {};
   let scale = { low: 0, high: 1 };
+  let isStale = false;
   let drag;
+
+  const isLocked = () => isWired(node, "rules");
 
   function draw(bar) {
     const place = (value) => (100 * (value - scale.low)) / (scale.high - scale.low);
@@ -19,65 +24,94 @@ export function curveEditor(node) {
     bar.fill.classList.toggle("wl-mixed", bar.is_mixed);
   }
 
-  function show({ report, error }) {
-    root.classList.toggle("wl-stale", Boolean(error));
+  function hint() {
+    if (!bars.length) return "Connect a model to see its blocks.";
+    return isLocked() ? "`rules` is wired, so the bars only show." : "Drag across the bars.";
+  }
+
+  function show({ report, error, waiting }) {
+    if (drag) return;
+    isStale = Boolean(error); // the bars stay while a rule is half typed, faded
+    if (!error) drawBars(report?.view.curve.bars ?? []);
+    presetEnds = report?.view.curve.presets ?? presetEnds;
+    redraw(presets, presetEnds, () => ["Preset", ...Object.keys(presetEnds)].map((name) => new Option(name)));
+    const [firstRule] = widgetOf(node, "rules").value.split("\n");
+    presets.value = Object.hasOwn(presetEnds, firstRule) && !isLocked() ? firstRule : "Preset";
+    presets.disabled = isLocked();
+    root.classList.toggle("wl-stale", isStale);
+    root.classList.toggle("wl-locked", isLocked());
     status.className = error ? "wl-warning" : "wl-faint";
-    status.textContent = error ?? (report?.view.curve.bars.length ? "Drag across the bars" : "Connect a model to see its blocks");
-    if (!report || drag) return;
-    const { curve } = report.view;
-    presets.replaceChildren(...["Preset", ...curve.presets].map((name) => element("option", {}, name)));
-    bars = curve.bars.map((bar) => ({ ...bar, fill: element("i") }));
+    status.textContent = error ?? waiting ?? hint();
+  }
+
+  function drawBars(given) {
+    bars = given.map((bar) => ({ ...bar, fill: element("i") }));
     const values = bars.map((bar) => bar.value);
     scale = { low: Math.floor(Math.min(0, ...values)), high: Math.ceil(Math.max(1, ...values)) };
-    plot.replaceChildren(...bars.map((bar) => element("div", {}, bar.fill)));
-    bars.forEach(draw);
-    const stacks = [...new Set(bars.map((bar) => bar.stack))];
-    const share = (stack) => ({ flex: bars.filter((bar) => bar.stack === stack).length });
-    names.replaceChildren(...stacks.map((stack) => element("span", { title: stack, style: share(stack) }, stack)));
+    const width = (bar) => (isEnd(bar) ? Math.max(1, bars.length / 16) : 1);
+    for (const bar of bars) {
+      bar.column = element("div", { class: isEnd(bar) && "wl-end", style: { flex: width(bar) } }, bar.fill);
+      draw(bar);
+    }
+    plot.replaceChildren(...bars.map((bar) => bar.column));
+    const label = ([group, members]) => element("span", { title: group, style: { flex: members.length * width(members[0]) } }, group);
+    names.replaceChildren(...runsOf(bars, (bar) => bar.group).map(label));
   }
 
   function pointAt(event) {
     const box = plot.getBoundingClientRect();
-    const within = (share) => Math.min(1, Math.max(0, share));
-    const index = Math.min(bars.length - 1, Math.floor(within((event.clientX - box.left) / box.width) * bars.length));
-    return { index, value: scale.low + within((box.bottom - event.clientY) / box.height) * (scale.high - scale.low) };
+    const index = Math.max(0, bars.findLastIndex((bar) => bar.column.getBoundingClientRect().left <= event.clientX));
+    const height = Math.min(1, Math.max(0, (box.bottom - event.clientY) / box.height));
+    return { index, value: scale.low + height * (scale.high - scale.low) };
   }
 
   function move(event) {
+    if (isStale) return;
     const point = pointAt(event);
     const from = drag?.last ?? point;
     const distance = Math.abs(point.index - from.index);
     for (let step = 0; drag && step <= distance; step++) {
       const bar = bars[from.index + step * Math.sign(point.index - from.index)];
       const value = distance ? from.value + ((point.value - from.value) * step) / distance : point.value;
-      draw(Object.assign(bar, { value: Number(value.toFixed(2)), is_mixed: false, isMoved: true }));
+      draw(Object.assign(bar, { value: Number(value.toFixed(2)), is_mixed: false }));
+      drag.moved.add(bar);
     }
     if (drag) drag.last = point;
-    if (root.classList.contains("wl-stale")) return;
     const { selector, value, is_mixed } = bars[point.index];
     status.textContent = `${selector} = ${Number(value.toFixed(4))}${is_mixed ? " on average" : ""}`;
   }
 
   function finish() {
     if (!drag) return;
+    const moved = bars.filter((bar) => drag.moved.has(bar));
     drag = undefined;
-    const moved = bars.filter((bar) => bar.isMoved);
     const isReplaced = (line) => moved.some((bar) => line.match(/^([^=]*)=[^=#]*$/)?.[1].trim() === bar.selector);
     const kept = widgetOf(node, "rules").value.trimEnd().split("\n").filter((line) => !isReplaced(line));
-    setWidget(node, "rules", [...kept, ...moved.map((bar) => `${bar.selector} = ${bar.value}`)].join("\n").trimStart());
-    for (const bar of moved) bar.isMoved = false;
+    write(node, "rules", [...kept, ...moved.map(rule)].join("\n").trimStart());
+  }
+
+  /** A preset alone covers only the blocks. The layers at either end get what their neighbours do. */
+  function choosePreset() {
+    if (!presets.selectedIndex) return;
+    const [first, last] = presetEnds[presets.value];
+    const ends = bars.filter(isEnd).map(({ selector }) => rule({ selector, value: selector === "@entry" ? first : last }));
+    write(node, "rules", [presets.value, ...ends].join("\n"));
   }
 
   plot.addEventListener("pointerdown", (event) => {
-    if (event.button) return;
+    if (event.button || isStale || isLocked()) return;
     event.stopPropagation();
     plot.setPointerCapture(event.pointerId);
-    drag = {};
+    drag = { moved: new Set() };
     move(event);
   });
   plot.addEventListener("pointermove", move);
+  plot.addEventListener("pointerleave", () => !isStale && !drag && (status.textContent = hint()));
   plot.addEventListener("pointerup", finish);
   plot.addEventListener("pointercancel", finish);
-  presets.addEventListener("change", () => presets.selectedIndex && setWidget(node, "rules", presets.value));
+  presets.addEventListener("change", choosePreset);
   return { root, show };
 }
+
+const isEnd = ({ selector }) => selector === "@entry" || selector === "@exit";
+const rule = ({ selector, value }) => `${selector} = ${value}`;

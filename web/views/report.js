@@ -1,28 +1,23 @@
 import { element } from "../dom.js";
 import { heatMap } from "./heat_map.js";
+import { metadataList } from "./metadata.js";
 import { sizeBar, tensorTree } from "./tensors.js";
 
-const MOST_ROWS = 7;
-
+/** Warnings come first: the rest may be scrolled out of sight. */
 export function reportView({ rows = [], warnings = [], detail = [], view = {} }) {
-  const more = rows.slice(MOST_ROWS);
-  const lines = view.tensors ? [] : detail;
+  const table = view.metadata ? rows.filter(([label]) => label !== "Metadata") : rows;
+  const cells = table.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
   return [
-    rows.length && table(rows.slice(0, MOST_ROWS)),
     ...warnings.map((warning) => element("div", { class: "wl-warning" }, warning)),
+    table.length && element("dl", { class: "wl-rows" }, cells),
     view.sizes && sizeBar(view.sizes),
     view.heat_map && heatMap(view.heat_map),
-    more.length + lines.length &&
-      folded("Detail", more.length ? table(more) : "", element("pre", { class: "wl-scroll" }, lines.join("\n"))),
+    view.metadata?.length && folded(`Metadata (${view.metadata.length})`, metadataList(view.metadata)),
     view.tensors && folded(`${view.tensors.length.toLocaleString("en")} tensors`, tensorTree(view.tensors)),
-  ].filter(Boolean);
+    !view.tensors && detail.length && folded("Detail", element("pre", {}, detail.join("\n"))),
+  ];
 }
 
-function table(rows) {
-  const cells = rows.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
-  return element("dl", { class: "wl-rows" }, cells);
-}
-
-function folded(title, ...content) {
-  return element("details", {}, element("summary", {}, title), ...content);
+function folded(title, content) {
+  return element("details", {}, element("summary", {}, title), content);
 }

@@ -1,73 +1,65 @@
-import { after, countText, element, isWired, setWidget, sizeText, widgetOf } from "../dom.js";
+// `keep` is the source of truth: a click writes it, and the strips show what the server reads from it.
+import { countText, element, redraw, runsOf, sizeText } from "../dom.js";
+import { isWired, widgetOf, write } from "../widgets.js";
 
-/** The blocks of a stack, to click. It writes `keep` and `stack`, and follows them when they are typed. */
 export function stripEditor(node) {
-  const root = element("div");
-  let strip;
-  let measured;
-  let refusal;
+  const [notes, strips, totals] = [element("div"), element("div"), element("div", { class: "wl-totals" })];
+  const root = element("div", {}, strips, totals, notes);
+  Object.assign(widgetOf(node, "keep").options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
+  let view;
 
-  function draw() {
-    const stack = strip.stacks.find((it) => it.name === strip.chosen);
-    const choices = strip.stacks.map((it) => new Option(`${it.name} (${it.blocks.length})`, it.name, false, it === stack));
-    const menu = element("select", { title: "The stack to prune" }, stack ? [] : [new Option("Choose a stack")], choices);
-    menu.addEventListener("change", () => {
-      setWidget(node, "stack", menu.value);
-      setWidget(node, "keep", "");
+  function show({ report, error, waiting }) {
+    view = structuredClone(report?.view.strips);
+    const stacks = view?.stacks ?? [];
+    const outline = stacks.map(({ name, blocks }) => [name, blocks.map((block) => block.number)]);
+    redraw(strips, outline, () => outline.flatMap(strip));
+    const isLocked = view && isWired(node, "keep");
+    notes.replaceChildren(
+      ...[error, ...(report?.warnings ?? [])].filter(Boolean).map((text) => element("div", { class: "wl-warning" }, text)),
+      element("div", { class: "wl-faint" }, waiting, isLocked && "`keep` is wired, so the blocks only show."),
+    );
+    update();
+  }
+
+  function strip([name, numbers], stack) {
+    const button = (number, block) => element("button", { onclick: () => toggle(view.stacks[stack], block) }, String(number));
+    return [element("div", { class: "wl-faint wl-stack" }, name), element("div", { class: "wl-strip" }, numbers.map(button))];
+  }
+
+  /** The buttons stay, and only their state changes: one of them may have the keyboard's focus. */
+  function update() {
+    const blocks = view?.stacks.flatMap((stack) => stack.blocks) ?? [];
+    const most = Math.max(0, ...blocks.map((block) => block.influence ?? 0));
+    strips.querySelectorAll("button").forEach((button, index) => {
+      const { is_kept, bytes, influence } = blocks[index];
+      button.ariaPressed = is_kept;
+      button.disabled = isWired(node, "keep");
+      button.title = sizeText(bytes) + (influence === null ? "" : `, influence ${influence.toPrecision(2)}`);
+      button.style.setProperty("--influence", most ? Math.sqrt((influence ?? 0) / most) : 0);
     });
-    root.replaceChildren(...(strip.stacks.length > 1 ? [menu] : []), ...(stack ? blocksOf(stack) : []));
-    if (refusal) root.append(element("div", { class: "wl-warning" }, refusal));
+    const dropped = blocks.filter((block) => !block.is_kept);
+    const left = (field) => dropped.reduce((sum, block) => sum - block[field], view[field]);
+    totals.textContent = !view?.is_valid
+      ? ""
+      : `${blocks.length - dropped.length} of ${blocks.length} blocks, ` +
+        `${countText(left("parameters"))} of ${countText(view.parameters)} parameters, ${sizeText(left("bytes"))}`;
   }
 
-  function blocksOf({ blocks }) {
-    const listed = parseRanges(widgetOf(node, "keep").value);
-    const isKept = ({ number }) =>
-      listed.length ? listed.some(([low, high]) => low <= number && number <= high) : !strip.picked || strip.picked.includes(number);
-    const most = Math.max(0, ...Object.values(strip.influence));
-    const buttons = blocks.map((block) => {
-      const influence = strip.influence[block.number];
-      const title = sizeText(block.bytes) + (influence === undefined ? "" : `, influence ${influence.toPrecision(2)}`);
-      const style = { "--influence": most ? Math.sqrt((influence ?? 0) / most) : 0 };
-      const button = element("button", { title, style }, String(block.number));
-      button.ariaPressed = isKept(block);
-      button.addEventListener("click", () => {
-        const kept = blocks.filter((other) => isKept(other) !== (other === block));
-        if (kept.length) setWidget(node, "keep", rangesText(kept.map((it) => it.number)));
-        draw();
-      });
-      return button;
-    });
-    const left = (field) => blocks.reduce((sum, block) => sum - (isKept(block) ? 0 : block[field]), strip[field]);
-    const totals =
-      `${blocks.filter(isKept).length} of ${blocks.length} blocks, ` +
-      `${countText(left("parameters"))} of ${countText(strip.parameters)} parameters, ${sizeText(left("bytes"))}`;
-    return [element("div", { class: "wl-strip" }, buttons), element("div", { class: "wl-totals" }, !refusal && totals)];
+  function toggle(stack, index) {
+    const block = stack.blocks[index];
+    if (!stack.blocks.some((other) => other.is_kept !== (other === block))) return; // a stack keeps at least one
+    block.is_kept = !block.is_kept;
+    const pruned = view.stacks.filter(({ blocks }) => blocks.some((it) => !it.is_kept));
+    const line = ({ name, blocks }) => (view.needs_names ? `${name}: ` : "") + rangesText(blocks);
+    write(node, "keep", (pruned.length ? pruned : [stack]).map(line).join("\n"));
+    update();
   }
 
-  function show({ report }) {
-    const fresh = report?.view.strip;
-    refusal = report?.warnings?.[0];
-    // A profile that comes from a sampler is known only from the last run. It holds while the model stays the same.
-    const isSameModel = fresh && fresh.chosen === measured?.chosen && fresh.parameters === measured.parameters;
-    const isUnmeasured = isSameModel && !Object.keys(fresh.influence).length && isWired(node, "profile");
-    strip = isUnmeasured ? { ...fresh, influence: measured.influence, picked: measured.picked } : fresh;
-    if (strip) draw();
-    else root.replaceChildren();
-  }
-
-  after(node, "onExecuted", (output) => {
-    measured = output?.weightloom?.[0].view.strip;
-    if (measured) show({ report: { view: { strip: measured } } });
-  });
   return { root, show };
 }
 
-function parseRanges(text) {
-  return [...text.matchAll(/(\d+)(?:\s*[-–]\s*(\d+))?/g)].map(([, low, high]) => [Number(low), Number(high ?? low)]);
-}
-
-function rangesText(numbers) {
-  const starts = numbers.filter((number) => !numbers.includes(number - 1));
-  const ends = numbers.filter((number) => !numbers.includes(number + 1));
-  return starts.map((start, index) => (start === ends[index] ? start : `${start}-${ends[index]}`)).join(",");
+function rangesText(blocks) {
+  const kept = blocks.filter((block) => block.is_kept).map((block) => block.number);
+  const runs = runsOf(kept, (number) => number - kept.indexOf(number));
+  return runs.map(([, run]) => (run.length > 1 ? `${run[0]}-${run.at(-1)}` : run[0])).join(",");
 }

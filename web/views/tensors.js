@@ -15,7 +15,7 @@ export function sizeBar(sizes) {
 export function tensorTree(tensors) {
   const all = tensors.map(([key, encoding, shape, bytes]) => ({ key, encoding, shape, bytes, path: key.split(".") }));
   all.sort((one, other) => byName(one.key, other.key));
-  const list = element("div", { class: "wl-scroll wl-tree" }, branches(all, 0));
+  const list = element("div", { class: "wl-tree" }, branches(all, 0));
   const search = element("input", { type: "search", placeholder: "Search names and dtypes" });
   search.addEventListener("input", () => {
     const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);

@@ -6,27 +6,46 @@ from ...renumbering import after_pruning
 from ...report import Report
 from ...state_dict import StateDict
 from ...wording import counted, ranges_text, some
-from .keep_list import parse_keep
+from .keep_list import named_twice, parse_keep
 
 _SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack than `blocks`
 
 
-def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDict:
+def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> StateDict:
+    """`keep` is each stack's name with its list. A LoRA need not have them all."""
     if dropped != "remove":
         raise WeightloomError(f"{lora.name} is a LoRA, whose factors cannot be mixed. Set `dropped` to `remove`.")
-    stacks = lora_stacks(lora.tensors)
+    stacks, report, lists = list(lora.anatomy.numbers), Report(), {}
     listing = f"{lora.name} has the stacks {some(stacks, 40)}"
-    wanted = flat_name(stack.strip())[0]
-    found = [name for name in stacks if name == wanted] or [
-        name
-        for name in stacks
-        if name.endswith(wanted) and not (wanted and name.removesuffix(wanted).endswith(_SIBLINGS))
-    ]
-    if len(found) != 1:
-        raise WeightloomError(f"{listing}. Set `stack` to one of them, or do not prune it.")
+    for name, text in keep:
+        found = _named(stacks, name)
+        if len(found) > 1 or not (found or name.strip()):
+            raise WeightloomError(f"{listing}. Name one in `keep` or `stack`, or do not prune it.")
+        if not found:
+            report.warn(f"{listing}, and no {name}, so that list is not used.")
+        elif found[0] in lists:
+            raise named_twice(name)
+        else:
+            lists[found[0]] = [block for run in parse_keep(text, listing) for block in run]
+    if not lists:
+        raise WeightloomError(f"{listing}. Name one in `keep` or `stack`, or do not prune it.")
+    result = lora
+    for name in sorted(lists, key=len, reverse=True):  # inner stacks first, while their names still hold
+        result = _pruned(result, name, lists[name], report)
+    report.add("Parameters", f"{lora.parameters:,} -> {result.parameters:,}")
+    return result
 
-    numbers = {block: new for new, block in enumerate(block for run in parse_keep(keep, listing) for block in run)}
-    places, tensors = stacks[found[0]], {}
+
+def _named(stacks: list[str], name: str) -> list[str]:
+    wanted = flat_name(name.strip())[0]
+    return [it for it in stacks if it == wanted] or [
+        it for it in stacks if it.endswith(wanted) and not (wanted and it.removesuffix(wanted).endswith(_SIBLINGS))
+    ]
+
+
+def _pruned(lora: StateDict, stack: str, kept: list[int], report: Report) -> StateDict:
+    numbers = {block: number for number, block in enumerate(kept)}
+    places, tensors = lora_stacks(lora.tensors).get(stack, {}), {}
     for key, tensor in lora.tensors.items():
         if key not in places:
             tensors[key] = tensor
@@ -35,8 +54,6 @@ def prune_lora(lora: StateDict, keep: str, stack: str, dropped: str) -> StateDic
     if not tensors:
         raise WeightloomError(f"{lora.name} changes none of the kept blocks, so nothing of it is left. Leave it out.")
     gone = sorted({int(key[place]) for key, place in places.items()} - numbers.keys())
-    report = Report([("Stack", f"{found[0]} of a LoRA, renumbered for {counted(len(numbers), 'block')}")])
+    report.add("Stack", f"{stack} of a LoRA, renumbered for {counted(len(kept), 'block')}")
     report.add("Dropped", ranges_text(gone) or "nothing")
-    result = lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, found[0], list(numbers), 0))
-    report.add("Parameters", f"{lora.parameters:,} -> {result.parameters:,}")
-    return result
+    return lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, stack, kept, 0))

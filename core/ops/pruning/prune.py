@@ -13,9 +13,9 @@ from ..cast import report_size
 from ..loadability import comfy_warnings
 from ..merging.weighted import weighted_sum
 from .configs import follow_prune
-from .keep_list import parse_keep
+from .keep_list import keep_by_stack, named_twice
 from .lora import prune_lora
-from .stacks import choose_stack, listing, strip_view
+from .stacks import choose_stack, kept_blocks
 from .to_target import blocks_for_target
 
 # The shares of a kept block and of those dropped into it, in order, by how many there are in all.
@@ -36,64 +36,62 @@ def prune(
     *,
     label: str = "Prune",
 ) -> StateDict:
-    """Keep the listed blocks of one stack, as in `0-2,4`, and renumber them. Or let a profile choose for a target."""
+    """Keep the listed blocks and renumber them. Or let a profile choose for a target.
+
+    `keep` is a list such as `0-2,4` for `stack`, or one `stack: blocks` a line.
+    """
     require_choice("dropped", dropped, DROPPED)
     keep = keep if isinstance(keep, str) else ",".join(map(str, keep))
     if state_dict.anatomy.of_kind("lora"):
-        return prune_lora(state_dict, keep, stack, dropped)
-    chosen = choose_stack(state_dict, stack)
-    is_picked = bool(target.strip()) and not keep.strip()
-    kept = (
-        blocks_for_target(state_dict, chosen, profile, target) if is_picked else _kept_blocks(keep, chosen, state_dict)
-    )
-    report = Report([("Stack", f"{chosen.name}: {chosen.depth} -> {counted(len(kept), 'block')}")])
-    if is_picked:
-        report.add("Chose", f"keep = {ranges_text(kept)}")
-    elif target.strip():
+        return prune_lora(state_dict, keep_by_stack(keep, stack), dropped)
+    report, kept = Report(), {}
+    for name, text in keep_by_stack(keep, stack):
+        chosen = choose_stack(state_dict, name)
+        if chosen.name in kept:
+            raise named_twice(chosen.name)
+        if target.strip() and not keep.strip():
+            kept[chosen.name] = blocks_for_target(state_dict, chosen, profile, target)
+            report.add("Chose", f"keep = {ranges_text(kept[chosen.name])}")
+        else:
+            kept[chosen.name] = kept_blocks(text, chosen, state_dict)
+    if target.strip() and keep.strip():
         report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")
-    if profile:
-        report.view["strip"] = strip_view(state_dict, stack, profile, target)
-    gone = [block for block in chosen.blocks if block not in kept]
+
+    result = state_dict
+    for name in sorted(kept, key=lambda name: -name.count(".")):  # inner stacks first, while their names still hold
+        result = _pruned(result, choose_stack(result, name), kept[name], dropped, label, report)
+    report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
+    report_size(report, state_dict, result)
+    report.warnings += comfy_warnings(result)
+    return result.edited(report, sources=state_dict.sources | (profile.sources if profile else frozenset()))
+
+
+def _pruned(
+    state_dict: StateDict, stack: Stack, kept: list[int], dropped: str, label: str, report: Report
+) -> StateDict:
+    report.add("Stack", f"{stack.name}: {stack.depth} -> {counted(len(kept), 'block')}")
+    gone = [block for block in stack.blocks if block not in kept]
     report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
     if gone:
-        _check_family(state_dict, chosen, kept, report)
+        _check_family(state_dict, stack, kept, report)
 
     absorbed: dict[int, list[int]] = {block: [] for block in kept}
     for block in gone if dropped != "remove" else ():
         absorbed[kept[max(bisect_right(kept, block) - 1, 0)]].append(block)
     numbers = {block: number for number, block in enumerate(kept)}
-    block_of = {key: block for block, keys in chosen.blocks.items() for key in keys}
-    tensors = {}
+    block_of, tensors = state_dict.anatomy.numbers[stack.name], {}
     for key, tensor in state_dict.tensors.items():
         if key not in block_of:
             tensors[key] = tensor
         elif block_of[key] in numbers:
-            mixed = _absorb(state_dict, chosen, key, absorbed[block_of[key]], dropped, label)
-            tensors[chosen.key(numbers[block_of[key]], chosen.inner(key))] = mixed
+            mixed = _absorb(state_dict, stack, key, absorbed[block_of[key]], dropped, label)
+            tensors[stack.key(numbers[block_of[key]], stack.inner(key))] = mixed
 
-    metadata, side_files = follow_prune(state_dict, chosen, kept, report)
-    sources = state_dict.sources | (profile.sources if profile else frozenset())
+    metadata, side_files = follow_prune(state_dict, stack, kept, report)
     renumbered = state_dict.renumbered
-    if kept != list(range(depth := max(chosen.blocks) + 1)):
-        renumbered = after_pruning(renumbered, chosen.name, kept, depth)
-    result = state_dict.edited(
-        report, tensors=tensors, metadata=metadata, side_files=side_files, sources=sources, renumbered=renumbered
-    )
-    report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
-    report_size(report, state_dict, result)
-    report.warnings += comfy_warnings(result)
-    return result
-
-
-def _kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
-    ranges = parse_keep(keep, f"{state_dict.name} has {listing(state_dict.anatomy.stacks)}")
-    for run in ranges:
-        if run[0] not in stack.blocks or run[-1] not in stack.blocks:
-            raise WeightloomError(
-                f"`keep` has `{ranges_text(run)}`, but {stack.name} of {state_dict.name} is numbered "
-                f"{ranges_text(stack.blocks)}. Blocks count from 0, and a range includes both ends."
-            )
-    return [block for run in ranges for block in run if block in stack.blocks]
+    if kept != list(range(depth := max(stack.blocks) + 1)):
+        renumbered = after_pruning(renumbered, stack.name, kept, depth)
+    return state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files, renumbered=renumbered)
 
 
 def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:

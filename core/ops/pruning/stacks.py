@@ -1,15 +1,12 @@
-"""Choosing the stack to prune, and describing the choice to the editor."""
+"""Finding the stack and the blocks that the user named."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from collections.abc import Sequence
 
 from ...anatomy import Stack
 from ...errors import WeightloomError
-from ...profiles.profile import Profile
 from ...state_dict import StateDict
 from ...wording import ranges_text, some
-from .to_target import blocks_for_target
+from .keep_list import parse_keep
 
 
 def choose_stack(state_dict: StateDict, name: str) -> Stack:
@@ -23,31 +20,21 @@ def choose_stack(state_dict: StateDict, name: str) -> Stack:
     if not stacks:
         raise WeightloomError(f"{state_dict.name} has no numbered, repeated blocks to prune. Inspect lists its keys.")
     problem = "has several stacks" if found else f"has no stack `{name}`"
-    raise WeightloomError(f"{state_dict.name} {problem}. Set `stack` to one of: {listing(found or stacks)}.")
+    raise WeightloomError(
+        f"{state_dict.name} {problem}. Click its blocks, or name one in `keep` or `stack`: {listing(found or stacks)}."
+    )
 
 
 def listing(stacks: Sequence[Stack]) -> str:
     return some([f"{stack.name} (blocks {ranges_text(stack.blocks)})" for stack in stacks], 40)
 
 
-def strip_view(state_dict: StateDict, name: str, profile: Profile | None, target: str) -> dict[str, Any]:
-    """Every stack with the size and influence of each block. What is wrong with the inputs, the run will say."""
-    tensors, anatomy = state_dict.tensors, state_dict.anatomy
-
-    def sizes(keys: Iterable[str]) -> dict[str, int]:
-        learned = (tensors[key].numel for key in keys if key in anatomy.learned)
-        return {"parameters": sum(learned), "bytes": sum(tensors[key].nbytes for key in keys)}
-
-    view: dict[str, Any] = {"chosen": None, "influence": {}, **sizes(tensors)}
-    with suppress(WeightloomError):
-        chosen = choose_stack(state_dict, name)
-        view["chosen"] = chosen.name
-        if profile:
-            view["influence"] = profile.block_influence(state_dict, chosen)
-            view["picked"] = blocks_for_target(state_dict, chosen, profile, target)
-    view["stacks"] = [
-        {"name": stack.name, "blocks": [{"number": number, **sizes(keys)} for number, keys in stack.blocks.items()]}
-        for stack in anatomy.stacks
-        if stack.name == view["chosen"] or (stack.depth > 1 and stack.component.kind != "vae")
-    ]
-    return view
+def kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
+    ranges = parse_keep(keep, f"{state_dict.name} has {listing(state_dict.anatomy.stacks)}")
+    for run in ranges:
+        if run[0] not in stack.blocks or run[-1] not in stack.blocks:
+            raise WeightloomError(
+                f"`keep` has `{ranges_text(run)}`, but {stack.name} of {state_dict.name} is numbered "
+                f"{ranges_text(stack.blocks)}. Blocks count from 0, and a range includes both ends."
+            )
+    return [block for run in ranges for block in run if block in stack.blocks]

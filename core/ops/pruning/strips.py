@@ -1,0 +1,57 @@
+"""What the editor draws on Prune: a strip of blocks for each stack."""
+
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from ...anatomy import Stack
+from ...errors import WeightloomError
+from ...profiles.profile import Profile
+from ...state_dict import StateDict
+from .keep_list import keep_by_stack
+from .stacks import choose_stack, kept_blocks
+from .to_target import blocks_for_target
+
+
+def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[str, Any]:
+    """Whatever is wrong with the inputs, `prune` will say."""
+    tensors, anatomy = state_dict.tensors, state_dict.anatomy
+    kept = _kept(state_dict, keep, stack, profile, target)
+    namesakes = Counter(it.bare_name for it in anatomy.stacks)
+
+    def sizes(keys: Iterable[str]) -> dict[str, int]:
+        learned = (tensors[key].numel for key in keys if key in anatomy.learned)
+        return {"parameters": sum(learned), "bytes": sum(tensors[key].nbytes for key in keys)}
+
+    def strip(stack: Stack) -> dict[str, Any]:
+        influence = {}
+        with suppress(WeightloomError):
+            influence = profile.block_influence(state_dict, stack) if profile else {}
+        blocks = [
+            {"number": n, "is_kept": n in kept.get(stack, stack.blocks), "influence": influence.get(n), **sizes(keys)}
+            for n, keys in stack.blocks.items()
+        ]
+        return {"name": stack.bare_name if namesakes[stack.bare_name] == 1 else stack.name, "blocks": blocks}
+
+    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not _is_refused(it))]
+    return {"stacks": list(map(strip, shown)), "needs_names": len(anatomy.stacks) > 1, **sizes(tensors)}
+
+
+def _kept(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[Stack, list[int]]:
+    kept = {}
+    with suppress(WeightloomError):
+        for name, text in keep_by_stack(keep, stack):
+            with suppress(WeightloomError):  # a mistake in one line must not lose the others at the next click
+                chosen = choose_stack(state_dict, name)
+                kept[chosen] = (
+                    kept_blocks(text, chosen, state_dict)
+                    if keep.strip()
+                    else blocks_for_target(state_dict, chosen, profile, target)
+                )
+    return kept
+
+
+def _is_refused(stack: Stack) -> bool:
+    rule = stack.component.family.prune_rule(stack.bare_name)
+    return bool(rule and rule.refuse)

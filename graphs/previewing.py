@@ -1,0 +1,40 @@
+"""What the editor shows of a node before any run. Only headers are read."""
+
+from typing import Any
+
+from ..core import Report
+from ..nodes import NODE_CLASS_MAPPINGS
+from ..nodes.last_runs import last_runs
+from ..nodes.links import Graph, ancestry, is_link
+from .api_format import run_order, runs_here, title
+from .running import run_nodes
+
+
+class NotRunYet(Exception):
+    """The node depends on one that only a real run can give. The message names that one."""
+
+
+def preview(graph: Graph, node_id: str) -> tuple[Report, tuple[Any, ...]]:
+    known = {}
+    for name in ancestry(graph, [node_id]):
+        if name != node_id and _needs_comfy(graph, name) and (outputs := last_runs.recall(graph, name)):
+            known[name] = outputs
+    graph = {name: node | {"inputs": {} if name in known else dict(node["inputs"])} for name, node in graph.items()}
+
+    def unknown(start: str) -> list[str]:
+        return [it for it in ancestry(graph, [start]) if it not in known and not runs_here(graph[it]["class_type"])]
+
+    for name in ancestry(graph, [node_id]):
+        inputs = graph[name]["inputs"]
+        if is_link(inputs.get("profile")) and unknown(inputs["profile"][0]):  # shapes are known without it
+            del inputs["profile"]
+    if waiting := [it for it in unknown(node_id) if it != node_id]:
+        nearest = (it for it in waiting if _needs_comfy(graph, it))
+        raise NotRunYet(title(graph, next(nearest, waiting[-1])))
+    order = run_order(graph, [node_id], known)
+    *_, (_, report, outputs) = run_nodes(graph, order, "plan", last_method="preview", known=known)
+    return report, outputs
+
+
+def _needs_comfy(graph: Graph, node_id: str) -> bool:
+    return getattr(NODE_CLASS_MAPPINGS.get(graph[node_id]["class_type"]), "NEEDS_COMFY", False)

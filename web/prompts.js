@@ -1,0 +1,53 @@
+// A prompt is the graph as the server gets it: `{id: {class_type, inputs}}`, without muted and bypassed nodes.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+export const currentTab = () => app.extensionManager.workflow.activeWorkflow;
+
+export const parents = ({ inputs }) => Object.values(inputs).filter(Array.isArray).map(([id]) => id);
+
+/** Inside a subgraph, a node's id in the prompt is a path. */
+export function idIn(prompt, node) {
+  const isInRoot = node.graph === (node.graph?.rootGraph ?? node.graph);
+  const isOurs = (id) => (isInRoot ? id === String(node.id) : id.endsWith(`:${node.id}`));
+  return Object.keys(prompt).find((id) => isOurs(id) && prompt[id].class_type === node.comfyClass);
+}
+
+/** The node and all that leads to it, without titles. */
+export function leadingTo(prompt, id) {
+  const part = {};
+  for (const pending = [id]; pending.length; ) {
+    const next = pending.pop();
+    if (part[next] || !prompt[next]) continue;
+    const inputs = Object.entries(prompt[next].inputs).sort(([one], [other]) => (one < other ? -1 : 1));
+    part[next] = { class_type: prompt[next].class_type, inputs: Object.fromEntries(inputs) };
+    pending.push(...parents(part[next]));
+  }
+  return part;
+}
+
+/** Everything that a node's result depends on. What was shown for another signature is old. */
+export function signature(prompt, id, files) {
+  const part = leadingTo(prompt, id);
+  return JSON.stringify([part, modelNames(part).map((name) => files?.[name])]);
+}
+
+function modelNames(prompt) {
+  const loads = Object.values(prompt).filter((node) => node.class_type.startsWith("WeightloomLoad"));
+  return loads.map(({ inputs }) => inputs.checkpoint ?? inputs.file).filter((name) => typeof name === "string");
+}
+
+/** For each model in the prompt, a text that changes with its files. Nothing, if the server does not answer. */
+export async function filesOf(prompt) {
+  const names = modelNames(prompt);
+  return names.length ? (await ask("files", { names }))?.files : {};
+}
+
+export async function ask(route, request) {
+  try {
+    const response = await api.fetchApi(`/weightloom/${route}`, { method: "POST", body: JSON.stringify(request) });
+    return await response.json();
+  } catch {
+    return undefined;
+  }
+}

@@ -1,0 +1,69 @@
+// The one place that decides what a node shows. After any change it works that out anew, from the graph as it stands.
+import { app } from "../../scripts/app.js";
+import { after } from "./dom.js";
+import { recipeSources } from "./dropped.js";
+import { ask, filesOf, idIn, leadingTo, parents, signature } from "./prompts.js";
+import { outcomeOf } from "./runs.js";
+
+const DELAY_MS = 80;
+const MOST_PREVIEWS = 50;
+const panels = new Map();
+const previews = new Map(); // promises, by all that the answer depends on
+let timer;
+let round = 0;
+
+export function keepTrue(node, panel) {
+  after(node, "onAdded", () => panels.set(node, panel));
+  after(node, "onRemoved", () => panels.delete(node));
+  for (const event of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, event, refreshSoon);
+  for (const widget of node.widgets) after(widget, "callback", refreshSoon);
+}
+
+export function refreshSoon() {
+  round++;
+  clearTimeout(timer);
+  timer = setTimeout(refresh, DELAY_MS);
+}
+
+/** For what signatures do not show: the server is new, or a run has told it more. */
+export function askAgain() {
+  previews.clear();
+  refreshSoon();
+}
+
+async function refresh() {
+  const started = round;
+  if (!panels.size) return;
+  const { output: prompt = {} } = await app.graphToPrompt().catch(() => ({}));
+  const files = await filesOf(prompt);
+  if (round !== started) return;
+  for (const [node, panel] of panels) {
+    const id = idIn(prompt, node);
+    const outcome = outcomeOf(id ?? String(node.id));
+    panel.showOutcome(outcome, Boolean(id) && outcome?.signature === signature(prompt, id, files));
+    if (!panel.wantsPreview) continue;
+    const answer = id ? preview(withModelOfUser(prompt, id), id, files) : { waiting: "Muted or bypassed." };
+    Promise.resolve(answer).then((it) => round === started && panel.showPreview(it));
+  }
+}
+
+function preview(prompt, id, files) {
+  const request = { node: id, graph: leadingTo(prompt, id) };
+  if (prompt[id].class_type === "WeightloomLoad") request.sources = recipeSources();
+  const key = JSON.stringify([id, signature(prompt, id, files), request.sources]);
+  const unanswered = () => {
+    previews.delete(key);
+    return { waiting: "The server does not answer." };
+  };
+  if (!previews.has(key)) previews.set(key, ask("preview", request).then((answer) => answer ?? unanswered()));
+  if (previews.size > MOST_PREVIEWS + panels.size) previews.delete(previews.keys().next().value);
+  return previews.get(key);
+}
+
+/** Block Weights with no model of its own is drawn for the first model of the node that it feeds. */
+function withModelOfUser(prompt, id) {
+  if (prompt[id].class_type !== "WeightloomBlockWeights" || prompt[id].inputs.state_dict) return prompt;
+  const user = Object.values(prompt).find((node) => parents(node).includes(id));
+  const model = ["base", "state_dict", "state_dict_a", "state_dict_1"].map((name) => user?.inputs[name]).find(Boolean);
+  return model ? { ...prompt, [id]: { ...prompt[id], inputs: { ...prompt[id].inputs, state_dict: model } } } : prompt;
+}

@@ -1,0 +1,65 @@
+// How each node's last run ended. ComfyUI gives results to whichever tab is open, and forgets them at an undo, so we
+// keep our own: by tab, and each with the signature that it is true of.
+import { api } from "../../scripts/api.js";
+import { currentTab, filesOf, signature } from "./prompts.js";
+
+const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
+const jobs = new Map(); // by prompt id
+let inOrder = Promise.resolve(); // a job's first news can arrive before the answer that gives its id
+
+export const outcomeOf = (id) => outcomes.get(currentTab())?.get(id);
+
+export function watchRuns(changed) {
+  const later = (action) => (inOrder = inOrder.then(action).catch(console.error).then(changed));
+
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (number, data, options, ...rest) {
+    const prompt = JSON.parse(JSON.stringify(data.output));
+    const job = { tab: currentTab(), prompt, targets: options?.partialExecutionTargets, done: new Set() };
+    const files = filesOf(prompt);
+    const queued = queuePrompt.call(this, number, data, options, ...rest);
+    const answer = queued.catch((error) => error.response ?? {});
+    later(async () => accept({ ...job, files: await files }, await answer));
+    return queued;
+  };
+
+  const on = (event, action) =>
+    api.addEventListener(event, ({ detail }) => later(() => jobs.has(detail.prompt_id) && action(jobs.get(detail.prompt_id), detail)));
+  on("execution_cached", (job, { nodes }) => nodes.forEach((id) => job.done.add(id)));
+  on("executed", (job, { node, output }) => output?.weightloom && record(job, node, { report: output.weightloom[0] }));
+  on("execution_error", (job, { node_id, exception_message }) => {
+    record(job, node_id, { failure: exception_message.trim() });
+    giveUp(job, `The run stopped at ${titleOf(job, node_id)}.`);
+  });
+  on("execution_interrupted", (job) => giveUp(job, "The run was cancelled."));
+  for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
+    on(end, (job, { prompt_id }) => jobs.delete(prompt_id));
+  }
+}
+
+function accept(job, { prompt_id, node_errors }) {
+  const refused = Object.entries(node_errors ?? {});
+  for (const [id, { errors }] of refused) record(job, id, { failure: errors.map(reason).join(" ") });
+  for (const [id, { dependent_outputs }] of refused) giveUp(job, `${titleOf(job, id)} was refused.`, dependent_outputs);
+  if (prompt_id) jobs.set(prompt_id, job);
+  else giveUp(job, "The run did not start.");
+}
+
+const reason = ({ type, message, details }) =>
+  type === "custom_validation_failed" ? details.replace(/^\w+ - /, "") : `${message}: ${details}`;
+
+const titleOf = ({ prompt }, id) => `${prompt[id]?._meta?.title ?? "node"} #${id}`;
+
+/** A Save that was not reached must not go on saying "Saved". */
+function giveUp(job, cause, ids = job.targets ?? Object.keys(job.prompt)) {
+  for (const id of ids) {
+    const saves = job.prompt[id]?.class_type.startsWith("WeightloomSave");
+    if (saves && !job.done.has(id)) record(job, id, { failure: `Not saved. ${cause}` });
+  }
+}
+
+function record(job, id, outcome) {
+  if (!outcomes.has(job.tab)) outcomes.set(job.tab, new Map());
+  outcomes.get(job.tab).set(id, { ...outcome, signature: signature(job.prompt, id, job.files) });
+  job.done.add(id);
+}

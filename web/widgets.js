@@ -1,0 +1,26 @@
+// All that we ever change in a graph is a widget's value, and only at the user's hand. Paste, undo and Unpack Subgraph
+// restore wires by slot number and compare sizes, so no slot is moved or hidden, and no node is resized.
+import { app } from "../../scripts/app.js";
+import { after } from "./dom.js";
+
+const STEP = 0.05;
+
+export const widgetOf = (node, name) => node.widgets.find((widget) => widget.name === name);
+
+export const isWired = (node, name) => node.inputs.find((input) => input.name === name)?.link != null;
+
+/** As one step of undo. */
+export function write(node, name, value) {
+  const widget = widgetOf(node, name);
+  app.canvas.emitBeforeChange();
+  widget.value = value;
+  widget.callback?.(value);
+  app.canvas.emitAfterChange();
+  node.graph?.setDirtyCanvas(true, true);
+}
+
+/** A node can only declare one number for both the arrows' step and the rounding of what is typed. */
+export function stepUsefully(widget) {
+  Object.assign(widget.options, { step2: STEP, step: 10 * STEP, round: 0 });
+  after(widget, "callback", () => (widget.value = Number(Number(widget.value).toPrecision(12)))); // 0.1 + 0.05 is 0.15
+}
