@@ -120,3 +120,45 @@ def checkpoint(seed=0, channels=4, c=8):
         | prefixed("first_stage_model.", vae(seed))
         | {"alphas_cumprod": torch.linspace(0.9991, 0.0047, 1000)}
     )
+
+
+def full_unet(levels, middle, seed=0, c=8):
+    """Every block of a UNet, each as narrow as the next. `levels` gives the depth of attention at each resolution."""
+
+    def resnet(prefix, skips=False):
+        shapes = layers(prefix, in_layers__0=(c,), in_layers__2=(c, c, 3, 3), emb_layers__1=(c, c))
+        shapes |= layers(prefix, out_layers__0=(c,), out_layers__3=(c, c, 3, 3))
+        return shapes | (layers(prefix, skip_connection=(c, c, 1, 1)) if skips else {})
+
+    def transformer(prefix, depth):
+        shapes = layers(prefix, norm=(c,), proj_in=(c, c), proj_out=(c, c)) if depth else {}
+        for block in (f"{prefix}transformer_blocks.{index}." for index in range(depth)):
+            shapes |= layers(block, ff__net__0__proj=(c, c), ff__net__2=(c, c), norm1=(c,), norm2=(c,), norm3=(c,))
+            for attention in (block + "attn1.", block + "attn2."):
+                shapes |= layers(attention, bias=False, to_q=(c, c), to_k=(c, c), to_v=(c, c))
+                shapes |= layers(attention, to_out__0=(c, c))
+        return shapes
+
+    shapes = layers(time_embed__0=(c, c), time_embed__2=(c, c), out__0=(c,), out__2=(4, c, 3, 3))
+    shapes |= layers(input_blocks__0__0=(c, 4, 3, 3))
+    shapes |= resnet("middle_block.0.") | transformer("middle_block.1.", middle) | resnet("middle_block.2.")
+    for level, depth in enumerate(levels):
+        down, up = 3 * level, 3 * (len(levels) - 1 - level)
+        for block in (f"input_blocks.{down + step}." for step in (1, 2)):
+            widens = block in ("input_blocks.4.", "input_blocks.7.")
+            shapes |= resnet(block + "0.", skips=widens) | transformer(block + "1.", depth)
+        for block in (f"output_blocks.{up + step}." for step in range(3)):
+            shapes |= resnet(block + "0.", skips=True) | transformer(block + "1.", depth)
+        if level:
+            shapes |= layers(f"input_blocks.{down}.0.", op=(c, c, 3, 3))
+            shapes |= layers(f"output_blocks.{up + 2}.{2 if depth else 1}.", conv=(c, c, 3, 3))
+    return random_tensors(shapes, seed, torch.float16)
+
+
+def sd15(seed=0, c=8):
+    return full_unet((1, 1, 1, 0), 1, seed, c)
+
+
+def sdxl(seed=0, c=8):
+    labels = random_tensors(layers(label_emb__0__0=(c, c), label_emb__0__2=(c, c)), seed, torch.float16)
+    return full_unet((0, 2, 10), 10, seed, c) | labels
