@@ -81,7 +81,7 @@ def convert(arguments: Namespace) -> None:
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
         model = job.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     if arguments.dtype:
-        model = _as_dtype(job, model, arguments.dtype)
+        model = _as_dtype(job, model, arguments.dtype, arguments.rounding)
     if arguments.inspect or not arguments.convert:
         job.add("Inspect", state_dict=model)
     if arguments.convert:
@@ -106,7 +106,7 @@ def prune(arguments: Namespace) -> None:
     job.run(arguments.dry_run)
 
 
-def _as_dtype(job: Job, model: list[Any], name: str) -> list[Any]:
+def _as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto") -> list[Any]:
     if DTYPE_NAMES[name] in FORMATS:
-        return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name])
-    return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True)
+        return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding)
+    return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)

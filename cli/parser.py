@@ -5,6 +5,7 @@ from pathlib import Path
 from .. import __version__
 from ..core.formats import CONTAINERS
 from ..core.ops.pruning.prune import DROPPED
+from ..core.steps.snapping import ROUNDINGS
 from . import commands
 from .demo import demo
 from .host import default_base
@@ -48,7 +49,13 @@ def build_parser() -> ArgumentParser:
     add("--ratios", type=float, nargs="+", metavar="RATIO", help="used as given; equal shares by default")
     add("--output", type=Path, required=True, metavar="OUT")
     add("--unet_only", action="store_true", help="take the VAE and text encoders from the first model")
-    add("--saving_precision", choices=("float", "fp16", "bf16"), default="float", help="default: %(default)s")
+    add(
+        "--saving_precision",
+        choices=dict.fromkeys(("float", "fp16", "bf16", *commands.DTYPE_NAMES)),
+        metavar="DTYPE",
+        default="float",
+        help="as convert's --dtype; default: %(default)s",
+    )
     add("--show_skipped", action="store_true", help="list the keys that not every model has")
     add("--precision", choices=("float", "fp16", "bf16"), help="accepted; arithmetic is always fp32")
     add("--device", help="accepted; a weighted sum runs on the CPU")
@@ -57,6 +64,7 @@ def build_parser() -> ArgumentParser:
     add("--input", type=Path, required=True, metavar="FILE_OR_FOLDER", help=_MODEL)
     add("--convert", type=Path, metavar="OUT", help="the file to write; without it, the model is only described")
     add("--dtype", choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
+    add("--rounding", choices=ROUNDINGS, default="auto", help="as in Quantize; default: %(default)s")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
     add("--inspect", action="store_true", help="also describe the result")
     add("--join", action="store_true", help="join all the files in the folder, whatever their names")

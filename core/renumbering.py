@@ -58,8 +58,14 @@ def carried(
     for record in records:
         members = {new_keys[key]: block for key, block in old.numbers.get(record.stack, {}).items() if key in new_keys}
         fitting = [name for name, numbers in new.numbers.items() if members and members.items() <= numbers.items()]
-        result |= {replace(record, stack=name) for name in fitting[-1:]}  # the innermost
+        result |= {_moved(record, name, new) for name in fitting[-1:]}  # the innermost
     return frozenset(result)
+
+
+def _moved(record: Renumbering, stack: str, anatomy: Anatomy) -> Renumbering:
+    """Select may have taken a model's last blocks away."""
+    present = max(anatomy.numbers[stack].values()) + 1
+    return replace(record, stack=stack, kept=record.kept[:present] if record.depth else record.kept)
 
 
 def as_metadata(records: Collection[Renumbering]) -> dict[str, str]:

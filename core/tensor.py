@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -160,6 +160,12 @@ class QuantizedTensor(LazyTensor):
     def map_data(self, change: Callable[[Step], Step]) -> "QuantizedTensor":
         parts = {name: part.map_data(change) for name, part in self.parts.items()}
         return replace(self, codes=self.codes.map_data(change), parts=parts)
+
+
+def nearest_of(first: LazyTensor, others: Iterable[tuple[LazyTensor, float]]) -> LazyTensor:
+    """What a sum of `first` and differences is an edit of. A difference that is added almost whole may cancel it."""
+    narrow = [(tensor, weight) for tensor, weight in others if tensor.narrow_source and weight > 0.5]
+    return first if first.narrow_source or not narrow else max(narrow, key=lambda term: term[1])[0]
 
 
 def _result(shape: tuple[int, ...], dtype: DType, values: Step, has_grown: bool, edited: LazyTensor) -> PlainTensor:

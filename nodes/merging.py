@@ -40,7 +40,7 @@ def _numbered(first: str, others: str) -> dict[str, Input]:
 
 class Merge(Node):
     TITLE = "Merge"
-    DESCRIPTION = "The weighted sum of up to 8 models, in fp32. Key names, dtypes and metadata are the first model's."
+    DESCRIPTION = "The weighted sum of up to 8 models, in fp32. Key names and metadata are the first model's."
     INPUTS = {
         **_numbered("The first model. It gives the key names, and everything outside `keys`.", "Another model."),
         "normalize": schema.switch("Divide the weights by their sum, so that 1 and 3 mean 25% and 75%.", True),
@@ -94,11 +94,11 @@ class MergeDeltas(Node):
         **_numbered("A fine-tune of the base.", "Another fine-tune of the base."),
         "method": schema.choice(
             "`ties` keeps the largest changes and averages those that agree in sign. `dare` keeps random ones and "
-            "adds them. The help page gives every formula.",
+            "adds them. The help page says which to pick.",
             deltas.METHODS,
         ),
         "density": schema.number(
-            "The share of each difference to keep. Not for task_arithmetic or model_stock.", 0.5, 0, 1
+            "The share of each difference to keep, above 0. Not for task_arithmetic or model_stock.", 0.5, 0, 1
         ),
         "strength": schema.weight("Multiplies the merged difference. 0 gives the base.", 1.0),
         "mask_seed": schema.number(

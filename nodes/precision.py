@@ -45,7 +45,7 @@ class Quantize(Node):
         "state_dict": schema.state_dict("The model to quantize."),
         "format": schema.choice(
             "ComfyUI 0.3.64 reads only fp8_e4m3fn_scaled; 0.33 reads all. The int8 formats are far more exact "
-            "at the same size, and nvfp4 is half the size.",
+            "than fp8 at the same size. nvfp4 is about half as large as those, with over three times fp8's error.",
             FORMATS,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),

@@ -35,7 +35,7 @@ class Save(Node):
             "loaders list it. A name with a folder, such as `merges/x` or `./x`, is taken as written.",
             "weightloom",
         ),
-        "shard_size": schema.text("Empty for one file; a size such as `5GB` or `500MiB`; or `tensor` for one each."),
+        "shard_size": schema.text("Empty for one file; a size such as `5GB` or `500MiB`; or `tensor` for one file a tensor."),
         "as_folder": schema.switch(
             "Write a folder with config.json and the other side files. Shards always do.", False
         ),

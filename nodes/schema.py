@@ -104,8 +104,8 @@ def weight(tooltip: str, default: float) -> Input:
 
 def keys(what: str) -> Input:
     return text(
-        f"{what} For example `attn1`, `blocks.0-9`, `*.bias`, `@diffusion`, `@text`, `@vae`, `@linear`. "
-        "A comma means or, a space means and, `!` takes away."
+        f"{what} For example `attn1`, `blocks.0-9`, `*.bias`, `@diffusion`, `@text`, `@vae`, `@linear`, "
+        "`@entry`, `@exit`. A comma means or, a space means and, `!` takes away."
     )
 
 

@@ -13,7 +13,7 @@ import { stepUsefully } from "./widgets.js";
 const PANELS = {
   WeightloomLoad: () => ({ previewsItsReport: true, roomy: 20 }),
   WeightloomBlockWeights: (node) => ({ editor: curveEditor(node), least: 140, roomy: 30 }),
-  WeightloomPrune: (node) => ({ editor: stripEditor(node), least: 130, roomy: 130 }),
+  WeightloomPrune: (node) => ({ editor: stripEditor(node), least: 150, roomy: 110 }),
   WeightloomInspect: () => ({ roomy: 300 }),
   WeightloomCompare: () => ({ roomy: 300 }),
 };

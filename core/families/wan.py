@@ -61,7 +61,7 @@ _VACE = replace(
             "*blocks",
             refuse=False,
             reason="ComfyUI spreads the VACE blocks evenly over the main ones. Drop whole groups: "
-            "a VACE block with the main blocks that it feeds, using one Prune for each stack",
+            "a VACE block with the main blocks that it feeds, with a line in `keep` for each stack",
         ),
     ),
 )

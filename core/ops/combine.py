@@ -1,8 +1,10 @@
 import json
+from dataclasses import replace
 
 from ..anatomy import Component
 from ..errors import WeightloomError
 from ..formats.json_text import parse_object
+from ..renumbering import Renumbering, are_misaligned, history, renumbering_of
 from ..report import Report
 from ..state_dict import StateDict
 from ..tensor import LazyTensor
@@ -17,15 +19,30 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
     """Put `addition` in: whole components in place of the first's, or key by key. Metadata is the first's."""
     require_choice("mode", mode, MODES)
     prefix = f"{prefix.strip().strip('.')}." if prefix.strip() else ""
-    report, metadata = Report(), dict(state_dict.metadata)
+    report, metadata, sources = Report(), dict(state_dict.metadata), state_dict.sources | addition.sources
     if mode == "components":
         tensors = _by_component(state_dict, addition, prefix, report)
         if "config" in metadata or "config" in addition.metadata:
             metadata["config"] = _joint_config(state_dict, addition)
-    else:
-        tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
-    sources = state_dict.sources | addition.sources
-    return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources)
+        return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources)
+    tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
+    result = state_dict.edited(report, tensors=tensors, sources=sources)
+    return replace(result, renumbered=_joint_numbering(state_dict, addition, prefix, report))
+
+
+def _joint_numbering(state_dict: StateDict, addition: StateDict, prefix: str, report: Report) -> frozenset[Renumbering]:
+    """A stack that both have goes by the first's numbers."""
+    records = set(state_dict.renumbered)
+    for name, numbers in addition.anatomy.numbers.items() if records or addition.renumbered else ():
+        ours, theirs = renumbering_of(records, prefix + name), renumbering_of(addition.renumbered, name)
+        if prefix + name not in state_dict.anatomy.numbers:
+            records |= {replace(theirs, stack=prefix + name)} if theirs else set()
+        elif are_misaligned(ours, theirs, numbers.values()):
+            report.warn(
+                f"{history(name, {state_dict.name: ours, addition.name: theirs})}. Keys are matched by their new "
+                "numbers, so unlike blocks meet: combine first, then prune."
+            )
+    return frozenset(records)
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:

@@ -19,7 +19,7 @@ from ..report import Report
 from ..state_dict import StateDict
 from ..steps.scales import rectangles
 from ..steps.snapping import ROUNDINGS, Rounding
-from ..tensor import LazyTensor, QuantizedTensor
+from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..wording import counted, parse_size, require_choice, size_text
 
 DEFAULT_FORMATS = ("int8_per_row", "nvfp4")
@@ -97,8 +97,10 @@ def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rou
     smaller: list[LazyTensor] = [
         FORMATS[name].encode(tensor, rounding) for name in formats if FORMATS[name].fits(tensor.shape)
     ]
-    current = Option(tensor, _file_bytes(key, tensor))
-    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, rounded(tensor, BF16, rounding))]
+    in_bf16 = rounded(tensor, BF16, rounding)
+    has_grown = isinstance(tensor, PlainTensor) and tensor.has_grown  # then bf16 is a choice, not for Save to warn of
+    current = Option(in_bf16 if has_grown else tensor, _file_bytes(key, tensor))
+    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, in_bf16)]
     return [*sorted((it for it in options if it.nbytes < current.nbytes), key=lambda it: it.nbytes), current]
 
 

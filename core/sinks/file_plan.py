@@ -18,7 +18,7 @@ from ..renumbering import as_metadata
 from ..report import Report
 from ..source_file import SourceFile
 from ..state_dict import StateDict, without_stale
-from ..tensor import PlainTensor, QuantizedTensor
+from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..wording import counted, parse_size, some
 
 Tensors = dict[str, PlainTensor]
@@ -100,10 +100,19 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, container: Container
     if grown := sum(tensor.has_grown for tensor in tensors.values()):
         report.warn(
             f"The file grew: {counted(grown, 'tensor')} computed from 8-bit weights went to bf16. "
-            "Put Quantize or Cast before Save to keep it small."
+            "To keep it small, put Quantize or Cast before Save, with `keys` that cover them."
+        )
+    if any(it.unedited for it in tensors.values()) and not any(map(_is_narrow, state_dict.tensors.values())):
+        report.warn(
+            "This is an edit of an 8-bit or 4-bit model, which the file does not record. If you quantize the file "
+            "later, set `rounding` to `stochastic`, or the edit may be rounded away. Quantizing before Save is better."
         )
     for warning in comfy_warnings(state_dict):
         report.warn(warning)
+
+
+def _is_narrow(tensor: LazyTensor) -> bool:
+    return tensor.narrow_source is tensor and tensor.encoding not in ("uint8", "bool")
 
 
 def _fill_shards(groups: list[Tensors], limit: int | None) -> list[Tensors]:

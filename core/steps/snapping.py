@@ -164,7 +164,7 @@ class KeptEdit(Figure):
 
     def describe(self, report: Report, totals: tuple[float, ...]) -> None:
         along, size, noise, signal = totals
-        kept, noise_share = along / size, math.sqrt(noise / signal) if signal else 0
+        kept, noise_share = round(100 * along / size) / 100, math.sqrt(noise / signal) if signal else 0
         report.add(self.origin, f"{kept:.0%} of the edit is kept; rounding adds {noise_share:.2%} of noise")
         if not _ACCEPTABLE[0] <= kept <= _ACCEPTABLE[1]:
             remedy = "Set `rounding` to `auto`" if self.mode == "nearest" else "Choose a format with more bits"

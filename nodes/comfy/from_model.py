@@ -1,15 +1,18 @@
 """A MODEL, CLIP and VAE as a state dict, under the names that their files had."""
 
 import math
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import comfy.model_sampling
 import torch
 
 from ...core import Report, StateDict, WeightloomError
+from ...core.source_file import SourceFile
 from ...core.steps.functions import Whole
 from ...core.steps.pieces import Pieces
 from ...core.tensor import PlainTensor
@@ -45,7 +48,19 @@ def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
         vae.throw_exception_if_invalid()
         prefix = "" if is_alone else config.vae_key_prefix[0] if config else "vae."
         tensors |= _prefixed(prefix, live_tensors(vae.patcher, "", "VAE", report))
-    return StateDict(tensors, name=f"the result of {label}", report=report)
+    sources = frozenset(file for part in given for file in _files_behind(getattr(part, "patcher", part)))
+    return StateDict(tensors, name=f"the result of {label}", sources=sources, report=report)
+
+
+def _files_behind(patcher: Any) -> Iterator[SourceFile]:
+    """So that Save does not replace them. The host keeps the arguments that would load a model again."""
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    for argument in arguments:
+        for item in argument if isinstance(argument, list | frozenset) else [argument]:
+            if isinstance(item, SourceFile):
+                yield replace(item, name="")
+            elif isinstance(item, str) and os.path.isfile(item):
+                yield SourceFile.at(Path(os.path.abspath(item)))
 
 
 def _prefixed(prefix: str, tensors: Tensors) -> Tensors:

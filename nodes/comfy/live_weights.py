@@ -13,7 +13,7 @@ import comfy.model_patcher
 import torch
 
 from ...core import Report, WeightloomError
-from ...core.dtypes import BF16, BY_TORCH
+from ...core.dtypes import BF16, BY_TORCH, E4M3, E5M2
 from ...core.engine import Workspace
 from ...core.formats.quantized.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
 from ...core.steps.sources import Source
@@ -42,10 +42,10 @@ def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[
         dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
         step = _LiveWeight(patcher, key, weight, patches if is_computed else None, f"{key} of the {title}")
         tensor = PlainTensor(tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed)
-        if is_narrow and patches:
+        if is_computed if is_narrow else _was_fp8(weight):
             unpatched = _LiveWeight(patcher, key, weight, [] if is_scaled else None, step.origin)
             source = PlainTensor(tensor.shape, BY_TORCH[unpatched.dtype], unpatched)
-            tensor = replace(tensor, made_from=source, is_edited=True)
+            tensor = replace(tensor, made_from=source, is_edited=bool(patches))
         tensors[key[len(prefix) :]] = tensor
     patched = sum(key.startswith(prefix) for key in patcher.patches) - len(ignored)
     report.add(title, f"{len(tensors):,} tensors, {patched:,} of them patched")
@@ -56,6 +56,15 @@ def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[
     if left_out := _other_patches(patcher):
         report.warn(f"The {title} has patches that are not weights, and are left out: {some(left_out, 8)}.")
     return tensors
+
+
+def _was_fp8(weight: torch.Tensor) -> bool:
+    """The host may widen a plain fp8 file as it loads it. The values still lie on the grid."""
+    if weight.ndim != 2 or not weight.is_floating_point() or weight.is_meta:
+        return False
+    sample = weight[0, :256].float().cpu()
+    is_varied = len(sample.unique()) > 8
+    return is_varied and any(torch.equal(sample.to(it.carrier).float(), sample) for it in (E4M3, E5M2))
 
 
 def _is_never_patched(patcher: Any, key: str) -> bool:

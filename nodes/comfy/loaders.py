@@ -4,6 +4,7 @@ Each result's `cached_patcher_init` builds it anew: the host needs that for deep
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import comfy.sd
@@ -30,7 +31,7 @@ def load_model(state_dict: StateDict, label: str, report: Report, disable_dynami
     load = comfy.sd.load_diffusion_model_state_dict
     options = supported(load, metadata=dict(model.metadata), disable_dynamic=disable_dynamic)
     patcher = load(_computed(model, label, report), model_options={}, **options)
-    patcher.cached_patcher_init = (_again, (lambda **options: load_model(state_dict, label, Report(), **options),))
+    patcher.cached_patcher_init = (_again, (partial(load_model, state_dict, label, Report()), state_dict.sources))
     return patcher
 
 
@@ -52,7 +53,9 @@ def load_clip(
         **supported(load, disable_dynamic=disable_dynamic),
     )
     report.add("Text encoder", type(clip.cond_stage_model).__name__)
-    return _renewable(clip, lambda **options: load_clip(state_dicts, kind, on_cpu, label, Report(), **options))
+    return _renewable(
+        clip, encoders, lambda **options: load_clip(state_dicts, kind, on_cpu, label, Report(), **options)
+    )
 
 
 def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
@@ -60,7 +63,7 @@ def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
     completeness.check_vae(model, stand_ins(model))
     vae = comfy.sd.VAE(sd=_computed(model, label, report), metadata=dict(model.metadata))
     report.add("VAE", type(vae.first_stage_model).__name__)
-    return _renewable(vae, lambda **_: load_vae(state_dict, label, Report()))
+    return _renewable(vae, [model], lambda **_: load_vae(state_dict, label, Report()))
 
 
 def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[Any, Any, Any]:
@@ -113,15 +116,19 @@ def _from_checkpoint(
             else ("VAE", type(vae.first_stage_model).__name__)
         )
     )
-    return _renewable(clip or vae, lambda **options: _from_checkpoint(checkpoint, kind, label, Report(), **options))
+    return _renewable(
+        clip or vae, [checkpoint], lambda **options: _from_checkpoint(checkpoint, kind, label, Report(), **options)
+    )
 
 
-def _renewable(wrapper: Any, build: Callable[..., Any]) -> Any:
-    wrapper.patcher.cached_patcher_init = (_again, (lambda **options: build(**options).patcher,))
+def _renewable(wrapper: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
+    sources = frozenset(file for it in inputs for file in it.sources)
+    wrapper.patcher.cached_patcher_init = (_again, (lambda **options: build(**options).patcher, sources))
     return wrapper
 
 
-def _again(build: Callable[..., Any], disable_dynamic: bool = False) -> Any:
+def _again(build: Callable[..., Any], sources: object, disable_dynamic: bool = False) -> Any:
+    """`sources` is among the arguments for From Model to find, as the stock loaders' paths are."""
     return build(disable_dynamic=disable_dynamic)
 
 

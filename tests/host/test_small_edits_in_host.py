@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import models
+from support.comfy import Failure
 from support.graphs import Graph
 from support.tensors import lazy, relative_error, sharded
 from weightloom import core
@@ -18,8 +19,8 @@ def stock_weight(server, name):
     return server.run(graph).tensors(weight)["weight"]
 
 
-def strength_kept(server, format, by_stock_loader):
-    name, wan = f"weak_{format}_{by_stock_loader}", lazy(models.wan())
+def strength_kept(server, format, route):
+    name, wan = f"weak_{format}_{route}", lazy(models.wan())
     narrowing = ("Cast", {"dtype": format}) if format == "fp8_e4m3fn" else ("Quantize", {"format": format})
     narrow = core.cast(wan, format) if narrowing[0] == "Cast" else core.quantize(wan, format)
     server.add(f"diffusion_models/{name}.safetensors", core.to_tensors(narrow))
@@ -30,13 +31,13 @@ def strength_kept(server, format, by_stock_loader):
     server.add(f"loras/{name}.safetensors", {f"{module}.lora_up.weight": up, f"{module}.lora_down.weight": down})
 
     graph = Graph()
-    if by_stock_loader:
-        model = graph.stock("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
+    model = graph.stock("UNETLoader", unet_name=f"{name}.safetensors", weight_dtype="default")
+    if route == "stock_lora":
         model = graph.stock("LoraLoaderModelOnly", model=model, lora_name=f"{name}.safetensors", strength_model=1)
         baked = graph.add("FromModel", model=model)
     else:
-        model, lora = (graph.load(f"{folder}/{name}.safetensors") for folder in ("diffusion_models", "loras"))
-        baked = graph.add("BakeLora", model, lora=lora)
+        loaded, lora = (graph.load(f"{folder}/{name}.safetensors") for folder in ("diffusion_models", "loras"))
+        baked = graph.add("BakeLora", loaded if route == "load" else graph.add("FromModel", model=model), lora=lora)
     graph.add("Save", graph.add(narrowing[0], baked, **narrowing[1]), filename=f"{name}_baked")
     server.run(graph)
     change = stock_weight(server, f"{name}_baked") - before
@@ -45,12 +46,13 @@ def strength_kept(server, format, by_stock_loader):
 
 @pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e5m2_scaled", "int8_per_row", "mxfp8", "nvfp4"])
 def test_a_weak_lora_baked_into_a_narrow_model_arrives(comfy, format):
-    assert strength_kept(comfy, format, by_stock_loader=False) == pytest.approx(1, abs=0.02)
+    assert strength_kept(comfy, format, "load") == pytest.approx(1, abs=0.02)
 
 
-@pytest.mark.parametrize("by_stock_loader", [False, True])
-def test_it_arrives_in_every_host_also_by_way_of_from_model(any_comfy, by_stock_loader):
-    assert strength_kept(any_comfy, "fp8_e4m3fn_scaled", by_stock_loader) == pytest.approx(1, abs=0.02)
+@pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e4m3fn_scaled"])
+@pytest.mark.parametrize("route", ["load", "stock_lora", "stock_model"])
+def test_it_arrives_in_every_host_also_by_way_of_from_model(any_comfy, format, route):
+    assert strength_kept(any_comfy, format, route) == pytest.approx(1, abs=0.02)
 
 
 def test_a_compressed_tensors_folder_is_quantized_for_the_stock_loader(comfy):
@@ -67,3 +69,16 @@ def test_a_compressed_tensors_folder_is_quantized_for_the_stock_loader(comfy):
     expected = tensors[KEY].float() * tensors[KEY + "_scale"].float()
     assert relative_error(comfy.run(graph).tensors(bridged)["weight"], expected) < 1e-6
     assert relative_error(stock_weight(comfy, "respelled"), expected) < 1e-6
+
+
+@pytest.mark.parametrize("loader", ["stock", "ours"])
+def test_the_file_behind_a_model_is_not_replaced(comfy, loader):
+    name, graph = f"own_{loader}.safetensors", Graph()
+    core.save(lazy(models.wan()), comfy.output / "diffusion_models" / name)
+    if loader == "stock":
+        model = graph.stock("UNETLoader", unet_name=name, weight_dtype="default")
+    else:
+        model = graph.add("ToModel", graph.load(f"diffusion_models/{name}"))
+    graph.add("Save", graph.add("FromModel", model=model), filename=name, if_exists="replace")
+    with pytest.raises(Failure, match="is read by this very graph"):
+        comfy.run(graph)

@@ -233,6 +233,7 @@ def test_a_vae_that_some_models_lack_keeps_its_size():
     a, b, key = models.checkpoint(0), models.checkpoint(1), "first_stage_model.decoder.conv_in.weight"
     merged = core.merge([lazy(a), lazy(b), lazy(models.unet(2, c=8))], [1, 0.5, 0.5], normalize=False)
     assert torch.equal(core.to_tensors(merged)[key], (0.75 * a[key].float() + 0.25 * b[key].float()).half())
+    assert "From first" not in str(merged.report) and "merged from the other models" in str(merged.report)
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])

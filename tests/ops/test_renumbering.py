@@ -62,7 +62,7 @@ def test_merges_and_compare_pair_blocks_by_their_original_numbers(detour, tmp_pa
 
 def test_the_whole_model_first_lacks_partners_for_the_dropped_blocks():
     inputs = [lazy(WAN), core.prune(lazy(TUNED), KEEP)]
-    with refused("blocks.2.", "is missing"):
+    with refused("blocks.2.", "is missing", "was pruned"):
         core.merge(inputs)
     found, key = core.to_tensors(core.merge(inputs, [0, 1], on_mismatch="keep_first")), "blocks.{}.ffn.0.weight".format
     assert torch.equal(found[key(2)], WAN[key(2)]) and torch.equal(found[key(5)], TUNED[key(5)])
@@ -145,3 +145,16 @@ def test_a_record_that_does_not_fit_is_warned_of_and_not_used(entry, tmp_path):
     saved = core.save(loaded, tmp_path / "b").path
     assert_same(read_all(saved), WAN)
     assert ENTRY not in metadata_of(saved)
+
+
+def test_tensors_put_in_by_key_go_by_the_first_models_numbers():
+    pruned, other = core.prune(lazy(WAN), KEEP), core.prune(lazy(TUNED), "0,2,3,5")
+    for first, addition in ((pruned, other), (pruned, lazy(TUNED)), (lazy(WAN), other)):
+        result = core.combine(first, core.select(addition, "blocks.2 self_attn"), "override_keys")
+        assert result.renumbered == first.renumbered and "unlike blocks meet" in result.report.warnings[0]
+    assert not core.combine(pruned, core.prune(lazy(TUNED), KEEP), "override_keys").report.warnings
+
+
+def test_the_record_follows_a_select_of_the_first_blocks(tmp_path):
+    shorter = reloaded(core.select(core.prune(lazy(WAN), KEEP), "!blocks.3"), tmp_path)
+    assert [record.kept for record in shorter.renumbered] == [(0, 1, 4)] and not shorter.report.warnings

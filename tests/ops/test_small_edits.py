@@ -83,6 +83,10 @@ MERGES = {
     "slerp": lambda base, tuned: core.blend(tuned, base, 0.9, "slerp"),
     "a difference": lambda base, tuned: core.add_difference(base, tuned, base, 0.1),
     "task arithmetic": lambda base, tuned: core.merge_deltas(base, [tuned], [0.1], "task_arithmetic"),
+    "on a base that cancels": lambda base, tuned: core.merge_deltas(
+        lazy(real_values(tuned)), [base], [0.9], "task_arithmetic"
+    ),
+    "a difference that cancels": lambda base, tuned: core.add_difference(tuned, base, tuned, 0.9),
     "held": lambda base, tuned: core.hold(core.merge([base, tuned], [0.9, 0.1])),
     "by way of bf16": lambda base, tuned: core.cast(core.merge([base, tuned], [0.9, 0.1])),
     "widened first": lambda base, tuned: core.merge([core.cast(base, "fp32", dequantize=True), tuned], [0.9, 0.1]),
@@ -108,6 +112,16 @@ def test_the_rounding_that_save_does_by_itself_keeps_it_too(tmp_path):
     saved = core.save(core.bake_lora(model, lora), tmp_path / "x")
     assert strength(read_all(saved.path)[KEY].float(), before, edit) == pytest.approx(1, abs=0.02)
     assert "% of the edit is kept" in str(saved.report)
+
+
+def test_a_file_that_will_need_stochastic_rounding_says_so(tmp_path):
+    model = core.select(narrow_model("fp8_e4m3fn_scaled", (1024, 1024)), "blocks.0")
+    before = real_values(model)[KEY]
+    lora, edit = lora_for(before, 0.005)
+    saved = core.save(core.cast(core.bake_lora(model, lora), "fp32"), tmp_path / "x")
+    assert "`stochastic`" in saved.report.warnings[0]
+    after = real_values(core.quantize(core.load(saved.path), rounding="stochastic"))[KEY]
+    assert strength(after, before, edit) == pytest.approx(1, abs=0.05)
 
 
 def test_it_survives_the_fusing_of_q_k_and_v():

@@ -3,7 +3,7 @@ import { countText, element, redraw, runsOf, sizeText } from "../dom.js";
 import { isWired, widgetOf, write } from "../widgets.js";
 
 export function stripEditor(node) {
-  const [notes, strips, totals] = [element("div"), element("div"), element("div", { class: "wl-totals" })];
+  const [notes, strips, totals] = [element("div", { class: "wl-notes" }), element("div"), element("div", { class: "wl-totals" })];
   const root = element("div", {}, strips, totals, notes);
   Object.assign(widgetOf(node, "keep").options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
   let view;

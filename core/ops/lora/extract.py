@@ -39,7 +39,7 @@ def extract_lora(
     require_choice("dtype", dtype, LORA_DTYPES)
     if rank < 1:
         raise WeightloomError(f"`rank` is {rank}. It must be 1 or more.")
-    lineup, where = Lineup({"tuned": tuned, "base": base}, keys, "stop", label), choose_device(device)
+    lineup, where = Lineup({"tuned": tuned, "base": base}, keys, None, label), choose_device(device)
     partners = lineup.partners()
     tensors: dict[str, LazyTensor] = {}
     covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it

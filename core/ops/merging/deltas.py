@@ -14,7 +14,7 @@ from ...state_dict import StateDict
 from ...steps.devices import choose_device
 from ...steps.functions import Chunked, Whole
 from ...steps.sums import WeightedSum, difference
-from ...tensor import LazyTensor
+from ...tensor import LazyTensor, nearest_of
 from ...weights import Weight, per_key
 from ...wording import require_choice
 from .geometry import inner
@@ -122,8 +122,8 @@ def merge_deltas(
                 terms.append((delta, share[key]))
         if not terms:
             return first
-        return first.with_values(
-            WeightedSum([(first.values, 1.0), (chosen.combine(terms, label), strengths[key])], label)
-        )
+        total = WeightedSum([(first.values, 1.0), (chosen.combine(terms, label), strengths[key])], label)
+        tuned = [(it, share[key] * strengths[key]) for it, share in zip(others, shares, strict=True) if it]
+        return first.with_values(total, nearest_of(first, tuned))
 
     return lineup.merged(merge, lambda key, index: shares[index][key] != 0 and strengths[key] != 0)

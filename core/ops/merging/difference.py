@@ -8,7 +8,7 @@ from ...engine import Step
 from ...state_dict import StateDict
 from ...steps.functions import Chunked, Whole
 from ...steps.sums import WeightedSum, difference
-from ...tensor import LazyTensor
+from ...tensor import LazyTensor, nearest_of
 from ...weights import Weight, per_key
 from ...wording import require_choice
 from .geometry import inner
@@ -71,6 +71,7 @@ def add_difference(
         if b is None or c is None:
             return a
         change = METHODS[method](a.values, b.values, c.values, label)
-        return a.with_values(WeightedSum([(a.values, 1.0), (change, strengths[key])], label))
+        total = WeightedSum([(a.values, 1.0), (change, strengths[key])], label)
+        return a.with_values(total, nearest_of(a, [(b, strengths[key])]))
 
     return lineup.merged(merge, lambda key, index: strengths[key] != 0)

@@ -25,8 +25,9 @@ IsUsed = Callable[[str, int], bool]  # whether a key's result depends on the oth
 class Lineup:
     """Models by the name of their input. The first gives the key names, the metadata, and all outside `keys`."""
 
-    def __init__(self, models: Mapping[str, StateDict], keys: str, on_mismatch: str, label: str) -> None:
-        require_choice("on_mismatch", on_mismatch, ON_MISMATCH)
+    def __init__(self, models: Mapping[str, StateDict], keys: str, on_mismatch: str | None, label: str) -> None:
+        """With no `on_mismatch` to choose, a mismatch stops."""
+        require_choice("on_mismatch", "stop" if on_mismatch is None else on_mismatch, ON_MISMATCH)
         for name, model in models.items():
             if model.anatomy.of_kind("lora"):
                 raise WeightloomError(
@@ -39,13 +40,13 @@ class Lineup:
         if packed := self.first.anatomy.integer_matrices:
             self.report.warn(f"Integer matrices, which may be packed weights, are not merged: {some(packed)}.")
         self._partners = [_Partner(self.first, name, model) for name, model in others]
-        self._stops = on_mismatch == "stop"
+        self._stops, self._can_skip = on_mismatch != "keep_first", on_mismatch is not None
         self._label = label
 
     def partners(self, is_used: IsUsed = lambda key, index: True) -> dict[str, list[LazyTensor | None]]:
         """The other models' tensors, for each selected key."""
         for index, partner in enumerate(self._partners):
-            partner.line_up([key for key in self.keys if is_used(key, index)], self._stops)
+            partner.line_up([key for key in self.keys if is_used(key, index)], self._stops, self._can_skip)
             self.report.extend(partner.numbering if partner.found else Report())
         return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
@@ -63,7 +64,7 @@ class Lineup:
         if not changed:
             self.report.warn("Nothing was merged: the result is the first model.")
         for partner in self._partners:
-            partner.describe(self.report)
+            partner.describe(self.report, tensors)
         sources = self.first.sources.union(*(partner.model.sources for partner in self._partners))
         return self.first.edited(self.report, tensors=tensors, sources=sources, name=f"the result of {self._label}")
 
@@ -81,7 +82,7 @@ class _Partner:
         spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
         self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
 
-    def line_up(self, keys: list[str], stops: bool) -> None:
+    def line_up(self, keys: list[str], stops: bool, can_skip: bool) -> None:
         if not keys:
             return
         self._require_one_spelling(keys)
@@ -103,11 +104,15 @@ class _Partner:
         # If most of the tensors that both have differ in shape, the rest fit only by chance.
         is_alike = 2 * len(self.found) >= sum(key in self._matches for key in keys)
         if (faults := self.notes["mismatched"]) and (stops or not is_alike):
-            remedy = ", narrow `keys`, or set `on_mismatch` to `keep_first`" if is_alike else ""
+            remedy = "Merge models of one architecture and size"
+            if self.numbering.rows:
+                remedy = f"{self._name} was pruned: prune both with the same `keep`"
+            if is_alike:
+                remedy += ", narrow `keys`, or set `on_mismatch` to `keep_first`" if can_skip else ", or narrow `keys`"
             raise WeightloomError(
                 f"{self._title} does not line up with {self._first.name}: {'; '.join(faults[:3])}"
                 f"{f'; and {len(faults) - 3:,} more' if len(faults) > 3 else ''}. "
-                f"Merge models of one architecture and size{remedy}."
+                f"{remedy}."
             )
 
     def _consider(self, key: str, tensor: LazyTensor) -> None:
@@ -139,7 +144,7 @@ class _Partner:
                         f"Both models are {one.name}, but {diffusers} has diffusers key names. {remedy}."
                     )
 
-    def describe(self, report: Report) -> None:
+    def describe(self, report: Report, merged: Mapping[str, LazyTensor]) -> None:
         if not self.found:
             return
         name, notes, anatomy = self._name, self.notes, self._first.anatomy
@@ -149,7 +154,9 @@ class _Partner:
             report.add("Reshaped", f"{name}: {some(notes['reshaped'])}")
         if notes["absent"]:
             lacking = dict.fromkeys(str(anatomy.component_of[key]) for key in notes["absent"])
-            report.add("From first", f"{name} has no {', '.join(lacking)}")
+            is_copied = all(merged[key] is self._first.tensors[key] for key in notes["absent"])
+            outcome = ("From first", "") if is_copied else ("Mixed", "; that is merged from the other models")
+            report.add(outcome[0], f"{name} has no {', '.join(lacking)}{outcome[1]}")
         if notes["derived"]:
             report.add("From first", f"tables that loaders make anew: {some(notes['derived'], 2)}")
         matched = set(self._matches.values())
