@@ -8,6 +8,8 @@ const WIDTH = 380;
 /** The foot of a node: an editor if it has one, then its report. It scrolls within whatever room the node has. */
 export class Panel {
   wantsPreview;
+  #node;
+  #root;
   #editor;
   #report = element("div", { class: "wl-report" });
   #outcome;
@@ -16,14 +18,20 @@ export class Panel {
 
   /** A new node is made `roomy` pixels taller than it must be. After that, its size is the user's. */
   constructor(node, { least = 44, roomy = 50, editor, previewsItsReport = false }) {
-    this.#editor = editor;
+    [this.#node, this.#editor] = [node, editor];
     this.wantsPreview = previewsItsReport || Boolean(editor);
     const content = element("div", { class: "wl-content" }, editor?.root, this.#report);
-    const root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
+    this.#root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
     const options = { serialize: false, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
-    node.addDOMWidget("weightloom_panel", "weightloom_panel", root, options).serialize = false;
+    node.addDOMWidget("weightloom_panel", "weightloom_panel", this.#root, options).serialize = false;
     node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1] + roomy]);
     this.#draw();
+  }
+
+  /** After an undo or a tab switch, Vue may go on showing the panel of an earlier node with this id. */
+  takePlace() {
+    if (this.#root.isConnected || this.#node.graph !== app.canvas.graph) return;
+    document.querySelector(`[data-node-id="${CSS.escape(this.#node.id)}"] .wl-panel`)?.replaceWith(this.#root);
   }
 
   showOutcome(outcome, isCurrent) {

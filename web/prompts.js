@@ -1,10 +1,18 @@
 // A prompt is the graph as the server gets it: `{id: {class_type, inputs}}`, without muted and bypassed nodes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { rememberOrders } from "./undo.js";
 
 export const currentTab = () => app.extensionManager.workflow.activeWorkflow;
 
 export const parents = ({ inputs }) => Object.values(inputs).filter(Array.isArray).map(([id]) => id);
+
+export async function currentPrompt() {
+  const restoreOrders = rememberOrders();
+  const { output } = await app.graphToPrompt().catch(() => ({ output: {} }));
+  restoreOrders();
+  return output;
+}
 
 /** Inside a subgraph, a node's id in the prompt is a path. */
 export function idIn(prompt, node) {

@@ -2,7 +2,7 @@
 import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
 import { recipeSources } from "./dropped.js";
-import { ask, filesOf, idIn, leadingTo, parents, signature } from "./prompts.js";
+import { ask, currentPrompt, filesOf, idIn, leadingTo, parents, signature } from "./prompts.js";
 import { outcomeOf } from "./runs.js";
 
 const DELAY_MS = 80;
@@ -25,6 +25,17 @@ export function refreshSoon() {
   timer = setTimeout(refresh, DELAY_MS);
 }
 
+/** ComfyUI does not always announce a bypass or a mute. */
+export function watchModes() {
+  let modes;
+  const look = () => {
+    const now = app.canvas.graph?.nodes.map((node) => node.mode).join();
+    if (now !== modes) refreshSoon();
+    modes = now;
+  };
+  for (const event of ["keyup", "click"]) window.addEventListener(event, () => setTimeout(look), true);
+}
+
 /** For what signatures do not show: the server is new, or a run has told it more. */
 export function askAgain() {
   previews.clear();
@@ -34,7 +45,8 @@ export function askAgain() {
 async function refresh() {
   const started = round;
   if (!panels.size) return;
-  const { output: prompt = {} } = await app.graphToPrompt().catch(() => ({}));
+  for (const panel of panels.values()) panel.takePlace();
+  const prompt = await currentPrompt();
   const files = await filesOf(prompt);
   if (round !== started) return;
   for (const [node, panel] of panels) {

@@ -4,8 +4,9 @@ import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { watchDrops } from "./dropped.js";
 import { Panel, shareTheWheel } from "./panel.js";
-import { askAgain, keepTrue, refreshSoon } from "./refresh.js";
+import { askAgain, keepTrue, refreshSoon, watchModes } from "./refresh.js";
 import { watchRuns } from "./runs.js";
+import { rememberOrders } from "./undo.js";
 import { curveEditor } from "./views/curve.js";
 import { stripEditor } from "./views/strip.js";
 import { stepUsefully } from "./widgets.js";
@@ -18,6 +19,8 @@ const PANELS = {
   WeightloomCompare: () => ({ roomy: 300 }),
 };
 
+let restoreOrders = () => {};
+
 app.registerExtension({
   name: "Weightloom",
 
@@ -25,18 +28,27 @@ app.registerExtension({
     document.head.append(element("link", { rel: "stylesheet", href: new URL("weightloom.css", import.meta.url).href }));
     shareTheWheel();
     watchRuns(refreshSoon);
+    watchModes();
     watchDrops(refreshSoon);
     window.addEventListener("focus", refreshSoon); // files are mended in other windows
     api.addEventListener("graphChanged", refreshSoon);
     for (const event of ["reconnected", "execution_success", "execution_error"]) api.addEventListener(event, askAgain);
   },
 
-  afterConfigureGraph: refreshSoon,
+  beforeConfigureGraph(workflow) {
+    restoreOrders = rememberOrders(workflow);
+  },
+
+  afterConfigureGraph() {
+    restoreOrders();
+    refreshSoon();
+  },
+
   refreshComboInNodes: askAgain,
 
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Weightloom")) return;
-    for (const widget of node.widgets ?? []) if (widget.type === "number" && widget.options.precision) stepUsefully(widget);
+    for (const widget of node.widgets ?? []) if (widget.type === "number" && widget.options.precision) stepUsefully(node, widget);
     keepTrue(node, new Panel(node, PANELS[node.comfyClass]?.(node) ?? {}));
   },
 });

@@ -20,7 +20,17 @@ export function write(node, name, value) {
 }
 
 /** A node can only declare one number for both the arrows' step and the rounding of what is typed. */
-export function stepUsefully(widget) {
+export function stepUsefully(node, widget) {
+  const { precision } = widget.options;
   Object.assign(widget.options, { step2: STEP, step: 10 * STEP, round: 0 });
-  after(widget, "callback", () => (widget.value = Number(Number(widget.value).toPrecision(12)))); // 0.1 + 0.05 is 0.15
+
+  function showWhole() { // in Vue, what a field shows is what it keeps
+    widget.options.precision = Math.max(precision, String(widget.value).split(".")[1]?.length ?? 0);
+  }
+
+  after(widget, "callback", () => {
+    widget.value = Number(Number(widget.value).toPrecision(12)); // 0.1 + 0.05 is 0.15
+    showWhole();
+  });
+  after(node, "onConfigure", showWhole);
 }

@@ -1,10 +1,9 @@
-"""In Chromium, against the real server, in both renderers. Any console error of ours fails a test."""
+"""In Chromium, against the real server: what does not depend on the renderer."""
 
 import json
 import re
 
 import pytest
-import torch
 from playwright.sync_api import expect
 
 from support import models
@@ -15,8 +14,6 @@ from support.tensors import assert_same, read_all, sharded
 from weightloom.cli.main import main
 from weightloom.graphs.ui_format import to_api_format
 
-MARKUP = "<img src=x onerror='window.ran=1'>"
-
 
 @pytest.fixture
 def files(comfy):
@@ -26,148 +23,56 @@ def files(comfy):
     ), "diffusion_models/ui/model.safetensors.index.json"
 
 
-def sockets_and_weights(editor, node):
-    return editor.js(
-        """const numbers = (list, start) =>
-          list.filter((it) => it.name.startsWith(start) && !it.hidden).map((it) => it.name.at(-1)).join("");
-        return [numbers(node(id).inputs, "state_dict"), numbers(node(id).widgets, "weight_")]""",
-        id=node[0],
-    )
+@pytest.fixture(scope="module")
+def editor(browser, comfy):
+    with opened(browser, comfy) as editor:
+        yield editor
 
 
-def drag(editor, start, end):
-    editor.page.mouse.move(*start)
-    editor.page.mouse.down()
-    editor.page.mouse.move(*end, steps=4)
-    editor.page.mouse.up()
-    editor.settle()
-
-
-def wire(editor, source, target, name):
-    ends = editor.js(
-        """const screen = (point) => app.canvasPosToClientPos(point);
-        return [screen(node(from).getOutputPos(0)), screen(node(to).getInputPos(node(to).findInputSlot(name)))]""",
-        **{"from": source[0], "to": target[0], "name": name},
-    )
-    drag(editor, *ends)
-
-
-def test_wire_drag_click_queue_reload_and_drop(files, editor):
+def test_bars_follow_the_rules_and_a_drag_keeps_the_users_own_lines(files, editor):
     page, graph = editor.page, Graph()
-    a, b = graph.load(files[0]), graph.load(files[0])
     weights = graph.add("BlockWeights", rules="# mine\n* = 0.25")
-    merged = graph.add("Merge", state_dict_1=a, weight_2=weights)
-    pruned = graph.add("Prune", merged)
-    saved = graph.add("Save", pruned, filename="ui/result")
+    graph.add("Merge", state_dict_1=graph.load(files[1]), weight_2=weights)
     editor.show(graph)
-
-    editor.set(b, "checkpoint", files[1])
     expect(page.get_by_text("3 safetensors shards")).to_be_visible()
-    expect(page.get_by_text("Flux, 92 tensors")).to_have_count(2)
-
-    assert sockets_and_weights(editor, merged) == ["12", "12"]
-    wire(editor, b, merged, "state_dict_2")
-    wire(editor, a, merged, "state_dict_3")
-    assert sockets_and_weights(editor, merged) == ["1234", "123"]
-    editor.js("node(id).disconnectInput(node(id).findInputSlot('state_dict_3'))", id=merged[0])
-    editor.settle()
-    assert sockets_and_weights(editor, merged) == ["123", "12"]
-    expect(page.get_by_text("weight_3")).to_have_count(0)
-
-    expect(page.locator(".wl-curve-names span")).to_have_text(["double_blocks", "single_blocks"])
+    expect(page.locator(".wl-curve-names span")).to_have_text(["in", "double_blocks", "single_blocks", "out"])
     box = page.locator(".wl-curve").bounding_box()
-    drag(editor, *((box["x"] + box["width"] * x, box["y"] + box["height"] * y) for x, y in ((0.5, 0.5), (0.9, -0.1))))
-    lines = editor.value(weights, "rules").splitlines()
-    assert (
-        lines[:2] == ["# mine", "* = 0.25"]
-        and lines[2].startswith("single_blocks.0 = ")
-        and lines[4] == "single_blocks.2 = 1"
-    )
-    page.locator(".wl-toolbar select").select_option("GRAD_A")
-    assert editor.value(weights, "rules") == "GRAD_A"
-    page.locator("textarea").locator("visible=true").fill("0,8")
+    editor.drag(*((box["x"] + box["width"] * x, box["y"] + box["height"] * y) for x, y in ((0.5, 0.5), (0.95, -0.1))))
+    mine, everything, first, *_, last = editor.value(weights, "rules").splitlines()
+    assert (mine, everything, first[:18], last) == ("# mine", "* = 0.25", "single_blocks.0 = ", "@exit = 1")
+
+    rules = page.locator("textarea").locator("visible=true")
+    rules.fill("0,8")
     expect(page.locator(".wl-toolbar")).to_contain_text("could be 0.8")
-    page.locator("textarea").locator("visible=true").fill("0 -> 1")
-    expect(page.locator(".wl-curve i").nth(1)).to_have_attribute("style", "bottom: 0%; height: 25%;")
-
-    page.get_by_title("The stack to prune").select_option("single_blocks")
-    page.locator(".wl-strip button").nth(1).click()
-    assert (editor.value(pruned, "stack"), editor.value(pruned, "keep")) == ("single_blocks", "0,2")
-    left = sum(it.nbytes for key, it in models.flux().items() if not key.startswith("single_blocks.1."))
-    expect(page.locator(".wl-totals")).to_contain_text(f"2 of 3 blocks, {left / 2e6:.2f}M of")
-    expect(page.locator(".wl-totals")).to_contain_text(f"{left / 1e6:.2f} MB")
-
-    path = editor.server.output / "ui" / editor.queue().text(saved).splitlines()[0].rpartition("/")[2]
-    expect(page.get_by_text("ComfyUI loads this as Flux, 2 + 2 blocks")).to_be_visible()
-
-    def inputs():
-        return {node_id: node["inputs"] for node_id, node in editor.prompt().items()}
-
-    before = inputs()
-    assert "weightloom_panel" not in json.dumps(editor.workflow())
-    editor.js("app.extensionManager.workflow.activeWorkflow.changeTracker.checkState()")
-    page.wait_for_timeout(1500)
-    page.reload()
-    editor.wait_until_ready()
-    page.wait_for_function("() => app.graph.nodes.length === 6")
-    assert inputs() == before and sockets_and_weights(editor, merged) == ["123", "12"]
-
-    editor.js("app.graph.clear()")
-    editor.drop(path)
-    page.wait_for_function("() => app.graph.nodes.length === 6")
-    assert inputs() == before
-    expect(page.locator(".wl-strip button[aria-pressed=false]")).to_have_text("1")
+    rules.fill("ALL_B")
+    for bar, height in ((0, 50), (1, 100), (6, 50)):
+        expect(page.locator(".wl-curve i").nth(bar)).to_have_attribute("style", f"bottom: 0%; height: {height}%;")
 
 
-def test_a_failed_run_shows_its_cause_and_marks_older_reports(files, editor):
+def test_the_strips_say_what_a_run_will_say(files, editor):
     page, graph = editor.page, Graph()
-    cast = graph.add("Cast", graph.load(files[0]), dtype="fp16")
-    pruned = graph.add("Prune", cast, keep="0,2", stack="single_blocks")
-    graph.add("Save", pruned, filename="ui/failing")
+    pruned = graph.add("Prune", graph.load(files[0]), stack="single_blocks", keep="0,2")
+    saved = graph.add("Save", pruned, filename="ui/failing")
     editor.show(graph)
+    left = sum(it.nbytes for key, it in models.flux().items() if not key.startswith("single_blocks.1."))
+    expect(page.locator(".wl-totals")).to_contain_text(f"4 of 5 blocks, {left / 2e6:.2f}M of")
+    expect(page.locator(".wl-totals")).to_contain_text(f"{left / 1e6:.2f} MB")
     editor.queue()
 
     editor.set(pruned, "keep", "0-9")
-    expect(page.locator(".wl-warning")).to_contain_text("is numbered 0-2")
     with pytest.raises(Failure):
         editor.queue()
-    expect(page.locator(".wl-outdated")).to_contain_text("Saved")
-    expect(page.locator(".wl-warning")).to_have_count(1)
-    expect(page.get_by_text("3 -> 2 blocks")).to_have_count(0)
-
-    editor.set(pruned, "keep", "")
-    with pytest.raises(Failure):
-        editor.queue()
-    expect(page.locator(".wl-warning")).to_have_text([re.compile("`keep` is empty")])
+    page.keyboard.press("Escape")
+    expect(editor.panel(pruned).locator(".wl-warning")).to_have_text([re.compile("is numbered 0-2")])
+    expect(editor.panel(saved)).to_contain_text("Not saved")
+    expect(page.locator(".wl-totals")).to_be_hidden()
 
     editor.set(pruned, "keep", "0-1")
     editor.queue()
-    expect(page.locator(".wl-warning, .wl-outdated")).to_have_count(0)
+    expect(page.locator(".wl-warning, .wl-old")).to_have_count(0)
 
 
-def test_inspect_and_compare_draw_a_files_text_as_text(comfy, editor):
-    tensors = {f"blocks.{block}.layer{n}.weight": torch.ones(2, 2) for block in range(150) for n in range(20)}
-    graph, page = Graph(), editor.page
-    name = comfy.add("checkpoints/many.safetensors", tensors | {MARKUP: torch.ones(1)}, {"title": MARKUP})
-    other = comfy.add("checkpoints/many_2.safetensors", tensors | {"blocks.7.layer3.weight": torch.zeros(2, 2)})
-    graph.add("Inspect", graph.load(name))
-    graph.add("Compare", state_dict_a=["1", 0], state_dict_b=graph.load(other))
-    editor.show(graph)
-    editor.queue()
-
-    expect(page.locator(".wl-legend")).to_have_text("diffusion fp32 48.00 kB")
-    page.locator("summary", has_text="3,001 tensors").click()
-    page.locator(".wl-tree summary", has_text="blocks").click()
-    expect(page.locator(".wl-tree details")).to_have_count(151)
-    page.get_by_placeholder("Search names and dtypes").fill("blocks.42. layer7")
-    expect(page.locator(".wl-leaf")).to_have_text(["blocks.42.layer7.weightfp32 [2, 2]"])
-    page.get_by_placeholder("Search names and dtypes").fill("onerror")
-    expect(page.locator(".wl-leaf")).to_contain_text(MARKUP)
-    assert page.locator(".wl-panel img").count() == 0 and not page.evaluate("() => window.ran")
-    expect(page.locator(".wl-heat i[style*='--heat: 1']")).to_have_attribute("title", "blocks.7 layer3: 100%")
-
-
-def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, browser, comfy, tmp_path):
+def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, editor, comfy, tmp_path):
     graph = Graph()
     cast = graph.add("Cast", graph.load(files[0]), dtype="fp16")
     bypassed = graph.add("Quantize", cast)
@@ -181,23 +86,22 @@ def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, bro
     )
     pruned = graph.add("Prune", merged, keep="0-1", stack="single_blocks")
     graph.add("Save", pruned, filename="./converted")
-    with opened(browser, comfy) as editor:
-        editor.show(graph)
-        editor.js(
-            """node(3).mode = 4; node(4).mode = 2;
-            const add = (type) => app.graph.add(LiteGraph.createNode(type));
-            const [reroute, primitive] = [add("Reroute"), add("PrimitiveNode")];
-            node(1).connect(0, reroute, 0); reroute.connect(0, node(2), 0);
-            primitive.connect(0, node(2), node(2).findInputSlot("keys")); primitive.widgets[0].value = "double_blocks";
-            primitive.applyToGraph();
-            const { subgraph, node: instance } = app.graph.convertToSubgraph(new Set([node(6), node(7)]));
-            const prune = subgraph.getNodeById(7);
-            subgraph.addInput("keep", "STRING").connect(prune.inputs.find((it) => it.name === "keep"), prune);
-            await new Promise((done) => setTimeout(done, 300));
-            instance.widgets.find((it) => it.name === "keep").value = "0,2";"""
-        )
-        workflow, expected = editor.workflow(), editor.prompt()
-        editor.queue()
+    editor.show(graph)
+    editor.js(
+        """node(3).mode = 4; node(4).mode = 2;
+        const add = (type) => app.graph.add(LiteGraph.createNode(type));
+        const [reroute, primitive] = [add("Reroute"), add("PrimitiveNode")];
+        node(1).connect(0, reroute, 0); reroute.connect(0, node(2), 0);
+        primitive.connect(0, node(2), node(2).findInputSlot("keys")); primitive.widgets[0].value = "double_blocks";
+        primitive.applyToGraph();
+        const { subgraph, node: instance } = app.graph.convertToSubgraph(new Set([node(6), node(7)]));
+        const prune = subgraph.getNodeById(7);
+        subgraph.addInput("keep", "STRING").connect(prune.inputs.find((it) => it.name === "keep"), prune);
+        await new Promise((done) => setTimeout(done, 300));
+        instance.widgets.find((it) => it.name === "keep").value = "0,2";"""
+    )
+    workflow, expected = editor.workflow(), editor.prompt()
+    editor.queue()
     assert [node["inputs"]["keep"] for node in expected.values() if "keep" in node["inputs"]] == ["0,2"]
 
     positional = json.loads(json.dumps(workflow).replace('"widgets_values_named"', '"unused"'))

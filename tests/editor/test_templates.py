@@ -2,12 +2,13 @@ import json
 import urllib.request
 
 import pytest
+from playwright.sync_api import expect
 
 from support import models
 from support.comfy import PACK
 from support.editor import opened
 from support.loras import wan_lora
-from support.tensors import assert_same, read_all, sharded
+from support.tensors import assert_same, read_all
 from weightloom.cli.main import main
 from weightloom.nodes import NODE_CLASS_MAPPINGS
 
@@ -34,19 +35,72 @@ loader.connect(0, calibrate.getOutputNodes(0)[0], "profile");
 """
 
 
-@pytest.fixture(scope="module")
-def editor(browser, comfy):
+PICK_MODELS = """
+const models = ["base", "model_a", "model_b"].map((it) => `diffusion_models/${it}.safetensors`);
+for (const load of app.graph.findNodesByType("WeightloomLoad")) {
+  load.widgets[0].value = load.widgets[0].value === "pick a LoRA" ? "loras/my_lora.safetensors" : models.pop();
+}
+"""
+# For each node: whether a point just below it reaches the canvas, and whether it overlaps another.
+FAULTS_OF_LAYOUT = """
+const box = (it) => {
+  const [left, top] = app.canvasPosToClientPos([it.pos[0], it.pos[1] - LiteGraph.NODE_TITLE_HEIGHT]);
+  const [right, bottom] = app.canvasPosToClientPos([it.pos[0] + it.size[0], it.pos[1] + it.size[1]]);
+  const inVue = document.querySelector(`.lg-node[data-node-id="${it.id}"]`);
+  return inVue?.getBoundingClientRect() ?? { left, top, right, bottom };
+};
+const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+return app.graph.nodes.flatMap((it) => {
+  const { left, top, right, bottom } = box(it);
+  const under = [6, 40, 200].map((down) => document.elementFromPoint((left + right) / 2, bottom + down));
+  const ours = (element) => element?.closest(".dom-widget:has(.wl-panel), .wl-panel");
+  const strays = under.map(ours).filter((panel) => panel?.contains(it.widgets?.at(-1)?.element ?? null));
+  const covered = app.graph.nodes.filter((other) => other !== it && overlap(box(it), box(other)));
+  return [
+    ...strays.map(() => `${it.type} catches clicks below it`),
+    ...covered.map((other) => `${it.type} covers ${other.type}`),
+    ...(left < 0 || top < 0 || right > innerWidth || bottom > innerHeight ? [`${it.type} is out of the window`] : []),
+  ];
+});
+"""
+
+
+def add_models(server):
     for seed, name in enumerate(("model_a", "model_b", "base")):
-        comfy.add(f"diffusion_models/{name}.safetensors", models.wan(seed, depth=30))
-    sharded(comfy.models / "diffusion_models" / "my_model", models.wan())
-    comfy.add("loras/my_lora.safetensors", wan_lora(models.wan()))
+        server.add(f"diffusion_models/{name}.safetensors", models.wan(seed, depth=30))
+    server.add("loras/my_lora.safetensors", wan_lora(models.wan()))
+
+
+@pytest.fixture(scope="module")
+def runner(browser, comfy):
+    add_models(comfy)
     with opened(browser, comfy) as editor:
         yield editor
 
 
-def saved_path(server, run):
-    texts = [output["text"][0] for output in run.outputs.values() if "text" in output]
-    return [text.splitlines()[0].split(maxsplit=1)[1] for text in texts if text.startswith("Saved")]
+def open_template(editor, name):
+    """As the Templates dialog does, which fits the graph into the window."""
+    workflow = json.loads((PACK / "example_workflows" / f"{name}.json").read_text())
+    editor.js(
+        "await app.loadGraphData(workflow, true, true, name, {openSource: 'template'})", workflow=workflow, name=name
+    )
+    editor.page.wait_for_timeout(400)  # the view glides there
+    editor.settle()
+
+
+def test_every_template_opens_legible_and_every_node_can_be_clicked(editor):
+    for name in TEMPLATES:
+        open_template(editor, name)
+        loads = editor.js("return app.graph.findNodesByType('WeightloomLoad').map((it) => [String(it.id)])")
+        for load in loads:
+            expect(editor.panel(load)).to_have_text("Pick a model.")
+        assert editor.js("return app.canvas.ds.scale") > 0.7, name
+        assert editor.js(FAULTS_OF_LAYOUT) == [] and not editor.page.locator(".wl-warning").count(), name
+        if name in ("Block merge", "Bake and quantize"):
+            for node in editor.js("return app.graph.nodes.map((it) => [String(it.id)])"):
+                editor.click(editor.point(node, -60, -15))
+                assert editor.js("return Object.keys(app.canvas.selected_nodes)") == node, name
+                editor.click_nothing()
 
 
 def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
@@ -58,19 +112,20 @@ def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(editor, name, tmp_path):
-    server, template = editor.server, PACK / "example_workflows" / f"{name}.json"
-    editor.js("await app.loadGraphData(workflow)", workflow=json.loads(template.read_text()))
-    editor.settle()
+def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(runner, name, tmp_path):
+    editor, server, template = runner, runner.server, tmp_path / "replay.json"
+    open_template(editor, name)
+    editor.js(PICK_MODELS)
     assert editor.js("return app.graph.findNodesByType('MarkdownNote').length") == 1
     editor.js(WITHOUT_TEXT_AND_VAE)
-    paths = [server.base / path for path in saved_path(server, editor.queue())]
+    paths = editor.saved()
     for profile in [path for path in paths if "profile" in path.name]:
         paths.remove(profile)
         editor.js(WITH_THE_SAVED_PROFILE, file=f"weightloom_profiles/{profile.name}")
-        (template := tmp_path / "replay.json").write_text(json.dumps(editor.workflow()))
         (tmp_path / "weightloom_profiles").symlink_to(profile.parent)
 
+    template.write_text(json.dumps(editor.workflow()))
+    editor.close_tabs()
     assert main(["run", str(template), "--models", str(server.models), "--output", str(tmp_path)]) == 0
     (ours,) = (path for path in tmp_path.glob("*/*") if "profile" not in path.name)
     assert_same(read_all(ours), read_all(*paths))

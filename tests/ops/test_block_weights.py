@@ -156,3 +156,15 @@ def test_they_plug_into_every_weight_share_and_strength_and_are_reported():
         assert ["blocks.0", "0.25"] in [line.split() for line in merged.report.detail]
     with refused("add up to 0, first at head"):
         core.merge([zeros, ones], [weights, weights])
+
+
+def test_a_bare_number_means_everything():
+    checkpoint = lazy(models.checkpoint())
+    assert set(core.BlockWeights("0.25", default=1).resolve(checkpoint).values()) == {0.25}
+
+
+def test_the_layers_before_and_after_the_blocks():
+    flux = lazy(models.flux())
+    outside = {key for key in flux.tensors if "_blocks." not in key}
+    assert set(core.select_keys(flux, "@exit")) == {key for key in outside if key.startswith("final_layer.")}
+    assert set(core.select_keys(flux, "@entry")) == {key for key in outside if not key.startswith("final_layer.")}

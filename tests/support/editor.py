@@ -1,5 +1,7 @@
 """ComfyUI's real frontend in Chromium."""
 
+import itertools
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -20,22 +22,32 @@ def chromium():
 
 @contextmanager
 def opened(browser, server, vue=False, palette="dark", size=(1700, 1100)):
-    settings = {"TutorialCompleted": True, "VueNodes.Enabled": vue, "ColorPalette": palette, "Minimap.Visible": False}
-    server.call("/api/settings", {f"Comfy.{name}": value for name, value in settings.items()})
-    with browser.new_context(viewport=dict(zip(("width", "height"), size, strict=True))) as context:
+    viewport = dict(zip(("width", "height"), size, strict=True))
+    with browser.new_context(viewport=viewport, permissions=["clipboard-read", "clipboard-write"]) as context:
         context.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
-        editor = Editor(context.new_page(), server)
+        editor = Editor(context.new_page(), server, vue, palette)
         yield editor
         assert editor.errors == [], editor.errors
 
 
 class Editor:
-    def __init__(self, page, server):
-        self.page, self.server, self.errors = page, server, []
-        page.set_default_timeout(60_000)
+    """Methods that a user could do go through the real mouse and keyboard. `js` is for setting up and for looking."""
+
+    def __init__(self, page, server, vue, palette):
+        self.page, self.server, self.vue, self.errors = page, server, vue, []
+        self._settings = {"TutorialCompleted": True, "VueNodes.Enabled": vue, "ColorPalette": palette}
+        self._settings |= {"Minimap.Visible": False, "Workflow.ShowMissingModelsWarning": False}
+        self._numbers = itertools.count(1)
+        page.set_default_timeout(30_000)
         page.on("pageerror", lambda error: self._note(error.stack or ""))
         page.on("console", lambda it: it.type == "error" and self._note(f"{it.text} {it.location['url']}"))
-        page.goto(server.url)
+        page.on("dialog", lambda dialog: dialog.accept())
+        self.reload()
+
+    def reload(self):
+        self.server.call("/api/settings", {f"Comfy.{name}": value for name, value in self._settings.items()})
+        self.page.wait_for_timeout(0 if self.page.url == "about:blank" else 1200)  # the draft is stored with a delay
+        self.page.goto(self.server.url, timeout=90_000)
         self.wait_until_ready()
 
     def _note(self, text):
@@ -58,29 +70,124 @@ class Editor:
         return self.page.evaluate(f"async ({{{', '.join(values)}}}) => {{ {helpers} {body} }}", values)
 
     def settle(self):
-        self.page.wait_for_timeout(700)
+        self.page.wait_for_timeout(250)
+        self.js("await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
-    def show(self, graph, columns=4, width=410, height=480):
-        """Open an API graph, laid out in rows."""
-        self.js(
-            """await app.loadApiJson(graph, "test");
-            app.graph.nodes.forEach((it, n) => {
-              it.pos = [90 + width * (n % columns), 140 + height * Math.floor(n / columns)];
-            });
-            app.canvas.ds.offset = [0, 0]; app.canvas.ds.scale = 1; app.graph.setDirtyCanvas(true, true);""",
-            graph=graph,
-            columns=columns,
-            width=width,
-            height=height,
-        )
+    def open(self, workflow):
+        """In a tab of its own. Returns the tab's name."""
+        name = f"tab {next(self._numbers)}"
+        self.js("await app.loadGraphData(workflow, true, true, name)", workflow=workflow, name=name)
         self.settle()
+        return name
+
+    def show(self, graph):
+        """Open an API graph, laid out in columns that fit the window."""
+        self.js("await app.loadApiJson(graph, 'layout')", graph=graph)
+        workflow, x, y = self.js("return JSON.parse(JSON.stringify(app.graph.serialize()))"), 0, 0
+        for node in sorted(workflow["nodes"], key=lambda node: int(node["id"])):
+            node["size"] = [380, node["size"][1] + (130 if "Merge" in node["type"] else 30)]
+            x, y = (x + 430, 0) if y and y + node["size"][1] > 1100 else (x, y)
+            node["pos"], y = [x, y], y + node["size"][1] + 70
+        workflow["extra"] = {"ds": {"scale": 0.75, "offset": [130, 190]}}
+        workflow.pop("id", None)
+        return self.open(workflow)
+
+    def close_tabs(self):
+        self.js(
+            """const store = app.extensionManager.workflow;
+            const others = store.openWorkflows.filter((tab) => tab !== store.activeWorkflow);
+            for (const tab of others) await store.closeWorkflow(tab);"""
+        )
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tab", has_text=re.compile(rf"{tab}(?!\d)")).click()
+        self.page.wait_for_function("(name) => app.extensionManager.workflow.activeWorkflow.filename === name", arg=tab)
+        self.settle()
+
+    def panel(self, node):
+        """Of the node as it is now, and not of an earlier one with its id."""
+        mark = next(self._numbers)
+        self.js("widget(id, 'weightloom_panel').element.classList.add(`seen-${mark}`)", id=node[0], mark=mark)
+        return self.page.locator(f".seen-{mark}")
+
+    def point(self, node, x, y):
+        """On the screen. Negative numbers count from the right, and reach into the title."""
+        return self.js(
+            """const { pos, size } = node(id);
+            return app.canvasPosToClientPos([pos[0] + (x < 0) * size[0] + x, pos[1] + y])""",
+            id=node[0],
+            x=x,
+            y=y,
+        )
+
+    def click(self, point, **options):
+        self.page.mouse.click(*point, **options)
+        self.settle()
+
+    def click_nothing(self):
+        self.page.wait_for_timeout(300)  # or two in a row are a double click
+        self.click((800, 1075))
+
+    def select(self, *nodes):
+        self.click_nothing()
+        self.page.keyboard.down("Shift")
+        for node in nodes:
+            self.click(self.point(node, -60, -15))
+        self.page.keyboard.up("Shift")
+
+    def press(self, keys):
+        self.page.keyboard.press(keys, delay=60)
+        self.settle()
+        self.page.wait_for_function("() => !app.extensionManager.workflow.activeWorkflow.changeTracker._restoringState")
+
+    def drag(self, start, end):
+        self.page.mouse.move(*start)
+        self.page.mouse.down()
+        self.page.mouse.move(*end, steps=4)
+        self.page.mouse.up()
+        self.settle()
+
+    def socket(self, node, name=None):
+        """An input by its name, or else the first output."""
+        return self.js(
+            """const it = node(id);
+            return app.canvasPosToClientPos(name ? it.getInputPos(it.findInputSlot(name)) : it.getOutputPos(0))""",
+            id=node[0],
+            name=name,
+        )
+
+    def wire(self, source, target, name):
+        self.drag(self.socket(source), self.socket(target, name))
+
+    def unwire(self, node, name):
+        self.drag(self.socket(node, name), (900, 1075))
+
+    def field(self, node, name, x=-100):
+        y = (
+            self.socket(node, name)[1]
+            if self.vue
+            else self.point(node, 0, self.js("return widget(id, name).y + 10", id=node[0], name=name))[1]
+        )
+        return self.point(node, x, 0)[0], y
+
+    def type(self, node, name, text):
+        self.page.wait_for_timeout(300)
+        self.click(self.field(node, name))
+        self.page.keyboard.press("Control+a")
+        self.page.keyboard.type(text)
+        self.press("Enter")
+        self.click_nothing()
 
     def value(self, node, name):
         return self.js("return widget(id, name).value", id=node[0], name=name)
 
     def set(self, node, name, value):
         self.js(
-            "widget(id, name).value = value; widget(id, name).callback?.(value)", id=node[0], name=name, value=value
+            """widget(id, name).value = value; widget(id, name).callback?.(value);
+            app.canvas.emitBeforeChange(); app.canvas.emitAfterChange()""",
+            id=node[0],
+            name=name,
+            value=value,
         )
 
     def prompt(self):
@@ -89,12 +196,30 @@ class Editor:
     def workflow(self):
         return self.js("return JSON.parse(JSON.stringify((await app.graphToPrompt()).workflow))")
 
-    def queue(self):
+    def inputs(self):
+        return {node_id: node["inputs"] for node_id, node in self.prompt().items()}
+
+    def start(self):
         with self.page.expect_response("**/api/prompt") as answer:
-            self.js("await app.queuePrompt(0)")
-        run = self.server.finish(answer.value.json()["prompt_id"])
-        self.settle()
-        return run
+            self.page.get_by_test_id("queue-button").click()
+        return answer.value.json()
+
+    def queue(self):
+        answer = self.start()
+        assert "prompt_id" in answer, answer
+        try:
+            return self.server.finish(answer["prompt_id"])
+        finally:
+            self.settle()
+
+    def saved(self):
+        """Run, and give each Save's file, in the order of their ids."""
+        texts = [
+            it["text"][0]
+            for _, it in sorted(self.queue().outputs.items(), key=lambda it: it[0].zfill(9))
+            if "text" in it
+        ]
+        return [self.server.base / it.splitlines()[0].split(maxsplit=1)[1] for it in texts if it.startswith("Saved")]
 
     def drop(self, path):
         self.js("""window.picker = Object.assign(document.createElement("input"), {type: "file", id: "dropped"});

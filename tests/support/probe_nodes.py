@@ -1,5 +1,6 @@
 """Nodes that the tests put into ComfyUI, to feed samplers and to get tensors out."""
 
+import time
 import uuid
 from pathlib import Path
 
@@ -124,3 +125,12 @@ def starved(model):
     load = clone.partially_load
     clone.partially_load = lambda device, budget, **options: load(device, 0.1, **options)
     return (clone,)
+
+
+@node(("WEIGHTLOOM_STATE_DICT",), value="WEIGHTLOOM_STATE_DICT", until="STRING")
+def wait(value, until):
+    """Holds the run until that file is there."""
+    deadline = time.monotonic() + 60
+    while not Path(until).exists() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return (value,)

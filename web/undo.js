@@ -1,0 +1,24 @@
+// Each node has an `order` that ComfyUI works out anew when it loads a graph or makes a prompt. Undo takes a new order
+// for an edit, so the next click would add a step that undoes nothing, and forget what could be redone.
+import { app } from "../../scripts/app.js";
+
+const graphs = (root, subgraphs) => [root, ...(subgraphs ?? [])];
+
+function liveGraphs() {
+  const root = app.graph.rootGraph ?? app.graph;
+  return graphs(root, root.subgraphs?.values());
+}
+
+/** Of a saved workflow, or else of the open one. Returns a function that puts them back. */
+export function rememberOrders(saved) {
+  const nameOf = (graph, index, node) => `${index && graph.id}:${node.id}`;
+  const named = (all) => all.flatMap((graph, index) => (graph.nodes ?? []).map((node) => [nameOf(graph, index, node), node]));
+  const nodes = named(saved ? graphs(saved, saved.definitions?.subgraphs) : liveGraphs());
+  const orders = new Map(nodes.map(([name, node]) => [name, node.order]));
+  return () => {
+    if (!nodes.some(([, node]) => node.type?.startsWith?.("Weightloom"))) return;
+    for (const [name, node] of named(liveGraphs())) {
+      if (Number.isInteger(orders.get(name)) && node.order !== orders.get(name)) node.order = orders.get(name);
+    }
+  };
+}
