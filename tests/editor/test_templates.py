@@ -36,9 +36,9 @@ loader.connect(0, calibrate.getOutputNodes(0)[0], "profile");
 
 
 PICK_MODELS = """
-const models = ["base", "model_a", "model_b"].map((it) => `diffusion_models/${it}.safetensors`);
+const models = ["model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
 for (const load of app.graph.findNodesByType("WeightloomLoad")) {
-  load.widgets[0].value = load.widgets[0].value === "pick a LoRA" ? "loras/my_lora.safetensors" : models.pop();
+  load.widgets[0].value = load.widgets[0].value === "pick a LoRA" ? "loras/my_lora.safetensors" : models.shift();
 }
 """
 # For each node: whether a point just below it reaches the canvas, and whether it overlaps another.

@@ -36,7 +36,7 @@ class Editor:
     def __init__(self, page, server, vue, palette):
         self.page, self.server, self.vue, self.errors = page, server, vue, []
         self._settings = {"TutorialCompleted": True, "VueNodes.Enabled": vue, "ColorPalette": palette}
-        self._settings |= {"Minimap.Visible": False, "Workflow.ShowMissingModelsWarning": False}
+        self._settings |= {"Minimap.Visible": False}
         self._numbers = itertools.count(1)
         page.set_default_timeout(30_000)
         page.on("pageerror", lambda error: self._note(error.stack or ""))
