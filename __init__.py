@@ -8,7 +8,7 @@ if __package__:  # pytest also imports this file on its own, outside any package
     from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
 
     if hasattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance"):
-        from .nodes.comfy.routes import add_routes
+        from .host.comfy.routes import add_routes
 
         add_routes()
 

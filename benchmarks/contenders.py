@@ -39,9 +39,9 @@ def bare_io(job: Job, folder: Path, out: Path) -> Work:
 
 
 def weightloom(job: Job, folder: Path, out: Path) -> Work:
+    from weightloom import host
     from weightloom.cli.host import FolderHost
     from weightloom.cli.jobs import run_graph
-    from weightloom.nodes import host
 
     def work() -> None:
         with host.using(FolderHost(folder.parent, out)):

@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from weightloom import core
-from weightloom.core.formats.quantized import FORMATS
+from weightloom.core.quant import FORMATS
 
 CALIBRATION, JUDGING = topics["objects"] + topics["naming"], topics["exceptions"] + topics["import"]
 CALIBRATION_TOKENS, JUDGING_TOKENS = 512, 768

@@ -53,7 +53,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParse
 def make_inputs(base: Path, jobs: list[str]) -> Path:
     """Only those that `jobs` read: all of them together take 23 GB."""
     from weightloom import core
-    from weightloom.cli.random_wan import random_model, wan_shapes
+    from weightloom.cli.demo.random_wan import random_model, wan_shapes
 
     folder, shapes = base / "models" / "checkpoints", wan_shapes(*LAYOUT)
     lora = {

@@ -4,7 +4,7 @@ import torch
 from fidelity import SMOL, download, real_values, row, table
 
 from weightloom import core
-from weightloom.core.formats.quantized import FORMATS
+from weightloom.core.quant import FORMATS
 
 NARROW = ("fp8_e4m3fn", "fp8_e5m2", *FORMATS)
 SIZES = (0.001, 0.01, 0.1)

@@ -12,8 +12,8 @@ from unittest.mock import patch
 from contenders import wake_free_memory, weightloom
 from jobs import JOBS, add_job_arguments, make_inputs
 
-from weightloom.core.disk.writer import Writer
 from weightloom.core.engine.worker import Worker
+from weightloom.core.files.saving.writer import Writer
 
 
 def profile(name: str, folder: Path) -> Counter[str]:

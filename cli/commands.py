@@ -5,16 +5,16 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from .. import host
 from ..core import WeightloomError, find_models
-from ..core.disk.listing import is_weights
-from ..core.disk.side_files import find_side_files
-from ..core.formats import read_file
-from ..core.formats.quantized import FORMATS
-from ..core.formats.shards import find_set
-from ..core.ops.load import find_entry
+from ..core.files.containers import read_file
+from ..core.files.listing import is_weights
+from ..core.files.load import find_entry
+from ..core.files.shards import find_set
+from ..core.files.side_files import find_side_files
+from ..core.quant import FORMATS
 from ..graphs.files import apply_settings, read_workflow
-from ..nodes import host
-from ..nodes.recipe import differing_sources
+from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
 from .jobs import Job, note, run_graph
 

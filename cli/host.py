@@ -2,8 +2,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..nodes.catalogue import PROFILES
-from ..nodes.host import Host
+from ..host import Host
+from ..host.catalogue import PROFILES
 
 # As in ComfyUI: folders with a second name, and those under the output folder that also hold models.
 _OLDER_NAMES = {"diffusion_models": "unet", "text_encoders": "clip"}

@@ -7,17 +7,17 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from .. import host
 from ..core import Report, WeightloomError
-from ..core.disk.side_files import find_side_files
-from ..core.formats import CONTAINERS
-from ..core.ops.load import find_entry
-from ..core.printable import printable
-from ..core.sinks.target import candidates
-from ..core.wording import some
+from ..core.basics.printable import printable
+from ..core.basics.wording import some
+from ..core.files.containers import CONTAINERS
+from ..core.files.load import find_entry
+from ..core.files.saving.target import candidates
+from ..core.files.side_files import find_side_files
 from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
 from ..graphs.running import run_nodes
-from ..nodes import host
-from ..nodes.links import Graph
+from ..host.links import Graph
 from .host import FolderHost
 
 

@@ -3,7 +3,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
-from ..core.formats import CONTAINERS
+from ..core.files.containers import CONTAINERS
 from ..core.ops.pruning.prune import DROPPED
 from ..core.steps.snapping import ROUNDINGS
 from . import commands

@@ -1,13 +1,21 @@
 """Weightloom's Python API. Operations are lazy and return at once; only the sinks move data."""
 
-from .disk.listing import find_models
-from .errors import WeightloomError
+from .basics.errors import WeightloomError
+from .basics.report import Report
+from .files.listing import find_models
+from .files.load import load
+from .files.memory import hold, to_tensors
+from .files.saving.save import Saved, save
+from .measure import Profile, listening, load_profile, save_profile
+from .measure.budget import quantize_to_budget
+from .measure.compare import Comparison, compare
+from .model.selector import select_keys
+from .model.state_dict import StateDict
+from .ops.bake_lora import bake_lora
 from .ops.cast import cast
 from .ops.combine import combine
+from .ops.extract_lora import extract_lora
 from .ops.inspect import inspect
-from .ops.load import load
-from .ops.lora.bake import bake_lora
-from .ops.lora.extract import extract_lora
 from .ops.merging.blend import blend
 from .ops.merging.deltas import merge_deltas
 from .ops.merging.difference import add_difference
@@ -18,15 +26,7 @@ from .ops.quantize import quantize
 from .ops.rename import rename
 from .ops.select import select
 from .ops.to_comfy_keys import to_comfy_keys
-from .profiles import Profile, listening, load_profile, save_profile
-from .report import Report
-from .selector import select_keys
-from .sinks.budget import quantize_to_budget
-from .sinks.compare import Comparison, compare
-from .sinks.memory import hold, to_tensors
-from .sinks.save import Saved, save
-from .state_dict import StateDict
-from .weights import BlockWeights
+from .ratios import BlockWeights
 
 __all__ = [
     "BlockWeights",

@@ -5,10 +5,11 @@ from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
 from typing import Any
 
-from ..core import WeightloomError, limits
-from ..core.wording import some, suggestion
+from ..core import WeightloomError
+from ..core.basics import limits
+from ..core.basics.wording import some, suggestion
+from ..host.links import Graph, ancestry, is_link, parents
 from ..nodes import NODE_CLASS_MAPPINGS
-from ..nodes.links import Graph, ancestry, is_link, parents
 
 PRIMITIVES = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean", "PrimitiveString", "PrimitiveStringMultiline")
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core import WeightloomError, limits, load
-from ..core.disk.listing import is_weights
-from ..core.formats.json_text import parse_object
-from ..core.source_file import SourceFile
-from ..core.wording import some
-from ..nodes.links import Graph
-from ..nodes.recipe import read_recipe
+from ..core import WeightloomError, load
+from ..core.basics import limits
+from ..core.basics.json_text import parse_object
+from ..core.basics.source_file import SourceFile
+from ..core.basics.wording import some
+from ..core.files.listing import is_weights
+from ..host.links import Graph
+from ..host.recipes.recipe import read_recipe
 from .api_format import checked, title
 from .ui_format import to_api_format
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ..core import Report
+from ..host.last_runs import last_runs
+from ..host.links import Graph, ancestry, is_link
 from ..nodes import NODE_CLASS_MAPPINGS
-from ..nodes.last_runs import last_runs
-from ..nodes.links import Graph, ancestry, is_link
 from .api_format import run_order, runs_here, title
 from .running import run_nodes
 

@@ -2,8 +2,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core import Report, WeightloomError
+from ..host.links import Graph, is_link
 from ..nodes import NODE_CLASS_MAPPINGS
-from ..nodes.links import Graph, is_link
 from .api_format import PRIMITIVES, NodeError
 
 

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from ..core import WeightloomError, limits
+from ..core import WeightloomError
+from ..core.basics import limits
+from ..host.links import Graph
 from ..nodes import NODE_CLASS_MAPPINGS
-from ..nodes.links import Graph
 from .api_format import PRIMITIVES
 
 _MUTED, _BYPASSED = 2, 4

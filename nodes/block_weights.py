@@ -1,10 +1,10 @@
 from statistics import fmean
 
 from .. import core
-from ..core.weights import per_key
-from ..core.weights.curves import PRESETS, sample
-from ..core.weights.rules import LIMIT
-from ..core.wording import counted
+from ..core.basics.wording import counted
+from ..core.ratios import per_key
+from ..core.ratios.curves import PRESETS, sample
+from ..core.ratios.rules import LIMIT
 from . import schema
 from .node import Node, Result
 from .schema import BLOCK_WEIGHTS, Output

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from .. import core
-from . import host, schema
-from .last_runs import last_runs
+from .. import core, host
+from ..host.last_runs import last_runs
+from . import schema
 from .node import Node, Result
 from .schema import Input, Output
 
@@ -25,7 +25,7 @@ class ToModel(Bridge):
     OUTPUTS = (_MODEL,)
 
     def run(self, state_dict: core.StateDict) -> Result:
-        from .comfy.loaders import load_model
+        from ..host.comfy.loaders import load_model
 
         return (report := core.Report()), (load_model(state_dict, self.label, report),)
 
@@ -37,7 +37,7 @@ class ToCheckpoint(Bridge):
     OUTPUTS = (_MODEL, _CLIP, _VAE)
 
     def run(self, state_dict: core.StateDict) -> Result:
-        from .comfy.loaders import load_checkpoint
+        from ..host.comfy.loaders import load_checkpoint
 
         return (report := core.Report()), load_checkpoint(state_dict, self.label, report)
 
@@ -56,7 +56,7 @@ class ToClip(Bridge):
     OUTPUTS = (_CLIP,)
 
     def run(self, type: str, device: str, **state_dicts: core.StateDict | None) -> Result:
-        from .comfy.loaders import load_clip
+        from ..host.comfy.loaders import load_clip
 
         encoders = [state_dict for state_dict in state_dicts.values() if state_dict is not None]
         return (report := core.Report()), (load_clip(encoders, type, device == "cpu", self.label, report),)
@@ -69,7 +69,7 @@ class ToVae(Bridge):
     OUTPUTS = (_VAE,)
 
     def run(self, state_dict: core.StateDict) -> Result:
-        from .comfy.loaders import load_vae
+        from ..host.comfy.loaders import load_vae
 
         return (report := core.Report()), (load_vae(state_dict, self.label, report),)
 
@@ -85,7 +85,7 @@ class FromModel(Bridge):
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
-        from .comfy.from_model import from_model
+        from ..host.comfy.from_model import from_model
 
         result = from_model(**inputs, label=self.label)
         last_runs.remember(self.prompt, self.node_id, (result.outline(),))

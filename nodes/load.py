@@ -1,11 +1,11 @@
 from typing import Any
 
 from .. import core
-from ..core.ops.load import files_of
-from . import catalogue
+from ..core.files.load import files_of
+from ..host import catalogue
+from ..host.watch import Watch, digest
 from .node import Node
 from .schema import STATE_DICT, Input, Output
-from .watch import Watch, digest
 
 
 def state_of(checkpoint: str) -> str:

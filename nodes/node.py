@@ -2,8 +2,8 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from ..core import Report, StateDict, WeightloomError
-from ..core.printable import printable
-from .links import Graph
+from ..core.basics.printable import printable
+from ..host.links import Graph
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]

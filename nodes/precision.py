@@ -1,11 +1,11 @@
 from typing import Any
 
-from .. import core
-from ..core.formats.quantized import FORMATS
+from .. import core, host
+from ..core.measure.budget import DEFAULT_FORMATS
 from ..core.ops.cast import CAST_DTYPES
-from ..core.sinks.budget import DEFAULT_FORMATS
+from ..core.quant import FORMATS
 from ..core.steps.snapping import ROUNDINGS
-from . import host, schema
+from . import schema
 from .node import Node
 
 _ROUNDING = schema.choice(

@@ -1,14 +1,15 @@
 from typing import Any
 
-from .. import core
-from . import catalogue, host, schema
+from .. import core, host
+from ..host import catalogue
+from ..host.catalogue import PROFILES
+from ..host.last_runs import last_runs
+from ..host.watch import Watch, digest, stamp
+from . import schema
 from .bridges import Bridge
-from .catalogue import PROFILES
-from .last_runs import last_runs
 from .node import Node, Result
 from .save import filename_parts, report_of
 from .schema import PROFILE, Input, Output
-from .watch import Watch, digest, stamp
 
 _PROFILE = Output("profile", PROFILE, "Wire it into Prune or Quantize to Budget.")
 _written = Watch()
@@ -34,7 +35,7 @@ class Calibrate(Bridge):
     OUTPUTS = (_PROFILE,)
 
     def run(self, **inputs: Any) -> Result:
-        from .comfy.calibration import calibrate
+        from ..host.comfy.calibration import calibrate
 
         profile = calibrate(**inputs)
         last_runs.remember(self.prompt, self.node_id, (profile,))

@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from .. import core
-from ..core.disk.paths import relative_parts, require_portable
-from ..core.formats import CONTAINERS
-from ..core.formats.quantized import LAYOUTS
-from ..core.sinks.file_plan import shard_limit
-from ..core.sinks.target import IF_EXISTS, folder_for
-from . import host, schema
+from .. import core, host
+from ..core.files.containers import CONTAINERS
+from ..core.files.layers.spell import LAYOUTS
+from ..core.files.paths import relative_parts, require_portable
+from ..core.files.saving.file_plan import shard_limit
+from ..core.files.saving.target import IF_EXISTS, folder_for
+from ..host.recipes.recipe import embedded_metadata
+from ..host.watch import Watch, stamp
+from . import schema
 from .node import Node, Result
-from .recipe import embedded_metadata
 from .schema import STATE_DICT, Output
-from .watch import Watch, stamp
 
 _written = Watch()
 # ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice.
@@ -35,7 +35,9 @@ class Save(Node):
             "loaders list it. A name with a folder, such as `merges/x` or `./x`, is taken as written.",
             "weightloom",
         ),
-        "shard_size": schema.text("Empty for one file; a size such as `5GB` or `500MiB`; or `tensor` for one file a tensor."),
+        "shard_size": schema.text(
+            "Empty for one file; a size such as `5GB` or `500MiB`; or `tensor` for one file a tensor."
+        ),
         "as_folder": schema.switch(
             "Write a folder with config.json and the other side files. Shards always do.", False
         ),

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import WeightloomError
+from ..core.basics.wording import require_choice
+from ..core.ratios.rules import LIMIT
 from ..core.steps.devices import DEVICES
-from ..core.weights.rules import LIMIT
-from ..core.wording import require_choice
 
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
 PROFILE = "WEIGHTLOOM_PROFILE"

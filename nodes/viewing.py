@@ -1,9 +1,9 @@
-from .. import core
-from ..core.wording import size_text
-from . import host, schema
-from .formula import describe_recipe
+from .. import core, host
+from ..core.basics.wording import size_text
+from ..host.recipes.formula import describe_recipe
+from ..host.recipes.recipe import read_recipe
+from . import schema
 from .node import Node, Result
-from .recipe import read_recipe
 from .schema import STATE_DICT, Output
 
 

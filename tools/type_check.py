@@ -9,7 +9,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 with tempfile.TemporaryDirectory() as scratch:
-    for source in ROOT.glob("*.py"), *(ROOT.glob(f"{folder}/**/*.py") for folder in ("core", "nodes", "graphs", "cli")):
+    for source in (
+        ROOT.glob("*.py"),
+        *(ROOT.glob(f"{folder}/**/*.py") for folder in ("core", "host", "nodes", "graphs", "cli")),
+    ):
         for path in source:
             copy = Path(scratch, "weightloom", path.relative_to(ROOT))
             copy.parent.mkdir(parents=True, exist_ok=True)

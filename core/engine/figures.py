@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..report import Report
+from ..basics.report import Report
 
 
 @dataclass(frozen=True)

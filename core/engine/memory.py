@@ -7,8 +7,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ..errors import WeightloomError
-from ..wording import size_text
+from ..basics.errors import WeightloomError
+from ..basics.wording import size_text
 from .step import CHUNK
 
 HELD_BUDGET = 384 * 2**20

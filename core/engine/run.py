@@ -8,8 +8,8 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import torch
 
-from ..report import Report
-from ..wording import some
+from ..basics.report import Report
+from ..basics.wording import some
 from . import memory
 from .figures import add_up
 from .plan import group, plan

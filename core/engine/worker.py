@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ..errors import NonFinite, WeightloomError
+from ..basics.errors import NonFinite, WeightloomError
 from .bits import FLOATS, peak
 from .memory import Budget, Buffer, is_out_of_memory
 from .plan import Job, Stage, plan

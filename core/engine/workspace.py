@@ -5,7 +5,7 @@ from io import FileIO
 
 import torch
 
-from ..source_file import SourceFile
+from ..basics.source_file import SourceFile
 from .figures import Figure
 from .memory import Buffer, ChunkPool
 

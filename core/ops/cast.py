@@ -1,13 +1,13 @@
 from collections import Counter
 
-from ..config import read_config, with_config
-from ..dtypes import BY_NAME, DType
-from ..report import Report
-from ..selector import select_weights
-from ..state_dict import StateDict
+from ..basics.report import Report
+from ..basics.wording import counted, require_choice, size_text
+from ..model.config import read_config, with_config
+from ..model.dtypes import BY_NAME, DType
+from ..model.selector import select_weights
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.snapping import ROUNDINGS, Rounding, rounded_to
-from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..wording import counted, require_choice, size_text
 
 CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
 

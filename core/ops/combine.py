@@ -1,15 +1,15 @@
 import json
 from dataclasses import replace
 
-from ..anatomy import Component
-from ..errors import WeightloomError
-from ..formats.json_text import parse_object
-from ..renumbering import Renumbering, are_misaligned, history, renumbering_of
-from ..report import Report
-from ..state_dict import StateDict
-from ..tensor import LazyTensor
-from ..wording import counted, require_choice, shape_text, some
-from .merging.matching import pair_components
+from ..basics.errors import WeightloomError
+from ..basics.json_text import parse_object
+from ..basics.report import Report
+from ..basics.wording import counted, require_choice, shape_text, some
+from ..model.anatomy import Component
+from ..model.matching import pair_components
+from ..model.renumbering import Renumbering, are_misaligned, history, renumbering_of
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor
 
 MODES = ("components", "override_keys", "add_keys")
 DIFFUSION_PREFIX = "model.diffusion_model."

@@ -1,10 +1,10 @@
 from collections import Counter
 
-from ..report import Report
-from ..selector import select_keys
-from ..state_dict import StateDict
-from ..wording import counted, ranges_text, shape_text, size_text, some
-from .loadability import comfy_warnings
+from ..basics.report import Report
+from ..basics.wording import counted, ranges_text, shape_text, size_text, some
+from ..model.loadability import comfy_warnings
+from ..model.selector import select_keys
+from ..model.state_dict import StateDict
 
 
 def inspect(state_dict: StateDict, keys: str = "") -> Report:

@@ -1,13 +1,13 @@
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from .. import limits
-from ..errors import WeightloomError
-from ..formats.json_text import parse_object
-from ..formats.quantized.names import HEADER
-from ..report import Report
-from ..state_dict import StateDict, without_stale
-from ..wording import some
+from ..basics import limits
+from ..basics.errors import WeightloomError
+from ..basics.json_text import parse_object
+from ..basics.report import Report
+from ..basics.wording import some
+from ..model.state_dict import StateDict, without_stale
+from ..quant.names import HEADER
 
 
 def edit_metadata(

@@ -1,14 +1,14 @@
-from ..errors import WeightloomError
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted, require_choice, some
 from ..families import InComfy
-from ..formats.quantized import FORMATS
-from ..report import Report
-from ..selector import select_weights
-from ..state_dict import StateDict
+from ..model.loadability import comfy_warnings
+from ..model.selector import select_weights
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor, QuantizedTensor
+from ..quant import FORMATS
 from ..steps.snapping import ROUNDINGS, Rounding
-from ..tensor import LazyTensor, QuantizedTensor
-from ..wording import counted, require_choice, some
 from .cast import narrow_default, report_size
-from .loadability import comfy_warnings
 
 
 def quantize(

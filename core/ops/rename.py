@@ -1,12 +1,12 @@
 from collections.abc import Callable, Mapping
 
-from ..errors import WeightloomError
-from ..formats.container import check_keys
-from ..report import Report
-from ..selector import select_keys
-from ..state_dict import StateDict
-from ..tensor import LazyTensor, QuantizedTensor
-from ..wording import counted, require_choice, some
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted, require_choice, some
+from ..files.containers.container import check_keys
+from ..model.selector import select_keys
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor, QuantizedTensor
 
 
 def _prefix(key: str, find: str, replace: str) -> str:

@@ -1,9 +1,9 @@
-from ..anatomy import Component
-from ..errors import WeightloomError
-from ..report import Report
-from ..selector import select_keys
-from ..state_dict import StateDict
-from ..wording import counted
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted
+from ..model.anatomy import Component
+from ..model.selector import select_keys
+from ..model.state_dict import StateDict
 from .cast import report_size
 
 

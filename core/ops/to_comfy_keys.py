@@ -2,19 +2,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..anatomy import Component
-from ..anatomy.roles import is_marker
-from ..disk.side_files import CONFIG
-from ..dtypes import FP32
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted, shape_text, some
 from ..engine import Step
-from ..errors import WeightloomError
 from ..families import FAMILIES
 from ..families.translation import Place, Translation
-from ..report import Report
-from ..state_dict import StateDict
+from ..files.side_files import CONFIG
+from ..model.anatomy import Component
+from ..model.anatomy.roles import is_marker
+from ..model.dtypes import FP32
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.pieces import Pieces, halves_swapped
-from ..tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..wording import counted, shape_text, some
 
 
 def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> StateDict:

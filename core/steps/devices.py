@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import require_choice
 from ..engine import Figure, Workspace
-from ..errors import WeightloomError
-from ..report import Report
-from ..wording import require_choice
 
 DEVICES = ("auto", "cpu", "gpu")
 CPU = torch.device("cpu")

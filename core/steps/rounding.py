@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ..basics.errors import NonFinite
 from ..engine import Step, Workspace
 from ..engine.bits import as_array, as_integers, peak
-from ..errors import NonFinite
 
 
 def widened(step: Step) -> Step:

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..basics.report import Report
 from ..engine import CHUNK, Figure, Span, Step, Workspace
-from ..report import Report
 from .grids import Floats, Grid
 from .rounding import Round, finite_peak
 

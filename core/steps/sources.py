@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from ..basics.source_file import SourceFile
 from ..engine import Step, Workspace
 from ..engine.bits import as_bytes, as_integers
-from ..source_file import SourceFile
 
 
 class Source(Step):

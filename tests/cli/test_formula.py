@@ -8,7 +8,7 @@ from support import models
 from support.graphs import Graph
 from support.tensors import written
 from weightloom.cli.main import main
-from weightloom.nodes.formula import describe_recipe
+from weightloom.host.recipes.formula import describe_recipe
 
 
 def formula(build):

@@ -7,13 +7,13 @@ import torch
 from support import models
 from support.tensors import assert_same, lazy, written
 from weightloom import core
-from weightloom.core.dtypes import FP32
 from weightloom.core.engine import CHUNK, Step, memory, stream
 from weightloom.core.engine.plan import plan
+from weightloom.core.model.dtypes import FP32
+from weightloom.core.model.tensor import PlainTensor
 from weightloom.core.steps.functions import Whole
 from weightloom.core.steps.pieces import Pieces
 from weightloom.core.steps.sums import WeightedSum
-from weightloom.core.tensor import PlainTensor
 
 KEY = "blocks.0.a.weight"
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from support.tensors import assert_same, lazy, metadata_of, raw_file, refused, written
 from weightloom import core
-from weightloom.core.dtypes import BY_TORCH
+from weightloom.core.model.dtypes import BY_TORCH
 
 ONE = {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}
 

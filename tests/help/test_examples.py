@@ -14,12 +14,11 @@ import torch
 from support import models
 from support.loras import wan_lora
 from support.tensors import lazy, read_all, refused
-from weightloom import core, nodes
+from weightloom import core, host, nodes
+from weightloom.cli.demo.random_wan import random_model, wan_shapes
 from weightloom.cli.host import FolderHost
-from weightloom.cli.random_wan import random_model, wan_shapes
-from weightloom.core.formats import CONTAINERS
-from weightloom.core.sinks.file_plan import plan_files, shard_limit
-from weightloom.nodes import host
+from weightloom.core.files.containers import CONTAINERS
+from weightloom.core.files.saving.file_plan import plan_files, shard_limit
 
 from .pages import EXAMPLES
 

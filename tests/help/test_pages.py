@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from weightloom.core.weights.curves import PRESETS
+from weightloom.core.ratios.curves import PRESETS
 from weightloom.nodes import BlockWeights
 
 from .pages import EXAMPLES, FOLDER, PAGES, prose

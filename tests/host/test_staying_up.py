@@ -9,9 +9,9 @@ import torch
 from support.comfy import Failure
 from support.graphs import Graph
 from support.tensors import read_all, sharded, written
-from weightloom import core
+from weightloom import core, host
 from weightloom.cli.host import FolderHost
-from weightloom.nodes import catalogue, host
+from weightloom.host import catalogue
 from weightloom.nodes.load import Load
 from weightloom.nodes.profiles import LoadProfile
 

@@ -5,7 +5,7 @@ from support import models
 from support.layouts import needs_layouts, sparse_layout
 from support.tensors import lazy, real_values, refused
 from weightloom import core
-from weightloom.core.weights.curves import PRESETS, sample
+from weightloom.core.ratios.curves import PRESETS, sample
 
 WAN = lazy(models.wan())
 

@@ -9,7 +9,7 @@ import torch
 from support import models
 from support.tensors import lazy, refused
 from weightloom import core
-from weightloom.core.wording import suggestion
+from weightloom.core.basics.wording import suggestion
 
 WAN = lazy(models.wan())
 

@@ -7,7 +7,7 @@ from support import models
 from support.tensors import assert_same, bits, lazy, read_all, real_values, relative_error, scaled
 from weightloom import core
 from weightloom.core.engine import CHUNK
-from weightloom.core.formats.quantized import FORMATS
+from weightloom.core.quant import FORMATS
 
 KEY, OTHER = "blocks.0.ffn.weight", "blocks.1.ffn.weight"
 NARROW = ["fp8_e4m3fn", "fp8_e5m2", *FORMATS]

@@ -14,7 +14,7 @@ import torch
 
 from support.tensors import assert_same, files_under, lazy, read_all, refused, written
 from weightloom import core
-from weightloom.core.sinks import save as save_module
+from weightloom.core.files.saving import save as save_module
 
 OLD, NEW = {"a": torch.zeros(2), "b": torch.zeros(2)}, {"a": torch.ones(2), "b": torch.ones(2)}
 SHAPES = pytest.mark.parametrize("shard_size", ["", "tensor"])
@@ -23,7 +23,7 @@ SHAPES = pytest.mark.parametrize("shard_size", ["", "tensor"])
 KILLED = """
 import itertools, os, shutil, sys, torch
 from weightloom import core
-from weightloom.core.disk.writer import Writer
+from weightloom.core.files.saving.writer import Writer
 root, shard_size = sys.argv[1:]
 for point in itertools.count():
     shutil.copytree(f"{root}/start", f"{root}/{point}")

@@ -8,7 +8,7 @@ from support import models
 from support.graphs import Graph
 from support.tensors import assert_same, metadata_of, read_all, written
 from weightloom.cli.main import main
-from weightloom.nodes.local_paths import PathCutter
+from weightloom.host.recipes.local_paths import PathCutter
 
 DOCKER = PathCutter(PurePosixPath("/root"), [PurePosixPath("/app")])
 LINUX = PathCutter(PurePosixPath("/home/me"), [PurePosixPath("/big/ai stuff/ComfyUI")])

@@ -8,7 +8,7 @@ import torch
 from support import models
 from support.tensors import assert_same, files_under, lazy, metadata_of, read_all, refused, sharded, written
 from weightloom import core
-from weightloom.core.sinks.target import folder_for
+from weightloom.core.files.saving.target import folder_for
 
 OLD, NEW = {"a": torch.zeros(2), "b": torch.zeros(2)}, {"a": torch.ones(2), "b": torch.ones(2), "c": torch.ones(2)}
 

@@ -10,8 +10,8 @@ import torch
 
 from support.tensors import assert_same, files_under, read_all, refused, sharded, written
 from weightloom import core
-from weightloom.core import source_file
-from weightloom.core.source_file import SourceFile
+from weightloom.core.basics import source_file
+from weightloom.core.basics.source_file import SourceFile
 
 OLD = {"a": torch.zeros(2**20)}
 

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from weightloom.cli.random_wan import wan_shapes
+from weightloom.cli.demo.random_wan import wan_shapes
 
 
 def random_tensors(shapes, seed=0, dtype=torch.bfloat16):

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from ...state_dict import StateDict
+from ...basics.wording import require_choice
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor
+from ...ratios import Weight, per_key
 from ...steps.functions import Chunked, Whole
-from ...tensor import LazyTensor
-from ...weights import Weight, per_key
-from ...wording import require_choice
 from .geometry import cosine
 from .lineup import Lineup
 from .weighted import weighted_sum

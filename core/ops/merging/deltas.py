@@ -8,15 +8,15 @@ from itertools import combinations
 
 import torch
 
+from ...basics.errors import WeightloomError
+from ...basics.wording import require_choice
 from ...engine import Step
-from ...errors import WeightloomError
-from ...state_dict import StateDict
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor, nearest_of
+from ...ratios import Weight, per_key
 from ...steps.devices import choose_device
 from ...steps.functions import Chunked, Whole
 from ...steps.sums import WeightedSum, difference
-from ...tensor import LazyTensor, nearest_of
-from ...weights import Weight, per_key
-from ...wording import require_choice
 from .geometry import inner
 from .lineup import Lineup
 from .sparsifiers import Largest, Sparsifier, Thinning, at_random, by_rank

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 import torch
 
+from ...basics.wording import require_choice
 from ...engine import Step
-from ...state_dict import StateDict
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor, nearest_of
+from ...ratios import Weight, per_key
 from ...steps.functions import Chunked, Whole
 from ...steps.sums import WeightedSum, difference
-from ...tensor import LazyTensor, nearest_of
-from ...weights import Weight, per_key
-from ...wording import require_choice
 from .geometry import inner
 from .lineup import Lineup
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
+from ...model.tensor import LazyTensor
 from ...steps.functions import Whole
-from ...tensor import LazyTensor
 
 _LATENT = 4
 _CHANNELS = {_LATENT, 8, 9}  # a latent; with an image's latent; with a mask as well

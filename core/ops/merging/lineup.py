@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from ...anatomy.roles import is_derived
-from ...errors import WeightloomError
-from ...report import Report
-from ...selector import select_weights
-from ...state_dict import StateDict
-from ...tensor import LazyTensor
-from ...wording import counted, require_choice, shape_text, some
+from ...basics.errors import WeightloomError
+from ...basics.report import Report
+from ...basics.wording import counted, require_choice, shape_text, some
+from ...model.anatomy.roles import is_derived
+from ...model.matching import match_keys, pair_components
+from ...model.pairing import by_original_numbers
+from ...model.selector import select_weights
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor
 from . import inpainting
-from .matching import match_keys, pair_components
-from .numbering import by_original_numbers
 
 ON_MISMATCH = ("stop", "keep_first")
 

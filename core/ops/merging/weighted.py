@@ -1,11 +1,11 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from ...errors import WeightloomError
-from ...state_dict import StateDict
+from ...basics.errors import WeightloomError
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor
+from ...ratios import Weight, describe, per_key
 from ...steps.sums import WeightedSum
-from ...tensor import LazyTensor
-from ...weights import Weight, describe, per_key
 from .lineup import Lineup
 
 Models = Sequence[StateDict] | Mapping[str, StateDict]

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from ...anatomy import Stack
-from ...config import read_config, with_config
-from ...formats.json_text import parse_object
-from ...report import Report
-from ...source_file import SourceFile
-from ...state_dict import StateDict
+from ...basics.json_text import parse_object
+from ...basics.report import Report
+from ...basics.source_file import SourceFile
+from ...model.anatomy import Stack
+from ...model.config import read_config, with_config
+from ...model.state_dict import StateDict
 
 # The fields that may hold a stack's depth. The first glob that fits its name decides.
 _DEPTH_FIELDS = {

@@ -1,6 +1,6 @@
 import re
 
-from ...errors import WeightloomError
+from ...basics.errors import WeightloomError
 
 _BLOCKS = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 _SEPARATORS = re.compile(r"[,;\s]+")

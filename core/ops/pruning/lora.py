@@ -1,11 +1,11 @@
 """Pruning a LoRA with the same `keep` as its model. It may lack blocks, and kohya writes no dots."""
 
-from ...anatomy.lora_names import flat_name, lora_stacks, with_number
-from ...errors import WeightloomError
-from ...renumbering import after_pruning
-from ...report import Report
-from ...state_dict import StateDict
-from ...wording import counted, ranges_text, some
+from ...basics.errors import WeightloomError
+from ...basics.report import Report
+from ...basics.wording import counted, ranges_text, some
+from ...model.anatomy.lora_names import flat_name, lora_stacks, with_number
+from ...model.renumbering import after_pruning
+from ...model.state_dict import StateDict
 from .keep_list import named_twice, parse_keep
 
 _SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack than `blocks`

@@ -1,16 +1,16 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
-from ...anatomy import Stack
-from ...errors import WeightloomError
-from ...profiles.profile import Profile
-from ...renumbering import after_pruning
-from ...report import Report
-from ...state_dict import StateDict
-from ...tensor import LazyTensor
-from ...wording import counted, ranges_text, require_choice, shape_text, some
+from ...basics.errors import WeightloomError
+from ...basics.report import Report
+from ...basics.wording import counted, ranges_text, require_choice, shape_text, some
+from ...model.anatomy import Stack
+from ...model.loadability import comfy_warnings
+from ...model.profile import Profile
+from ...model.renumbering import after_pruning
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor
 from ..cast import report_size
-from ..loadability import comfy_warnings
 from ..merging.weighted import weighted_sum
 from .configs import follow_prune
 from .keep_list import keep_by_stack, named_twice

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ...anatomy import Stack
-from ...errors import WeightloomError
-from ...state_dict import StateDict
-from ...wording import ranges_text, some
+from ...basics.errors import WeightloomError
+from ...basics.wording import ranges_text, some
+from ...model.anatomy import Stack
+from ...model.state_dict import StateDict
 from .keep_list import parse_keep
 
 

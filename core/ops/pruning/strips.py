@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from ...anatomy import Stack
-from ...errors import WeightloomError
-from ...profiles.profile import Profile
-from ...state_dict import StateDict
+from ...basics.errors import WeightloomError
+from ...model.anatomy import Stack
+from ...model.profile import Profile
+from ...model.state_dict import StateDict
 from .keep_list import keep_by_stack
 from .stacks import choose_stack, kept_blocks
 from .to_target import blocks_for_target

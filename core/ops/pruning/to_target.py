@@ -2,11 +2,11 @@
 
 import re
 
-from ...anatomy import Stack
-from ...errors import WeightloomError
-from ...profiles.profile import Profile
-from ...state_dict import StateDict
-from ...wording import counted, parse_size, size_text
+from ...basics.errors import WeightloomError
+from ...basics.wording import counted, parse_size, size_text
+from ...model.anatomy import Stack
+from ...model.profile import Profile
+from ...model.state_dict import StateDict
 
 
 def blocks_for_target(state_dict: StateDict, stack: Stack, profile: Profile | None, target: str) -> list[int]:

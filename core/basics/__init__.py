@@ -1,0 +1,1 @@
+"""Errors, reports, wording and source files: what every other folder uses."""

@@ -1,0 +1,1 @@
+"""A quantized layer as ComfyUI's files spell it: codes, scales and a tag, each under a key of its own."""

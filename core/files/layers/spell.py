@@ -1,0 +1,68 @@
+import json
+
+import torch
+
+from ...basics.errors import WeightloomError
+from ...basics.report import Report
+from ...basics.wording import require_choice
+from ...model.dtypes import E4M3
+from ...model.state_dict import StateDict
+from ...model.tensor import PlainTensor, QuantizedTensor
+from ...quant.names import FULL_PRECISION, LEGACY_PARTS, MARKER, TAG, split_member
+
+LAYOUTS = ("auto", "legacy", "tagged")
+
+
+def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, dict[str, PlainTensor]]:
+    """For each key, the plain tensors that stand for it in a file. They belong in one shard."""
+    require_choice("quant_layout", layout, LAYOUTS)
+    layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
+    ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
+    misfit = next((key for key, tensor in ours.items() if tensor.format != f"{E4M3.name}_scaled"), None)
+    if layout == "legacy" and misfit:
+        raise WeightloomError(
+            f"{misfit} is {ours[misfit].format}, and ComfyUI reads every layer of the legacy layout as "
+            "fp8_e4m3fn with one scale. Set `quant_layout` to `auto` or `tagged`."
+        )
+    legacy = layout != "tagged" and not misfit
+    if ours:
+        report.add("Scales", "legacy layout" if legacy else "tagged layout, which ComfyUI 0.3.64 cannot read")
+    if foreign := sorted({tensor.format for tensor in layers.values() if tensor.tag is None}):
+        report.warn(f"Layers in {', '.join(foreign)} keep their own spelling, which stock ComfyUI does not decode.")
+
+    groups = {
+        key: {key: tensor} if isinstance(tensor, PlainTensor) else _layer(key, layers[key], legacy)
+        for key, tensor in state_dict.tensors.items()
+    }
+    if legacy:
+        groups |= _markers(state_dict, ours)
+    _refuse_collisions(groups)
+    return groups
+
+
+def _layer(key: str, tensor: QuantizedTensor, legacy: bool) -> dict[str, PlainTensor]:
+    layer, _ = split_member(key)
+    names = LEGACY_PARTS if legacy and tensor.tag is not None else {}
+    spelled = {key: tensor.codes} | {layer + names.get(name, name): part for name, part in tensor.parts.items()}
+    if tensor.tag is not None and not legacy:
+        text = bytearray(json.dumps(tensor.tag).encode())
+        spelled[layer + TAG] = PlainTensor.of(torch.frombuffer(text, dtype=torch.uint8), layer + TAG)
+    return spelled
+
+
+def _markers(state_dict: StateDict, layers: dict[str, QuantizedTensor]) -> dict[str, dict[str, PlainTensor]]:
+    """One under each model's prefix. Two elements ask for full-precision multiplication; none allows fp8."""
+    sizes: dict[str, int] = {}
+    for key, tensor in layers.items():
+        prefix = state_dict.anatomy.component_of[key].model_prefix
+        size = 2 if (tensor.tag or {}).get(FULL_PRECISION) else 0
+        sizes[prefix + MARKER] = max(size, sizes.get(prefix + MARKER, 0))
+    return {key: {key: PlainTensor.of(torch.zeros(size, dtype=E4M3.carrier), key)} for key, size in sizes.items()}
+
+
+def _refuse_collisions(groups: dict[str, dict[str, PlainTensor]]) -> None:
+    owners: dict[str, str] = {}
+    for key, group in groups.items():
+        for name in group:
+            if owners.setdefault(name, key) != key:
+                raise WeightloomError(f"Both {owners[name]} and {key} need the name {name}. Rename or drop one.")

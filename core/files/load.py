@@ -1,0 +1,73 @@
+import os
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from ..basics import limits
+from ..basics.errors import WeightloomError
+from ..basics.json_text import parse_object
+from ..basics.report import Report
+from ..basics.source_file import SourceFile
+from ..basics.wording import counted, some
+from ..model.renumbering import ENTRY, from_metadata
+from ..model.state_dict import StateDict
+from ..ops.inspect import summary
+from .layers.join import join_layers
+from .layers.stray_scales import find_scale_file, scales_from, warn_of_lost_scales
+from .listing import find_models, models_among
+from .shards import find_set, is_index, read_index, read_set, stem_of
+from .side_files import CONFIG, find_side_files
+
+
+def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: bool = True) -> StateDict:
+    """Read the headers of a file, of a set of shards (by its index or any shard), or of a folder's one model."""
+    entry = find_entry(path)
+    files = find_set(entry)
+    contents = read_set(files)
+    if not contents.tensors:
+        raise WeightloomError(f"{entry} holds no tensors. Pick a model's file.")
+    beside = find_side_files(entry) if side_files else {}
+    config = {}
+    if CONFIG in beside:
+        limits.enforce(beside[CONFIG].size, limits.JSON_BYTES, "bytes of JSON", beside[CONFIG].path)
+        config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
+    scale_file = find_scale_file(entry)
+    scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
+    tensors, metadata = join_layers(contents.tensors | scales, contents.metadata, config, entry)
+
+    report = Report()
+    folder = PurePosixPath(name or "").parent
+    named = [replace(file, name=str(folder / shard)) for shard, file in files.shards.items()]
+    if scale_file and scales:
+        named.append(replace(scale_file, name=str(folder / scale_file.path.name)))
+    sources = frozenset([*named, files.entry, *beside.values()])
+    state_dict = StateDict(tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report)
+    report.extend(summary(state_dict))
+    shards = len(files.shards)
+    report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
+    report.extend(contents.report)
+    warn_of_lost_scales(state_dict, report)
+    if ENTRY not in metadata:
+        return state_dict
+    renumbered = from_metadata(metadata[ENTRY], state_dict.anatomy, state_dict.name, report)
+    report.rows += sorted(("Blocks", f"{record.stack} was {record}") for record in renumbered)
+    return replace(state_dict, renumbered=renumbered)
+
+
+def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
+    """Every file that `load` would use, without reading a header."""
+    files = find_set(entry)
+    beside = [find_scale_file(entry), *(find_side_files(entry).values() if side_files else ())]
+    return [files.entry, *files.shards.values(), *filter(None, beside)]
+
+
+def find_entry(given: str | os.PathLike[str]) -> Path:
+    path = Path(os.path.abspath(given))
+    if not os.path.isdir(path):
+        return path
+    models = models_among(path, next(os.walk(path), ("", [], []))[2]) or find_models(path)
+    if len(models) != 1:
+        for index in filter(is_index, models):  # a damaged index looks like a model apart from its shards
+            read_index(SourceFile.at(path / index))
+        found = f"{len(models)} separate models: {some(models, 12)}. Name one" if models else "no model. Check the path"
+        raise WeightloomError(f"{path} holds {found}.")
+    return path / models[0]

@@ -1,0 +1,59 @@
+"""Into RAM."""
+
+from collections.abc import Mapping
+
+import torch
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import size_text
+from ..engine import Progress, Step, stream
+from ..engine.bits import as_integers
+from ..engine.memory import allocate
+from ..model.state_dict import StateDict
+from ..steps.sources import InMemory
+from .layers.spell import spell_out
+
+
+def hold(state_dict: StateDict, *, progress: Progress | None = None, workers: int | None = None) -> StateDict:
+    """Compute everything once and keep it in RAM. No value changes, so results not yet rounded stay fp32."""
+    steps = {
+        f"{key} ({part})" if part else key: step
+        for key, tensor in state_dict.tensors.items()
+        for part, step in tensor.data_steps.items()
+    }
+    flat, report = _gather(steps, progress, workers)
+    held = {step: InMemory(flat[name], step.origin) for name, step in steps.items()}
+    report.rows.insert(0, ("Held", f"{size_text(sum(step.nbytes for step in held))} in RAM"))
+    tensors = {key: tensor.map_data(held.__getitem__) for key, tensor in state_dict.tensors.items()}
+    return state_dict.edited(report, tensors=tensors)
+
+
+def to_tensors(
+    state_dict: StateDict,
+    quant_layout: str = "auto",
+    *,
+    report: Report | None = None,
+    progress: Progress | None = None,
+    workers: int | None = None,
+) -> dict[str, torch.Tensor]:
+    """The tensors that Save would write, each in memory of its own. What only the data shows goes into `report`."""
+    report = report or Report()
+    tensors = {name: it for group in spell_out(state_dict, quant_layout, report).values() for name, it in group.items()}
+    for key, tensor in tensors.items():
+        if tensor.dtype.torch_dtype is not tensor.dtype.carrier:
+            raise WeightloomError(f"{key} is {tensor.encoding}, which can only be copied from file to file.")
+    flat, findings = _gather({key: tensor.stored for key, tensor in tensors.items()}, progress, workers)
+    report.extend(findings)
+    return {key: flat[key].view(tensor.shape) for key, tensor in tensors.items()}
+
+
+def _gather(
+    steps: Mapping[str, Step], progress: Progress | None, workers: int | None
+) -> tuple[dict[str, torch.Tensor], Report]:
+    flat = {key: allocate(step.numel, step.dtype) for key, step in steps.items()}
+
+    def keep(key: str, start: int, chunk: torch.Tensor) -> None:
+        as_integers(flat[key])[start : start + len(chunk)] = as_integers(chunk)
+
+    return flat, stream(steps, keep, progress, workers)

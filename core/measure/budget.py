@@ -1,0 +1,162 @@
+"""Quantizing to a size: measure what each format would cost each layer, then spend the bytes where they help most."""
+
+import heapq
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted, parse_size, require_choice, size_text
+from ..engine import Progress, Step, Workspace, stream
+from ..model.dtypes import BF16
+from ..model.loadability import comfy_warnings
+from ..model.profile import Profile
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..ops.cast import report_size, rounded
+from ..ops.quantize import is_foreign, quantizable
+from ..quant import FORMATS
+from ..steps.scales import rectangles
+from ..steps.snapping import ROUNDINGS, Rounding
+
+DEFAULT_FORMATS = ("int8_per_row", "nvfp4")
+_ENTRY_BYTES = 100  # of header for one tensor, besides its key
+
+
+@dataclass
+class Option:
+    tensor: LazyTensor
+    nbytes: int
+    loss: float = 0.0
+
+
+def quantize_to_budget(
+    state_dict: StateDict,
+    budget: str,
+    profile: Profile | None = None,
+    formats: Sequence[str] = DEFAULT_FORMATS,
+    keys: str = "",
+    rounding: str = "auto",
+    *,
+    label: str = "Quantize to Budget",
+    progress: Progress | None = None,
+    workers: int | None = None,
+    dry_run: bool = False,
+) -> StateDict:
+    """Give each layer the format that loses least for the bytes. It reads the layers once, and keeps only figures."""
+    limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
+    for name in formats or [""]:
+        require_choice("format", name, FORMATS)
+    require_choice("rounding", rounding, ROUNDINGS)
+    if profile:
+        profile.check(state_dict)
+    options = {
+        key: _options(key, state_dict.tensors[key], formats, Rounding(rounding, key, label))
+        for key in quantizable(state_dict, keys, report)
+    }
+    fixed = sum(_file_bytes(key, tensor) for key, tensor in state_dict.tensors.items() if key not in options)
+    if (least := fixed + sum(choices[0].nbytes for choices in options.values())) > limit:
+        raise WeightloomError(
+            f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
+            f"{size_text(least)} ({least:,} bytes). Raise `budget`, add a smaller format, widen `keys`, or Prune first."
+        )
+    if dry_run:
+        report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
+    else:
+        energies = profile.input_energies(state_dict, list(options), report) if profile else {}
+        _measure(options, energies, progress, workers)
+    chosen = _spend(options, limit - least)
+
+    counts = Counter(tensor.encoding for tensor in chosen.values())
+    report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
+    report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
+    if needs := [FORMATS[encoding].needs for encoding in counts if encoding in FORMATS]:
+        report.add("Needs", min(needs))
+    width = max(map(len, chosen))
+    report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
+    sources = state_dict.sources | (profile.sources if profile else frozenset())
+    result = state_dict.edited(report, tensors={**state_dict.tensors, **chosen}, sources=sources)
+    report_size(report, state_dict, result)
+    report.warnings += comfy_warnings(result)
+    return result
+
+
+def _file_bytes(key: str, tensor: LazyTensor) -> int:
+    entries = len(tensor.parts) + 3 if isinstance(tensor, QuantizedTensor) else 1
+    return tensor.nbytes + entries * (len(key) + _ENTRY_BYTES)
+
+
+def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rounding) -> list[Option]:
+    """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
+    if is_foreign(tensor):
+        own = FORMATS.get(tensor.encoding)
+        tensor = own.encode(tensor, rounding) if own else rounded(tensor, BF16, rounding)
+    smaller: list[LazyTensor] = [
+        FORMATS[name].encode(tensor, rounding) for name in formats if FORMATS[name].fits(tensor.shape)
+    ]
+    in_bf16 = rounded(tensor, BF16, rounding)
+    has_grown = isinstance(tensor, PlainTensor) and tensor.has_grown  # then bf16 is a choice, not for Save to warn of
+    current = Option(in_bf16 if has_grown else tensor, _file_bytes(key, tensor))
+    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, in_bf16)]
+    return [*sorted((it for it in options if it.nbytes < current.nbytes), key=lambda it: it.nbytes), current]
+
+
+class _Loss(Step):
+    """Adds up the squared error and the squared weight, each weighted by its input channel's energy."""
+
+    def __init__(self, exact: LazyTensor, lossy: LazyTensor, energy: torch.Tensor | None) -> None:
+        super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, lossy.values])
+        self.error = self.signal = 0.0
+        self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.shape)
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        def weighted(squares: torch.Tensor) -> float:
+            for part, rows, columns in rectangles(start, len(out), self._energy.shape[1]):
+                squares[part].view(rows.stop - rows.start, -1).mul_(self._energy[rows, columns])
+            return float(squares.sum())
+
+        self.error += weighted(torch.sub(*given, out=out).square_())
+        self.signal += weighted(torch.square(given[0], out=out))
+
+
+def _measure(
+    options: Mapping[str, list[Option]],
+    energies: Mapping[str, torch.Tensor],
+    progress: Progress | None,
+    workers: int | None,
+) -> None:
+    steps: dict[str, tuple[Option, _Loss]] = {}
+    for key, (*lossy, exact) in options.items():
+        energy = energies.get(key)
+        steps |= {f"{key} as {it.tensor.encoding}": (it, _Loss(exact.tensor, it.tensor, energy)) for it in lossy}
+    stream({name: step for name, (_, step) in steps.items()}, lambda *_: None, progress, workers)
+    for option, step in steps.values():
+        # A profile tells how loud a layer's output is. Loud ones matter more, but not in proportion.
+        option.loss = step.error / step.signal ** (0.5 if energies else 1) if step.signal else 0.0
+
+
+def _spend(options: Mapping[str, list[Option]], spare: int) -> dict[str, LazyTensor]:
+    """From the smallest of everything, keep taking the upgrade that saves most loss per byte and still fits."""
+    chosen = {key: choices[0] for key, choices in options.items()}
+    offers: list[tuple[float, str, int, int]] = []
+
+    def offer(key: str) -> None:
+        now = chosen[key]
+        for index, better in enumerate(options[key]):
+            if better is not now and better.nbytes >= now.nbytes and better.loss <= now.loss:
+                gain = (now.loss - better.loss) / max(better.nbytes - now.nbytes, 1)
+                if gain or better.nbytes > now.nbytes:
+                    heapq.heappush(offers, (-gain, key, index, id(now)))
+
+    for key in options:
+        offer(key)
+    while offers:
+        _, key, index, made_from = heapq.heappop(offers)
+        cost = options[key][index].nbytes - chosen[key].nbytes
+        if made_from == id(chosen[key]) and cost <= spare:
+            chosen[key], spare = options[key][index], spare - cost
+            offer(key)
+    return {key: option.tensor for key, option in chosen.items()}

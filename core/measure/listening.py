@@ -1,0 +1,100 @@
+"""Measuring any torch module while something else runs it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..basics.errors import WeightloomError
+from ..engine import Step
+from ..model.dtypes import FP32
+from ..model.matching import plain_name
+from ..model.profile import Profile, linear_shapes
+from ..model.state_dict import StateDict
+from ..model.tensor import PlainTensor
+
+_TOKENS_AT_ONCE = 4096  # bounds the fp32 copies of a video's activations
+
+
+@contextmanager
+def listening(network: torch.nn.Module) -> Iterator[Callable[[], Profile]]:
+    """Gives a function for the profile so far. Only running sums are kept, and every hook goes on the way out."""
+    model = StateDict(
+        {
+            key: PlainTensor(tuple(it.shape), FP32, Step(it.numel(), torch.float32, key))
+            for key, it in network.named_parameters()
+        }
+    )
+    anatomy, shapes, ears = model.anatomy, linear_shapes(model), _Ears()
+
+    def profile() -> Profile:
+        if not ears.influence and not ears.energy:
+            raise WeightloomError("No block of the model ran while Weightloom listened. Calibrate it uncompiled.")
+        influence = {name: (float(total), count) for name, (total, count) in ears.influence.items()}
+        energy = {name: (total.float().cpu(), count) for name, (total, count) in ears.energy.items()}
+        if not all(torch.as_tensor(total).isfinite().all() for total, _ in (*influence.values(), *energy.values())):
+            raise WeightloomError("The model produced NaN or inf while it was measured. Check that it samples at all.")
+        return Profile(shapes, influence, energy)
+
+    with ExitStack() as hooks:
+        for block in anatomy.blocks:
+            component = block.stack.component
+            if block.number is not None:
+                path = f"{block.stack.name}.{block.number}"
+                name, module = plain_name(component, path), network.get_submodule(path)
+                hooks.enter_context(module.register_forward_pre_hook(partial(ears.enter, name), with_kwargs=True))
+                hooks.enter_context(module.register_forward_hook(partial(ears.leave, name)))
+            for key in block.keys:
+                if (name := plain_name(component, key)) in shapes and key.endswith(".weight"):
+                    layer = network.get_submodule(key.removesuffix(".weight"))
+                    hooks.enter_context(layer.register_forward_pre_hook(partial(ears.feed, name)))
+        yield profile
+
+
+class _Ears:
+    def __init__(self) -> None:
+        self.influence: dict[str, tuple[torch.Tensor, int]] = {}
+        self.energy: dict[str, tuple[torch.Tensor, int]] = {}
+        self._inputs: dict[str, list[torch.Tensor]] = {}
+
+    def enter(self, name: str, block: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+        # Copies, since many blocks add to their input in place.
+        self._inputs[name] = [stream.detach().clone() for stream in _streams([*arguments, *named.values()])]
+
+    def leave(self, name: str, block: torch.nn.Module, arguments: Any, output: Any) -> None:
+        """Each output stream is paired with the input of its shape that is most like it."""
+        inputs, streams = self._inputs.pop(name), _streams(output if isinstance(output, tuple | list) else [output])
+        for stream in streams:
+            if stream.ndim == streams[0].ndim and (
+                turns := [_turn(it, stream) for it in inputs if it.shape == stream.shape]
+            ):
+                _add(self.influence, name, torch.stack(turns).min(), 1)
+
+    def feed(self, name: str, layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        if arguments and isinstance(arguments[0], torch.Tensor):
+            tokens = arguments[0].detach().reshape(-1, arguments[0].shape[-1])
+            squares = torch.stack([piece.float().square().sum(0) for piece in tokens.split(_TOKENS_AT_ONCE)]).sum(0)
+            is_transposed = not hasattr(layer, "in_features")  # as GPT-2 stores its layers
+            _add(self.energy, name, squares[:, None] if is_transposed else squares[None], len(tokens))
+
+
+def _streams(values: Any) -> list[torch.Tensor]:
+    return [
+        it for it in values if isinstance(it, torch.Tensor) and it.is_floating_point() and it.ndim >= 3 and it.numel()
+    ]
+
+
+def _turn(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """The mean over tokens of 1 - cosine, as half the squared distance of unit vectors: that stays exact near 0."""
+    pieces = (it.detach().reshape(-1, it.shape[-1]).split(_TOKENS_AT_ONCE) for it in (before, after))
+    unit = partial(torch.nn.functional.normalize, dim=-1)
+    halves = [(unit(a.float()) - unit(b.float())).square().sum() / 2 for a, b in zip(*pieces, strict=True)]
+    return torch.stack(halves).sum() / (before.numel() // before.shape[-1])
+
+
+def _add(sums: dict[str, tuple[torch.Tensor, int]], name: str, value: torch.Tensor, count: int) -> None:
+    if count:
+        total, so_far = sums.get(name, (0, 0))
+        sums[name] = total + value, so_far + count

@@ -1,0 +1,73 @@
+"""A profile is a small safetensors file: the energies as tensors, the rest as versioned JSON in its metadata."""
+
+import json
+import math
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..basics import limits
+from ..basics.errors import WeightloomError
+from ..basics.json_text import parse_object
+from ..files.containers.container import is_count, is_shape
+from ..files.load import load
+from ..files.memory import to_tensors
+from ..files.saving.save import Saved, save
+from ..model.profile import Profile
+from ..model.state_dict import StateDict
+
+_ENTRY, _FORMAT, _SUFFIX = "weightloom.profile", 1, ".energy"
+
+
+def save_profile(
+    profile: Profile,
+    path: str | os.PathLike[str],
+    if_exists: str = "number",
+    dry_run: bool = False,
+    *,
+    avoid: Callable[[Path], object] | None = None,
+) -> Saved:
+    counts = {name: count for name, (_, count) in profile.energy.items()}
+    record = {"format": _FORMAT, "shapes": profile.shapes, "influence": profile.influence, "tokens": counts}
+    tensors = {name + _SUFFIX: total for name, (total, _) in profile.energy.items()}
+    return save(
+        StateDict.from_tensors(tensors, {_ENTRY: json.dumps(record)}),
+        path,
+        if_exists=if_exists,
+        dry_run=dry_run,
+        avoid=avoid,
+    )
+
+
+def load_profile(path: str | os.PathLike[str], name: str | None = None) -> Profile:
+    file = load(path, name=name, side_files=False)
+    if _ENTRY not in file.metadata:
+        raise WeightloomError(f"{path} is no profile. Make one with Calibrate and Save Profile.")
+    record = parse_object(file.metadata[_ENTRY], f"The profile in {path}")
+    if record.get("format") != _FORMAT:
+        raise WeightloomError(
+            f"{path} is a profile of format {str(record.get('format'))[:20]}, and this Weightloom reads format "
+            f"{_FORMAT}. Update Weightloom."
+        )
+    try:
+        return _profile(record, file)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
+        raise WeightloomError(f"The profile in {path} is damaged. Calibrate and save it again.") from None
+
+
+def _profile(record: dict[str, Any], file: StateDict) -> Profile:
+    shapes = {name: tuple(shape) for name, shape in record["shapes"].items()}
+    influence = {name: (float(total), count) for name, (total, count) in record["influence"].items()}
+    for name in record["tokens"]:
+        rows, columns = shapes[name]
+        if file.tensors[name + _SUFFIX].shape not in ((1, columns), (rows, 1)):
+            raise ValueError
+    tensors = to_tensors(StateDict({name: file.tensors[name + _SUFFIX] for name in record["tokens"]}))
+    energy = {name: (tensors[name].float(), count) for name, count in record["tokens"].items()}
+    sums = [*influence.values(), *((float(total.min() + 0 * total.max()), count) for total, count in energy.values())]
+    is_sound = all(0 <= total < math.inf and is_count(count) and count for total, count in sums)
+    are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
+    if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):
+        raise ValueError
+    return Profile(shapes, influence, energy, file.sources)

@@ -1,0 +1,53 @@
+"""Finding the same tensor in two models, whatever prefix or spelling each uses."""
+
+import re
+
+from ..families.old_diffusers import current_name
+from .anatomy import Component
+from .state_dict import StateDict
+
+_TIED_COPY = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
+_WRAPPERS = re.compile(r"^((module|_orig_mod|model|diffusion_model|transformer|text_model)\.)+")
+
+
+def plain_name(component: Component, key: str) -> str:
+    """A key without what tools disagree on. ComfyUI saves Flux's `norm.scale` as `norm.weight`."""
+    name = _WRAPPERS.sub("", current_name(component.bare(key)))
+    return name.removesuffix("scale") + "weight" if name.endswith("norm.scale") else name
+
+
+def pair_components(first: StateDict, other: StateDict) -> dict[Component, Component]:
+    """Each component of `first` with the one of its kind in `other` that is most like it."""
+
+    def shapes(state_dict: StateDict) -> dict[Component, dict[str, tuple[int, ...]]]:
+        return {
+            component: {plain_name(component, key): state_dict.tensors[key].shape for key in component.keys}
+            for component in state_dict.anatomy.components
+        }
+
+    candidates = []
+    theirs = shapes(other)
+    for ours, our_shapes in shapes(first).items():
+        for component, their_shapes in theirs.items():
+            if component.kind == ours.kind and (shared := our_shapes.keys() & their_shapes.keys()):
+                alike = sum(our_shapes[name] == their_shapes[name] for name in shared)
+                candidates.append(((ours.prefix == component.prefix, alike, len(shared)), ours, component))
+    pairs: dict[Component, Component] = {}
+    for _, ours, component in sorted(candidates, key=lambda candidate: candidate[0], reverse=True):
+        if ours not in pairs and component not in pairs.values():
+            pairs[ours] = component
+    return pairs
+
+
+def match_keys(first: StateDict, other: StateDict, pairs: dict[Component, Component]) -> dict[str, str]:
+    """For each key of `first` that `other` has, its name there."""
+    matches = {key: key for key in first.tensors if key in other.tensors}
+    for ours, theirs in pairs.items():
+        unmatched = {plain_name(theirs, key): key for key in theirs.keys if key not in first.tensors}
+        for key in ours.keys:
+            if key not in matches and (name := plain_name(ours, key)) in unmatched:
+                matches[key] = unmatched.pop(name)
+    for key in first.tensors:  # T5 has one embedding, which some files store under two names
+        if key not in matches and (shared := _TIED_COPY.sub("shared.weight", key)) in matches:
+            matches[key] = matches[shared]
+    return matches

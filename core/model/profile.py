@@ -1,0 +1,119 @@
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import TypeVar
+
+import torch
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.source_file import SourceFile
+from ..basics.wording import counted, ranges_text, shape_text, some
+from .anatomy import Stack
+from .matching import plain_name
+from .state_dict import StateDict
+
+Sum = TypeVar("Sum", float, torch.Tensor)
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Profile:
+    """Sums with their counts, so that profiles add up. Names are without any prefix."""
+
+    shapes: Shapes  # of the linear weights inside blocks: what a model is recognised by
+    influence: Mapping[str, tuple[float, int]]  # by block: 1 - cosine of its input and output
+    energy: Mapping[str, tuple[torch.Tensor, int]]  # by weight: squared inputs, shaped to multiply the weight
+    sources: frozenset[SourceFile] = field(default_factory=frozenset)
+
+    def __add__(self, other: "Profile") -> "Profile":
+        _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
+        influence, energy = _added(self.influence, other.influence), _added(self.energy, other.energy)
+        return Profile(self.shapes, influence, energy, self.sources | other.sources)
+
+    def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
+        """The mean, for each block of the stack that was heard."""
+        self.check(state_dict)
+        sums = {
+            block: self.influence.get(plain_name(stack.component, f"{stack.name}.{block}")) for block in stack.blocks
+        }
+        return {block: found[0] / found[1] for block, found in sums.items() if found}
+
+    def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
+        """Each layer's mean squared inputs. One that was not heard counts as a typical one of its kind."""
+        means = {name: total / count for name, (total, count) in self.energy.items()}
+        names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
+        if unheard := [key for key in keys if names[key] not in means]:
+            report.warn(
+                f"The profile has no measure of {counted(len(unheard), 'layer')}, taken to be of typical loudness: "
+                f"{some(unheard)}. If your pictures use them, calibrate again with inputs that do."
+            )
+        if not means:
+            return {}
+        levels: dict[str, list[float]] = defaultdict(list)
+        for name, mean in means.items():
+            levels[_kind(name)].append(float(mean.mean()))
+        typical = {kind: median(found) for kind, found in levels.items()}
+        overall = median(level for found in levels.values() for level in found)
+        return {
+            key: means[name] if name in means else torch.full((1, 1), typical.get(_kind(name), overall))
+            for key, name in names.items()
+        }
+
+    def check(self, state_dict: StateDict) -> None:
+        """Fine-tunes and merges of the measured model pass: only names and shapes are compared."""
+        _require_alike(
+            self.shapes, linear_shapes(state_dict), f"The profile is of another model than {state_dict.name}"
+        )
+
+    @property
+    def report(self) -> Report:
+        means = {name: total / count for name, (total, count) in self.influence.items()}
+        report = Report([("Heard", f"{counted(len(means), 'block')}, {counted(len(self.energy), 'linear layer')}")])
+        if unheard := [name for name in self.shapes if name not in self.energy]:
+            report.add("Did not run", f"{counted(len(unheard), 'linear layer')}: {some(unheard, 2)}")
+        stacks: dict[str, list[int]] = {}
+        for name in sorted(means, key=means.__getitem__)[:5]:
+            stacks.setdefault(name.rpartition(".")[0], []).append(int(name.rpartition(".")[2]))
+        for name, blocks in stacks.items():
+            report.add("Least influence", f"{name}: {ranges_text(sorted(blocks))}")
+        width = max(map(len, means), default=0)
+        report.detail = [f"{name:<{width}}  {mean:.3g}" for name, mean in means.items()]
+        return report
+
+    def __repr__(self) -> str:
+        return f"<Profile: {counted(len(self.influence), 'block')}>"
+
+
+def linear_shapes(state_dict: StateDict) -> Shapes:
+    """Of the main component."""
+    anatomy = state_dict.anatomy
+    main = [block for block in anatomy.blocks if block.stack.component is anatomy.blocks[0].stack.component]
+    return {
+        plain_name(block.stack.component, key): state_dict.tensors[key].shape
+        for block in main
+        for key in block.keys
+        if key in anatomy.matrices
+    }
+
+
+def _kind(name: str) -> str:
+    """A layer's name without its block's number."""
+    parts = name.split(".")
+    block = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))
+    return ".".join(parts[:block] + parts[block + 1 :])
+
+
+def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:
+    def text(shapes: Shapes, name: str) -> str:
+        return shape_text(shapes[name]) if name in shapes else "absent"
+
+    if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
+        found = some([f"{name} is {text(ours, name)} and {text(theirs, name)}" for name in differing], 2)
+        raise WeightloomError(f"{claim}: {found}. Calibrate this very model, and use the profile before any Prune.")
+
+
+def _added(one: Mapping[str, tuple[Sum, int]], other: Mapping[str, tuple[Sum, int]]) -> dict[str, tuple[Sum, int]]:
+    both = {name: (one[name][0] + other[name][0], one[name][1] + other[name][1]) for name in one if name in other}
+    return {**one, **other, **both}

@@ -1,0 +1,100 @@
+"""Blocks are paired by number, so whatever pairs them must know which ones Prune kept."""
+
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ..basics.errors import WeightloomError
+from ..basics.json_text import parse_object
+from ..basics.report import Report
+from ..basics.wording import ranges_text
+from .anatomy import Anatomy
+
+ENTRY, _FORMAT = "weightloom.kept_blocks", 1
+
+
+@dataclass(frozen=True)
+class Renumbering:
+    stack: str
+    kept: tuple[int, ...]  # the number that each block had before any pruning
+    depth: int  # before any pruning; 0 for a LoRA, which need not cover every block
+
+    def __str__(self) -> str:
+        return f"pruned to {ranges_text(self.kept)}"
+
+
+def renumbering_of(records: Iterable[Renumbering], stack: str) -> Renumbering | None:
+    return next((record for record in records if record.stack == stack), None)
+
+
+def after_pruning(
+    records: frozenset[Renumbering], stack: str, kept: Sequence[int], depth: int
+) -> frozenset[Renumbering]:
+    earlier = renumbering_of(records, stack)
+    if earlier is None:
+        return records | {Renumbering(stack, tuple(kept), depth)}
+    originals = tuple(earlier.kept[block] for block in kept if block < len(earlier.kept))
+    return records - {earlier} | {replace(earlier, kept=originals)}
+
+
+def are_misaligned(one: Renumbering | None, other: Renumbering | None, blocks: Iterable[int]) -> bool:
+    """Whether any of these numbers stands for two different blocks."""
+
+    def original(record: Renumbering | None, block: int) -> int:
+        return record.kept[block] if record and block < len(record.kept) else block
+
+    return any(original(one, block) != original(other, block) for block in blocks)
+
+
+def history(stack: str, sides: Mapping[str, Renumbering | None]) -> str:
+    return "; ".join(f"{stack} of {name} was {record} and renumbered" for name, record in sides.items() if record)
+
+
+def carried(
+    records: Collection[Renumbering], old: Anatomy, new: Anatomy, new_keys: Mapping[str, str]
+) -> frozenset[Renumbering]:
+    """The records under the names that their stacks have once keys have changed. A stack that is gone has none."""
+    result = set()
+    for record in records:
+        members = {new_keys[key]: block for key, block in old.numbers.get(record.stack, {}).items() if key in new_keys}
+        fitting = [name for name, numbers in new.numbers.items() if members and members.items() <= numbers.items()]
+        result |= {_moved(record, name, new) for name in fitting[-1:]}  # the innermost
+    return frozenset(result)
+
+
+def _moved(record: Renumbering, stack: str, anatomy: Anatomy) -> Renumbering:
+    """Select may have taken a model's last blocks away."""
+    present = max(anatomy.numbers[stack].values()) + 1
+    return replace(record, stack=stack, kept=record.kept[:present] if record.depth else record.kept)
+
+
+def as_metadata(records: Collection[Renumbering]) -> dict[str, str]:
+    stacks = {it.stack: {"kept": it.kept, "depth": it.depth} for it in records}
+    return {ENTRY: json.dumps({"format": _FORMAT, "stacks": stacks}, sort_keys=True)} if stacks else {}
+
+
+def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> frozenset[Renumbering]:
+    """The weights are sound without it, so a record that cannot be used is only warned of."""
+    try:
+        entry = parse_object(text, where)
+    except WeightloomError:
+        entry = {}
+    stacks = entry.get("stacks") if entry.get("format") == _FORMAT else None
+    records = [_record(name, it, anatomy) for name, it in stacks.items()] if isinstance(stacks, dict) else [None]
+    if None in records:
+        report.warn(
+            f"{where} was pruned, but its list of kept blocks is damaged, out of date or from a newer Weightloom. "
+            "A LoRA or a merge may meet the wrong blocks: update Weightloom, or start from the whole model."
+        )
+    return frozenset(filter(None, records))
+
+
+def _record(stack: str, fields: object, anatomy: Anatomy) -> Renumbering | None:
+    match fields:
+        case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers:
+            is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept) and kept == sorted(set(kept))
+            present = max(anatomy.numbers[stack].values()) + 1
+            is_lora = depth == 0
+            if is_sound and (present <= len(kept) if is_lora else present == len(kept) and kept[-1] < depth):
+                return Renumbering(stack, tuple(kept), depth)
+    return None

@@ -1,0 +1,60 @@
+"""Weights, shares and strengths: one number, or a number for each block."""
+
+import math
+from collections.abc import Collection, Mapping
+from itertools import groupby
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..model.state_dict import StateDict
+from .block_weights import BlockWeights
+
+__all__ = ["BlockWeights", "Weight", "describe", "per_key"]
+
+Weight = float | BlockWeights
+
+
+def per_key(
+    weight: Weight,
+    state_dict: StateDict,
+    name: str,
+    report: Report,
+    keys: Collection[str] | None = None,
+    quietly: bool = False,
+) -> dict[str, float]:
+    """The value for each of `keys`, by default all weights. It goes into the report under `name`."""
+    keys = state_dict.anatomy.learned if keys is None else keys
+    if isinstance(weight, BlockWeights):
+        resolved = weight.resolve(state_dict, report)
+        values = {key: resolved[key] for key in keys}
+    elif math.isfinite(weight):
+        values = dict.fromkeys(keys, float(weight))
+    else:
+        raise WeightloomError(f"`{name}` is {weight}. It must be a finite number.")
+    if not quietly:
+        describe(values, state_dict, name, report)
+    return values
+
+
+def describe(values: Mapping[str, float], state_dict: StateDict, name: str, report: Report, suffix: str = "") -> None:
+    """One row, and where the values differ, a line of detail for each run of blocks."""
+    report.add(name, _spread(values.values()) + suffix)
+    if len(set(values.values())) <= 1:
+        return
+    anatomy = state_dict.anatomy
+    groups: dict[str, list[float]] = {str(block): [] for block in anatomy.blocks}
+    for key, value in values.items():
+        place = anatomy.block_of.get(key) or f"{anatomy.component_of[key].kind}, outside blocks"
+        groups.setdefault(str(place), []).append(value)
+    spreads = [(place, _spread(found)) for place, found in groups.items() if found]
+    lines = []
+    for (_, spread), run in groupby(spreads, key=lambda item: (item[0].rstrip("0123456789"), item[1])):
+        first, *rest = (place for place, _ in run)
+        lines.append((f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first, spread))
+    width = max(len(place) for place, _ in lines)
+    report.detail += [name, *(f"  {place:<{width}}  {spread}" for place, spread in lines)]
+
+
+def _spread(values: Collection[float]) -> str:
+    low, high = min(values, default=0), max(values, default=0)
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"

@@ -1,0 +1,71 @@
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..basics.wording import counted
+from ..model.selector import select_keys
+from ..model.state_dict import StateDict
+from .curves import sample
+from .pasted_lists import Slots, conventions, note_convention, trunk_slots
+from .rules import Rule, line_error, parse_rules
+
+
+class BlockWeights:
+    """`selector = value` rules, of which the last that matches wins. They fit whatever model they are used on."""
+
+    def __init__(self, rules: str = "", default: float = 0.5) -> None:
+        self.rules = parse_rules(rules)
+        self.default = default
+
+    def resolve(self, state_dict: StateDict, report: Report | None = None) -> dict[str, float]:
+        values = dict.fromkeys(state_dict.tensors, self.default)
+        for rule in self.rules:
+            try:
+                for keys, value in _assignments(rule, state_dict, report or Report()):
+                    values |= dict.fromkeys(keys, value)
+            except WeightloomError as error:
+                raise line_error(rule.line, str(error)) from None
+        return values
+
+    def __repr__(self) -> str:
+        return f"<BlockWeights: {counted(len(self.rules), 'rule')}>"
+
+
+def _assignments(rule: Rule, state_dict: StateDict, report: Report) -> Iterator[tuple[Sequence[str], float]]:
+    value = rule.value
+    if isinstance(value, float | int):
+        yield select_keys(state_dict, rule.selector or ""), value
+        return
+    chains = [trunk_slots(state_dict)] if rule.selector is None else _chains(state_dict, rule.selector)
+    if not any(chains):
+        raise WeightloomError(f"a curve or list needs blocks, and it covers none of {state_dict.name}. Give a number.")
+    for slots in chains:
+        if callable(value):
+            yield from zip(slots, sample(value, len(slots)), strict=True)
+            continue
+        known = conventions(state_dict) if rule.selector is None else {len(slots): ("one a selected block", slots)}
+        if len(value) not in known:
+            lengths = "; ".join(f"{length} ({name})" for length, (name, _) in sorted(known.items()))
+            raise WeightloomError(
+                f"the list has {counted(len(value), 'number')}, and {state_dict.name} takes {lengths}."
+            )
+        note_convention(report, len(value), known[len(value)][0])
+        yield from zip(known[len(value)][1], value, strict=True)
+
+
+def _chains(state_dict: StateDict, selector: str) -> list[Slots]:
+    """The selected blocks in order. Each component and each side branch is a chain of its own."""
+    anatomy, selected = state_dict.anatomy, set(select_keys(state_dict, selector))
+    chains: dict[object, Slots] = defaultdict(list)
+    for block in anatomy.blocks:
+        if keys := [key for key in block.keys if key in selected]:
+            chains[block.stack.component if block.is_in_trunk else block.stack].append(keys)
+    if sum(map(len, chains.values())) == 1:  # within one block, a curve runs along the stack inside it
+        for stack in reversed(anatomy.stacks):
+            inner: Slots = [
+                keys for block in stack.blocks.values() if (keys := [key for key in block if key in selected])
+            ]
+            if len(inner) > 1 and sum(map(len, inner)) == len(selected):
+                return [inner]
+    return list(chains.values())

@@ -1,0 +1,88 @@
+"""Models by the names that workflows use: `folder/relative/path`."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import takewhile
+from pathlib import Path
+
+from .. import host
+from ..core import WeightloomError, find_models
+from ..core.basics.wording import suggestion
+from ..core.files.listing import is_weights, walk
+from ..core.files.paths import relative_parts
+from ..core.files.shards import is_index
+from .watch import Stamp, stamp
+
+PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
+NOT_PICKED = "Pick a model."  # templates hold a phrase such as `pick a LoRA` in place of a name
+_allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
+_listings: dict[Path, tuple[dict[Path, Stamp], list[str]]] = {}
+_CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
+
+
+def model_names(profiles: bool = False) -> list[str]:
+    folders = {kind: roots for kind, roots in host.current().model_folders().items() if (kind == PROFILES) == profiles}
+    names = {f"{kind}/{entry}" for kind, roots in folders.items() for root in roots for entry in _models_in(root)}
+    return sorted(names, key=str.casefold)
+
+
+def _models_in(root: Path) -> list[str]:
+    """ComfyUI asks for the list several times in every run, so it is kept until a folder or an index changes."""
+    stamps, models = _listings.get(root, ({}, []))
+    if stamps and all(stamp(path) == old for path, old in stamps.items()):
+        return models
+    started = time.time_ns()
+    stamps = {path: stamp(path) for path in _deciding_paths(root)}
+    models = find_models(root)
+    # A second change within one tick would leave a folder's time as it is.
+    is_settled = all(abs(started - it) > _CLOCK_TICK_NS for it in stamps.values() if isinstance(it, int))
+    _listings[root] = (stamps if is_settled else {}), models
+    return models
+
+
+def _deciding_paths(root: Path) -> Iterator[Path]:
+    """Folders, indexes, and links that lead nowhere until a drive is plugged in."""
+    for folder, _, files in walk(root):
+        yield folder
+        yield from (folder / name for name in files if is_index(name) or not os.path.exists(folder / name))
+
+
+def locate(name: str, suggest: bool = True) -> Path:
+    if name in host.current().aliases:
+        return host.current().aliases[name]
+    if name.startswith("pick ") and "/" not in name:
+        raise WeightloomError(NOT_PICKED)
+    kind, *rest = relative_parts(name, "The model's name", "the model folders")
+    tidy, allowed = "/".join([kind, *rest]), _allowed.get()
+    for root in host.current().model_folders().get(kind, ()) if allowed is None or tidy in allowed else ():
+        path = root.joinpath(*rest)
+        if rest and is_weights(path.name) and os.path.lexists(path):
+            return path
+    known = model_names(kind == PROFILES) if suggest else []
+    moved = sorted((it for it in known if _shared_ending(tidy, it)), key=lambda it: -_shared_ending(tidy, it))
+    near = f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(tidy, known)
+    raise WeightloomError(f"There is no model {name} in the model folders.{near or ' Put it there, or pick another.'}")
+
+
+def _shared_ending(one: str, other: str) -> int:
+    """How many of their last names two paths share."""
+    pairs = zip(*(reversed(path.casefold().split("/")) for path in (one, other)), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def has_own_folder(name: str) -> bool:
+    """A file that lies directly in `checkpoints` does not own the files around it."""
+    return len(relative_parts(name, "The model's name", "the model folders")) > 2
+
+
+@contextmanager
+def only_listed() -> Iterator[None]:
+    """Within this, `locate` finds nothing but what the drop-down lists."""
+    token = _allowed.set(frozenset(model_names() + model_names(profiles=True)))
+    try:
+        yield
+    finally:
+        _allowed.reset(token)

@@ -1,0 +1,66 @@
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import comfy.model_management
+import comfy.samplers
+import comfy.sd
+import comfy.utils
+import folder_paths
+from comfy.cli_args import args
+
+from ...core import Report, StateDict, WeightloomError
+from ...core.basics.wording import some
+from ...core.engine import Progress
+from ...core.model.loadability import comfy_warnings
+from .. import Host
+from ..catalogue import PROFILES
+from .detection import detect
+
+_NOT_MODELS = ("custom_nodes", "configs", "datasets")
+
+
+class ComfyHost(Host):
+    embeds_workflows = not args.disable_metadata
+
+    def model_folders(self) -> dict[str, list[Path]]:
+        kinds = [kind for kind in folder_paths.folder_names_and_paths if kind not in _NOT_MODELS]
+        folders = {kind: [Path(root) for root in folder_paths.get_folder_paths(kind)] for kind in kinds}
+        return folders | {PROFILES: [Path(folder_paths.models_dir, PROFILES), self.output_folder() / PROFILES]}
+
+    def output_folder(self) -> Path:
+        return Path(folder_paths.get_output_directory())
+
+    def shown(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self.output_folder().parent)).as_posix()
+
+    def choices(self, name: str) -> list[str]:
+        return {
+            "clip_type": [kind.name.lower() for kind in comfy.sd.CLIPType],
+            "sampler_name": list(comfy.samplers.KSampler.SAMPLERS),
+            "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
+        }[name]
+
+    def add_verdict(self, state_dict: StateDict, report: Report) -> None:
+        if not state_dict.anatomy.of_kind("diffusion") or comfy_warnings(state_dict):  # those say why already
+            return
+        try:
+            detected = detect(state_dict)
+        except WeightloomError as error:
+            report.warn(str(error))
+            return
+        unused = f", and ignores {some(detected.unused)}" if detected.unused else ""
+        report.rows.insert(1, ("Verdict", f"ComfyUI loads this as {detected}{unused}"))
+
+    @contextmanager
+    def progress(self, label: str) -> Iterator[Progress]:
+        bar = comfy.utils.ProgressBar(1)
+        with super().progress(label) as console:
+
+            def advance(done: int, total: int) -> None:
+                comfy.model_management.throw_exception_if_processing_interrupted()  # the bar's own check is throttled
+                bar.update_absolute(done, max(total, 1))
+                console(done, total)
+
+            yield advance
