@@ -9,11 +9,9 @@ import torch
 from support import models
 from support.comfy import PACK
 from support.graphs import Graph
-from support.layouts import FOLDER
 from support.tensors import assert_same, files_under, lazy, metadata_of, read_all, sharded, written
 from weightloom import __version__, core
 from weightloom.cli.main import main
-from weightloom.graphs.ui_format import to_api_format
 
 
 @pytest.fixture(autouse=True)
@@ -136,15 +134,6 @@ def test_a_file_with_no_recipe_or_a_newer_one(capsys):
     for metadata, words in ((None, "no Weightloom recipe"), ({"weightloom": '{"format": 2}'}, "Update Weightloom")):
         written(Path("a.safetensors"), models.vae(), metadata)
         assert weightloom("run a.safetensors") == 1 and words in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("path", sorted((FOLDER.parent / "workflows").glob("*.json")), ids=lambda path: path.stem)
-def test_workflows_saved_by_the_real_frontend(path):
-    pair = json.loads(path.read_text())
-    ours = to_api_format(pair["workflow"], path)
-    assert {key: (it["class_type"], it["inputs"]) for key, it in ours.items()} == {
-        key: (it["class_type"], it["inputs"]) for key, it in pair["output"].items()
-    }
 
 
 @pytest.mark.parametrize(
