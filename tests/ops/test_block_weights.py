@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from support import models
-from support.layouts import needs_layouts, sparse_layout
+from support.layouts import sparse_layout
 from support.tensors import lazy, real_values, refused
 from weightloom import core
 from weightloom.core.ratios.curves import PRESETS, sample
@@ -118,7 +118,6 @@ FLUX = {
 }
 
 
-@needs_layouts
 @pytest.mark.parametrize(
     ("name", "length", "slots"),
     [

@@ -5,11 +5,9 @@ import re
 
 import pytest
 
-from support.layouts import FOLDER, layout, needs_layouts, sparse_layout
+from support.layouts import LAYOUTS, layout, sparse_layout
 from support.tensors import refused
 from weightloom import core
-
-pytestmark = needs_layouts
 
 FLUX, HUNYUAN = {"double_blocks": 19, "single_blocks": 38}, {"double_blocks": 20, "single_blocks": 40}
 Z_IMAGE = {"context_refiner": 2, "layers": 30, "noise_refiner": 2}
@@ -59,7 +57,7 @@ TWINS = {
 NOT_LINEAR = re.compile(r"embed|table|norm\w*\.weight|conv|bias|token|modulation$")
 
 
-@pytest.mark.parametrize("name", sorted(path.name.split(".")[0] for path in FOLDER.glob("*.json.gz")))
+@pytest.mark.parametrize("name", LAYOUTS)
 def test_family_components_stacks_and_linears(name, tmp_path):
     families, stacks, linears = next(it for pattern, it in EXPECTED.items() if re.fullmatch(pattern, name))
     model = core.load(sparse_layout(tmp_path, name))

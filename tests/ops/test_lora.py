@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from support import models
-from support.layouts import layout, needs_layouts, sparse_file, sparse_layout
+from support.layouts import layout, sparse_file, sparse_layout
 from support.loras import lora_of, wan_lora
 from support.tensors import assert_same, dequantized, lazy, real_values, refused, relative_error, scaled, written
 from weightloom import core
@@ -91,7 +91,6 @@ def test_open_clip_takes_split_q_k_v():
     torch.testing.assert_close(core.to_tensors(core.bake_lora(checkpoint, lazy(lora)))[key], expected)
 
 
-@needs_layouts
 @pytest.mark.parametrize(
     ("lora", "base"),
     [

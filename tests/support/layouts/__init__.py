@@ -1,22 +1,22 @@
-"""Full-size models as sparse files, from key lists that are kept outside the repository."""
+"""Real models at full size, as sparse files.
 
-import gzip
-import json
+Names and shapes come from the classes of ComfyUI, diffusers and transformers, and never from Weightloom's own tables.
+"""
+
 import math
 import os
-from pathlib import Path
 
-import pytest
-
+from support.layouts.files import FILES
+from support.layouts.loras import LORAS
 from support.tensors import raw_file
 
-FOLDER = Path(os.environ.get("WEIGHTLOOM_LAYOUTS", Path(__file__).parents[3] / "shared" / "layouts"))
-needs_layouts = pytest.mark.skipif(not FOLDER.is_dir(), reason="WEIGHTLOOM_LAYOUTS names no folder of key lists")
+LAYOUTS = FILES | LORAS
 _BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "I32": 4, "U8": 1, "F8_E4M3": 1}
 
 
 def layout(name):
-    return json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))["tensors"]
+    """Each key's dtype and shape."""
+    return LAYOUTS[name]()
 
 
 def sparse_file(path, tensors):
