@@ -1,8 +1,20 @@
 """Pulls chunks through graphs of steps. It knows nothing of models or file formats."""
 
-from .figures import Figure
+from .figures import Entry, Figure, Findings, totals
 from .run import Progress, estimate_memory, stream
 from .step import CHUNK, Span, Step
 from .workspace import Workspace
 
-__all__ = ["CHUNK", "Figure", "Progress", "Span", "Step", "Workspace", "estimate_memory", "stream"]
+__all__ = [
+    "CHUNK",
+    "Entry",
+    "Figure",
+    "Findings",
+    "Progress",
+    "Span",
+    "Step",
+    "Workspace",
+    "estimate_memory",
+    "stream",
+    "totals",
+]

@@ -1,27 +1,40 @@
-"""What only the data shows. Steps add numbers to a figure, and the sink's report gives the totals."""
+"""The one way for a number to leave a run: a step adds it to a figure, and `stream` returns them all."""
 
 import math
-from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..basics.report import Report
 
+Entry = tuple[Any, ...]  # what one call of `Workspace.add` gave
+
 
 @dataclass(frozen=True)
-class Figure(ABC):
-    """Equal figures share their totals."""
+class Figure:
+    """Equal figures share their entries."""
 
     origin: str
 
-    @abstractmethod
-    def describe(self, report: Report, totals: tuple[float, ...]) -> None: ...
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        """By default it stays out of the report, and is for the sink to read."""
 
 
-def add_up(entries: Iterable[tuple[Figure, tuple[float, ...]]]) -> dict[Figure, tuple[float, ...]]:
+class Findings:
+    def __init__(self, added: Iterable[tuple[Figure, Entry]]) -> None:
+        self.entries: dict[Figure, list[Entry]] = defaultdict(list)
+        for figure, entry in added:
+            self.entries[figure].append(entry)
+
+    @property
+    def report(self) -> Report:
+        report = Report()
+        for figure in sorted(self.entries, key=repr):
+            figure.describe(report, self.entries[figure])
+        return report
+
+
+def totals(entries: Sequence[Entry]) -> tuple[float, ...]:
     """Exact sums, so that it does not matter which worker came first."""
-    rows = defaultdict(list)
-    for figure, numbers in entries:
-        rows[figure].append(numbers)
-    return {figure: tuple(map(math.fsum, zip(*rows[figure], strict=True))) for figure in sorted(rows, key=repr)}
+    return tuple(map(math.fsum, zip(*entries, strict=True)))

@@ -2,16 +2,14 @@
 
 import os
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
 import torch
 
-from ..basics.report import Report
-from ..basics.wording import some
 from . import memory
-from .figures import add_up
+from .figures import Findings
 from .plan import group, plan
 from .step import CHUNK, Step
 from .worker import Consume, Worker
@@ -25,13 +23,13 @@ _THREAD_COUNT = threading.Lock()  # held while torch's default is not the host's
 
 def stream(
     outputs: Mapping[str, Step], consume: Consume, progress: Progress | None = None, workers: int | None = None
-) -> Report:
+) -> Findings:
     """Compute every output and hand its chunks to `consume`, in order within a key, from any worker."""
     jobs = deque(group(outputs))
     total = sum(step.nbytes for step in outputs.values())
     stop = threading.Event()
     budget = memory.Budget(memory.HELD_BUDGET)
-    crew = [Worker(consume, budget, stop) for _ in range(_crew_size(workers))]
+    all_workers = [Worker(consume, budget, stop) for _ in range(_worker_count(workers))]
     with _THREAD_COUNT:
         torch.get_num_threads()  # a thread takes the default at its first call, which must not be a worker's 1
 
@@ -44,28 +42,28 @@ def stream(
                     return
                 worker.run({key: outputs[key] for key in keys})
 
-    with ThreadPoolExecutor(len(crew), "weightloom", _use_one_thread) as pool:
+    with ThreadPoolExecutor(len(all_workers), "weightloom", _use_one_thread) as pool:
         try:
-            running = {pool.submit(work, worker) for worker in crew}
+            running = {pool.submit(work, worker) for worker in all_workers}
             while running:
                 ended, running = wait(running, POLL_SECONDS, FIRST_EXCEPTION)
                 for future in ended:
                     future.result()
                 if progress:
-                    progress(sum(worker.bytes_done for worker in crew), total)
+                    progress(sum(worker.bytes_done for worker in all_workers), total)
         except BaseException:
             stop.set()
             raise
-    return _findings(crew)
+    return Findings(entry for worker in all_workers for entry in worker.work.figures)
 
 
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
     """Roughly the most that `stream` would have in use at once."""
     jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
-    held = sorted((job.held_bytes for job in jobs), reverse=True)[: _crew_size(workers)]
+    held = sorted((job.held_bytes for job in jobs), reverse=True)[: _worker_count(workers)]
     steps = [step for job in jobs for stage in job.held_stages + job.output_stages for step in stage.steps]
     chunks = max((4 * min(step.numel, CHUNK) * (len(step.inputs) + 3) for step in steps), default=0)
-    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + chunks * _crew_size(workers)
+    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + chunks * _worker_count(workers)
 
 
 def _use_one_thread() -> None:
@@ -77,17 +75,5 @@ def _use_one_thread() -> None:
         restore.join()
 
 
-def _crew_size(workers: int | None) -> int:
+def _worker_count(workers: int | None) -> int:
     return workers or min(os.cpu_count() or 1, _MOST_WORKERS)
-
-
-def _findings(crew: list[Worker]) -> Report:
-    report = Report()
-    counts: Counter[tuple[str, str]] = sum((worker.work.counts for worker in crew), Counter())
-    for (origin, event), number in sorted(counts.items()):
-        report.add(origin, f"{number:,} {'value' if number == 1 else 'values'} {event}")
-    for figure, totals in add_up(entry for worker in crew for entry in worker.work.figures).items():
-        figure.describe(report, totals)
-    if spoiled := sorted(origin for worker in crew for origin in worker.copied_non_finite):
-        report.warn(f"NaN or inf was copied unchanged from {some(spoiled, 10)}.")
-    return report

@@ -6,7 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from ..basics.errors import NonFinite, WeightloomError
+from ..basics.report import Report
+from ..basics.wording import some
 from .bits import FLOATS, peak
+from .figures import Entry, Figure
 from .memory import Budget, Buffer, is_out_of_memory
 from .plan import Job, Stage, plan
 from .step import CHUNK, Span, Step
@@ -15,13 +18,17 @@ from .workspace import Workspace
 Consume = Callable[[str, int, torch.Tensor], None]  # key, first element, chunk (valid during the call)
 
 
+class _CopiedNonFinite(Figure):
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        report.warn(f"NaN or inf was copied unchanged from {some(sorted({origin for (origin,) in entries}), 10)}.")
+
+
 class Worker:
     """Runs one job at a time, on one thread."""
 
     def __init__(self, consume: Consume, budget: Budget, stop: threading.Event) -> None:
         self.work = Workspace(stop)
         self.bytes_done = 0
-        self.copied_non_finite: set[str] = set()
         self._consume = consume
         self._budget = budget
         self._held: dict[Step, torch.Tensor] = {}
@@ -54,12 +61,12 @@ class Worker:
                 self._held.clear()
                 self.work.end_job()
 
-    def _hold(self, stage: Stage, home: torch.Tensor) -> None:
+    def _hold(self, stage: Stage, destination: torch.Tensor) -> None:
         (step,) = stage.results
         stride = max(step.numel, 1) if step.is_whole else CHUNK
         for start in range(0, step.numel, stride):
-            self._pull(stage, start, min(start + stride, step.numel), home)
-        self._held[step] = home
+            self._pull(stage, start, min(start + stride, step.numel), destination)
+        self._held[step] = destination
 
     def _emit(self, stage: Stage, keys: Mapping[Step, list[str]]) -> None:
         numel = stage.results[0].numel
@@ -73,7 +80,7 @@ class Worker:
                 self.work.pool.give_back(buffer)
 
     def _pull(
-        self, stage: Stage, start: int, stop: int, home: torch.Tensor | None
+        self, stage: Stage, start: int, stop: int, destination: torch.Tensor | None
     ) -> tuple[list[torch.Tensor], list[Buffer]]:
         """One range of each of the stage's results, and the buffers that they lie in."""
         wanted = [(step, start, stop) for step in stage.results]
@@ -86,8 +93,8 @@ class Worker:
 
         for span, needs in program:
             step, low, high = span
-            if home is not None and step is stage.results[0]:
-                chunks[span] = home[low:high]
+            if destination is not None and step is stage.results[0]:
+                chunks[span] = destination[low:high]
             else:
                 chunks[span], buffers[span] = self.work.pool.lend(high - low, step.dtype)
             given = [fetch(need) for need in needs] + [self._held[parent] for parent in step.whole_inputs]
@@ -116,7 +123,7 @@ class Worker:
                     f"{step.origin} holds NaN or inf, which would spoil {self.work.key}. "
                     "Use an undamaged copy of that model, or leave the tensor out with `!` in `keys`."
                 )
-            self.copied_non_finite.add(step.origin)
+            self.work.add(_CopiedNonFinite(""), step.origin)
 
 
 def _trace(stage: Stage, wanted: list[Span]) -> tuple[list[tuple[Span, Sequence[Span]]], dict[Span, int]]:

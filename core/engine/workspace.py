@@ -1,12 +1,11 @@
 import threading
-from collections import Counter
 from contextlib import ExitStack
 from io import FileIO
 
 import torch
 
 from ..basics.source_file import SourceFile
-from .figures import Figure
+from .figures import Entry, Figure
 from .memory import Buffer, ChunkPool
 
 _MOST_OPEN = 16  # by one worker; some systems allow a whole process only 256
@@ -22,8 +21,7 @@ class Workspace:
     def __init__(self, stop: threading.Event) -> None:
         self.key = ""  # the output in hand, for messages
         self.pool = ChunkPool()
-        self.counts: Counter[tuple[str, str]] = Counter()
-        self.figures: list[tuple[Figure, tuple[float, ...]]] = []
+        self.figures: list[tuple[Figure, Entry]] = []
         self._stop = stop
         self._scratch: list[Buffer] = []
         self._files: dict[SourceFile, FileIO] = {}
@@ -43,13 +41,9 @@ class Workspace:
             self._files[source] = self._closers.enter_context(source.open())
         return self._files[source]
 
-    def count(self, origin: str, event: str, number: int) -> None:
-        """Record what only the data shows, for the sink's report."""
-        if number:
-            self.counts[origin, event] += number
-
-    def add(self, figure: Figure, *numbers: float) -> None:
-        self.figures.append((figure, numbers))
+    def add(self, figure: Figure, *entry: object) -> None:
+        """Record what only the data shows."""
+        self.figures.append((figure, entry))
 
     def check_stop(self) -> None:
         if self._stop.is_set():

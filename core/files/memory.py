@@ -56,4 +56,4 @@ def _gather(
     def keep(key: str, start: int, chunk: torch.Tensor) -> None:
         as_integers(flat[key])[start : start + len(chunk)] = as_integers(chunk)
 
-    return flat, stream(steps, keep, progress, workers)
+    return flat, stream(steps, keep, progress, workers).report

@@ -10,7 +10,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, parse_size, require_choice, size_text
-from ..engine import Progress, Step, Workspace, stream
+from ..engine import Figure, Progress, Step, Workspace, stream, totals
 from ..model.dtypes import BF16
 from ..model.loadability import comfy_warnings
 from ..model.profile import Profile
@@ -107,9 +107,9 @@ def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rou
 class _Loss(Step):
     """Adds up the squared error and the squared weight, each weighted by its input channel's energy."""
 
-    def __init__(self, exact: LazyTensor, lossy: LazyTensor, energy: torch.Tensor | None) -> None:
+    def __init__(self, exact: LazyTensor, lossy: LazyTensor, energy: torch.Tensor | None, figure: Figure) -> None:
         super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, lossy.values])
-        self.error = self.signal = 0.0
+        self._figure = figure
         self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.shape)
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
@@ -118,8 +118,8 @@ class _Loss(Step):
                 squares[part].view(rows.stop - rows.start, -1).mul_(self._energy[rows, columns])
             return float(squares.sum())
 
-        self.error += weighted(torch.sub(*given, out=out).square_())
-        self.signal += weighted(torch.square(given[0], out=out))
+        error = weighted(torch.sub(*given, out=out).square_())
+        work.add(self._figure, error, weighted(torch.square(given[0], out=out)))
 
 
 def _measure(
@@ -128,14 +128,16 @@ def _measure(
     progress: Progress | None,
     workers: int | None,
 ) -> None:
-    steps: dict[str, tuple[Option, _Loss]] = {}
+    measured, steps = {}, {}
     for key, (*lossy, exact) in options.items():
-        energy = energies.get(key)
-        steps |= {f"{key} as {it.tensor.encoding}": (it, _Loss(exact.tensor, it.tensor, energy)) for it in lossy}
-    stream({name: step for name, (_, step) in steps.items()}, lambda *_: None, progress, workers)
-    for option, step in steps.values():
-        # A profile tells how loud a layer's output is. Loud ones matter more, but not in proportion.
-        option.loss = step.error / step.signal ** (0.5 if energies else 1) if step.signal else 0.0
+        for option in lossy:
+            name = f"{key} as {option.tensor.encoding}"
+            measured[name], steps[name] = option, _Loss(exact.tensor, option.tensor, energies.get(key), Figure(name))
+    findings = stream(steps, lambda *_: None, progress, workers)
+    for name, option in measured.items():
+        error, signal = totals(findings.entries[Figure(name)])
+        # A profile tells how large a layer's output is. Large ones matter more, but not in proportion.
+        option.loss = error / signal ** (0.5 if energies else 1) if signal else 0.0
 
 
 def _spend(options: Mapping[str, list[Option]], spare: int) -> dict[str, LazyTensor]:

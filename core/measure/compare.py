@@ -8,7 +8,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, some
-from ..engine import Progress, Step, Workspace, stream
+from ..engine import Figure, Progress, Step, Workspace, stream
 from ..engine.bits import peak
 from ..model.anatomy.blocks import layer_kind
 from ..model.matching import match_keys, pair_components
@@ -65,15 +65,15 @@ class Comparison:
 
 
 class _Measure(Step):
-    def __init__(self, a: Step, b: Step, label: str) -> None:
+    def __init__(self, a: Step, b: Step, figure: Figure, label: str) -> None:
         super().__init__(a.numel, torch.float32, label, [a, b])
-        self.sums = Difference()
+        self._figure = figure
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         torch.sub(*given, out=out)
         square = work.scratch(len(out))
         a, b, error = (float(torch.mul(chunk, chunk, out=square).sum()) for chunk in (*given, out))
-        self.sums.add(Difference(a, b, error, peak(out)))
+        work.add(self._figure, Difference(a, b, error, peak(out)))
 
 
 def compare(
@@ -96,9 +96,9 @@ def compare(
             f"{a.name} and {b.name} share no selected weight of one shape. The first has {some(selected, 2)}; "
             f"the other has {some(b.tensors, 2)}. Compare models of one architecture and spelling."
         )
-    steps = {key: _Measure(a.tensors[key].values, b.tensors[matches[key]].values, label) for key in alike}
+    steps = {key: _Measure(a.tensors[key].values, b.tensors[matches[key]].values, Figure(key), label) for key in alike}
     findings = stream(steps, lambda *_: None, progress, workers)
-    tensors = {key: step.sums for key, step in steps.items()}
+    tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in steps}
     total, changed = Difference.of(tensors.values()), sum(it.largest > 0 for it in tensors.values())
 
     report = Report([("Overall", str(total)), ("Differing", f"{changed:,} of {counted(len(tensors), 'tensor')}")])
@@ -112,7 +112,7 @@ def compare(
         if names:
             report.add(title, f"{len(names):,}: {some(names)}")
     report.extend(numbering)
-    report.extend(findings)
+    report.extend(findings.report)
     _break_down(a, tensors, report)
     return Comparison(tensors, total, report)
 

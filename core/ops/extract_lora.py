@@ -7,7 +7,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, some
-from ..engine import Figure, Step, Workspace
+from ..engine import Entry, Figure, Step, Workspace, totals
 from ..lora.targets import Home, homes_in, text_encoders
 from ..model.anatomy import Component
 from ..model.dtypes import BY_NAME, DType
@@ -137,8 +137,8 @@ class _Factorize(Whole):
 
 @dataclass(frozen=True)
 class _Captured(Figure):
-    def describe(self, report: Report, totals: tuple[float, ...]) -> None:
-        captured, total = totals
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        captured, total = totals(entries)
         if total:
             report.add(self.origin, f"{captured / total:.1%} of the factored layers' squared difference was captured")
         else:

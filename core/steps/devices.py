@@ -8,7 +8,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import require_choice
-from ..engine import Figure, Workspace
+from ..engine import Entry, Figure, Workspace
 
 DEVICES = ("auto", "cpu", "gpu")
 CPU = torch.device("cpu")
@@ -47,6 +47,6 @@ def call_on(
 class GpuUse(Figure):
     failure: str = ""
 
-    def describe(self, report: Report, totals: tuple[float, ...]) -> None:
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
         where = f"the CPU where the GPU failed: {self.failure}" if self.failure else "the GPU"
         report.add(self.origin, f"computed on {where}")

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from ..basics.errors import NonFinite
-from ..engine import Step, Workspace
+from ..basics.report import Report
+from ..basics.wording import counted
+from ..engine import Entry, Figure, Step, Workspace
 from ..engine.bits import as_array, as_integers, peak
 
 
@@ -49,7 +52,7 @@ class Round(Step):
             return
         limit = torch.finfo(self.dtype).max
         if finite_peak(values, self.inputs[0].origin, work) > limit:
-            work.count(self.origin, "clamped", int((values.abs() > limit).sum()))
+            work.add(Count(self.origin, "clamped"), int((values.abs() > limit).sum()))
             values = torch.clamp(values, -limit, limit, out=work.scratch(out.numel()))
         out.copy_(values)
         if self.dtype.itemsize == 1 or self.dtype == torch.float16:  # the others have the range of fp32
@@ -74,4 +77,13 @@ def count_flushed(before: torch.Tensor, after: torch.Tensor, origin: str, work: 
         zeros -= int(np.count_nonzero(np.equal(before.numpy(), 0, out=flags)))
     elif zeros:
         zeros = int(np.count_nonzero(before.numpy()[flags.nonzero()]))
-    work.count(origin, "flushed to zero", zeros)
+    if zeros:
+        work.add(Count(origin, "flushed to zero"), zeros)
+
+
+@dataclass(frozen=True)
+class Count(Figure):
+    event: str
+
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        report.add(self.origin, f"{counted(sum(number for (number,) in entries), 'value')} {self.event}")

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..basics.report import Report
-from ..engine import CHUNK, Figure, Span, Step, Workspace
+from ..engine import CHUNK, Entry, Figure, Span, Step, Workspace, totals
 from .grids import Floats, Grid
 from .rounding import Round, finite_peak
 
@@ -162,8 +162,8 @@ def _turns(leanings: Floats, changes: Floats, edit: Floats, excess: float) -> ND
 class KeptEdit(Figure):
     mode: str
 
-    def describe(self, report: Report, totals: tuple[float, ...]) -> None:
-        along, size, noise, signal = totals
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        along, size, noise, signal = totals(entries)
         kept, noise_share = round(100 * along / size) / 100, math.sqrt(noise / signal) if signal else 0
         report.add(self.origin, f"{kept:.0%} of the edit is kept; rounding adds {noise_share:.2%} of noise")
         if not _ACCEPTABLE[0] <= kept <= _ACCEPTABLE[1]:

@@ -142,7 +142,7 @@ def _write_weights(
     for name, (_, layout) in plan.weights.items():
         for offset, data in layout.frame(checksums):
             writer.write(paths[name], offset, memoryview(data))
-    return findings
+    return findings.report
 
 
 def _copy(content: SourceFile | bytes, path: Path, writer: Writer, poll: Callable[[], None]) -> None:
