@@ -12,7 +12,7 @@ from ..core.files.listing import is_weights
 from ..core.files.load import find_entry
 from ..core.files.shards import find_set
 from ..core.files.side_files import find_side_files
-from ..core.quant import FORMATS
+from ..core.quant import CODECS
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
@@ -25,7 +25,7 @@ DTYPE_NAMES = {
     **dict.fromkeys(("fp8", "fp8_e4m3fn", "fp8_e4m3", "float8_e4m3fn"), "fp8_e4m3fn"),
     **dict.fromkeys(("fp8_e5m2", "float8_e5m2"), "fp8_e5m2"),
     "fp8_scaled": "fp8_e4m3fn_scaled",
-    **{name: name for name in FORMATS},
+    **{name: name for name in CODECS},
 }
 _MOST_MODELS = 8
 
@@ -107,6 +107,6 @@ def prune(arguments: Namespace) -> None:
 
 
 def _as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto") -> list[Any]:
-    if DTYPE_NAMES[name] in FORMATS:
+    if DTYPE_NAMES[name] in CODECS:
         return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding)
     return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)

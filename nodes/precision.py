@@ -3,7 +3,7 @@ from typing import Any
 from .. import core, host
 from ..core.measure.budget import DEFAULT_FORMATS
 from ..core.ops.cast import CAST_DTYPES
-from ..core.quant import FORMATS
+from ..core.quant import CODECS
 from ..core.steps.snapping import ROUNDINGS
 from . import schema
 from .node import Node
@@ -46,7 +46,7 @@ class Quantize(Node):
         "format": schema.choice(
             "ComfyUI 0.3.64 reads only fp8_e4m3fn_scaled; 0.33 reads all. The int8 formats are far more exact "
             "than fp8 at the same size. nvfp4 is about half as large as those, with over three times fp8's error.",
-            FORMATS,
+            CODECS,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,
@@ -66,7 +66,7 @@ class QuantizeToBudget(Node):
         "state_dict": schema.state_dict("The model to quantize."),
         "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
         "profile": schema.profile("Weighs each error by how loud that input channel is. Without it, all count alike."),
-        "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
+        "formats": schema.text(f"The formats to choose from, among {', '.join(CODECS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,
     }

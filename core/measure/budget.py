@@ -18,7 +18,7 @@ from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import report_size, rounded
 from ..ops.quantize import is_foreign, quantizable
-from ..quant import FORMATS
+from ..quant import CODECS, comfy_needed
 from ..steps.scales import rectangles
 from ..steps.snapping import ROUNDINGS, Rounding
 
@@ -49,7 +49,7 @@ def quantize_to_budget(
     """Give each layer the format that loses least for the bytes. It reads the layers once, and keeps only figures."""
     limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
     for name in formats or [""]:
-        require_choice("format", name, FORMATS)
+        require_choice("format", name, CODECS)
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
@@ -73,8 +73,8 @@ def quantize_to_budget(
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
     report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
-    if needs := [FORMATS[encoding].needs for encoding in counts if encoding in FORMATS]:
-        report.add("Needs", min(needs))
+    if used := counts.keys() & CODECS.keys():
+        report.add("Needs", comfy_needed(used))
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
     sources = state_dict.sources | (profile.sources if profile else frozenset())
@@ -92,10 +92,10 @@ def _file_bytes(key: str, tensor: LazyTensor) -> int:
 def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rounding) -> list[Option]:
     """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
     if is_foreign(tensor):
-        own = FORMATS.get(tensor.encoding)
+        own = CODECS.get(tensor.encoding)
         tensor = own.encode(tensor, rounding) if own else rounded(tensor, BF16, rounding)
     smaller: list[LazyTensor] = [
-        FORMATS[name].encode(tensor, rounding) for name in formats if FORMATS[name].fits(tensor.shape)
+        CODECS[name].encode(tensor, rounding) for name in formats if CODECS[name].fits(tensor.shape)
     ]
     in_bf16 = rounded(tensor, BF16, rounding)
     has_grown = isinstance(tensor, PlainTensor) and tensor.has_grown  # then bf16 is a choice, not for Save to warn of

@@ -6,7 +6,7 @@ from ..model.loadability import comfy_warnings
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, QuantizedTensor
-from ..quant import FORMATS
+from ..quant import CODECS, comfy_needed
 from ..steps.snapping import ROUNDINGS, Rounding
 from .cast import narrow_default, report_size
 
@@ -20,26 +20,26 @@ def quantize(
     label: str = "Quantize",
 ) -> StateDict:
     """Store linear layers as codes with scales. Only weights whose scales ComfyUI honours are touched."""
-    require_choice("format", format, FORMATS)
+    require_choice("format", format, CODECS)
     require_choice("rounding", rounding, ROUNDINGS)
     report = Report()
     layers = quantizable(state_dict, keys, report)
-    tensors, chosen = dict(state_dict.tensors), FORMATS[format]
-    if misfits := [key for key in layers if not chosen.fits(tensors[key].shape)]:
-        need = f"{format} needs rows in multiples of {chosen.multiples[0]} and columns of {chosen.multiples[1]}"
+    tensors, codec = dict(state_dict.tensors), CODECS[format]
+    if misfits := [key for key in layers if not codec.fits(tensors[key].shape)]:
+        need = f"{format} needs rows in multiples of {codec.multiples[0]} and columns of {codec.multiples[1]}"
         if len(misfits) == len(layers):
             raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
         report.warn(f"{counted(len(misfits), 'layer')} stay as they are, since {need}: {some(misfits, 2)}.")
-        layers = [key for key in layers if chosen.fits(tensors[key].shape)]
+        layers = [key for key in layers if codec.fits(tensors[key].shape)]
     changed = [key for key in layers if tensors[key].encoding != format or is_foreign(tensors[key])]
     for key in changed:
-        tensors[key] = chosen.encode(tensors[key], Rounding(rounding, key, label))
+        tensors[key] = codec.encode(tensors[key], Rounding(rounding, key, label))
 
     already = f", {len(layers) - len(changed):,} of them already {format}" if len(changed) < len(layers) else ""
     report.rows[:0] = [
         ("Quantized", f"{counted(len(changed), 'layer')} to {format}"),
         ("Copied", counted(len(tensors) - len(changed), "tensor") + already),
-        ("Needs", chosen.needs),
+        ("Needs", comfy_needed([format])),
     ]
     result = state_dict.edited(report, tensors=tensors)
     report_size(report, state_dict, result)

@@ -2,11 +2,13 @@
 
 from ..model.dtypes import E4M3, E5M2, INT8
 
+CODES = "weight"
 TAG = "comfy_quant"  # L.comfy_quant: JSON as bytes
 SCALE = "weight_scale"
 INPUT_SCALE = "input_scale"
 HEADER = "_quantization_metadata"  # the tags of all layers, in the file's metadata
 MARKER = "scaled_fp8"  # the legacy layout's one key for a model
+FULL_PRECISION_MARKER_SIZE = 2  # a marker of any other size lets a GPU multiply in fp8
 LEGACY_PARTS = {SCALE: "scale_weight", INPUT_SCALE: "scale_input"}
 BLOCK_SCALE = "weight_scale_inv"  # despite its name, a multiplier like the others
 SCALE_NAMES = (SCALE, LEGACY_PARTS[SCALE], BLOCK_SCALE)

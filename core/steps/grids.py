@@ -32,3 +32,4 @@ class Grid:
 
 INT8_GRID = Grid(0, 1, 127)
 E2M1_GRID = Grid(0.5, 0.5, 6)
+E4M3_GRID = Grid.of(torch.float8_e4m3fn, 448)

@@ -15,10 +15,10 @@ import torch
 from ... import host
 from ...core import Report, StateDict, WeightloomError, select, to_tensors
 from ...core.basics.wording import counted, some
-from ...core.model.dtypes import E4M3
 from ...core.model.tensor import QuantizedTensor
 from ...core.ops.combine import as_checkpoint
 from ...core.ops.select import standalone
+from ...core.quant import is_legacy
 from . import completeness
 from .detection import components, detect, stand_ins, supported
 
@@ -135,9 +135,7 @@ def _again(build: Callable[..., Any], sources: object, disable_dynamic: bool = F
 def _computed(state_dict: StateDict, label: str, report: Report) -> dict[str, torch.Tensor]:
     reads_tags = hasattr(comfy.utils, "convert_old_quants")
     for key, tensor in state_dict.tensors.items():
-        if isinstance(tensor, QuantizedTensor) and (
-            tensor.tag is None or not (reads_tags or tensor.format == f"{E4M3.name}_scaled")
-        ):
+        if isinstance(tensor, QuantizedTensor) and (tensor.tag is None or not (reads_tags or is_legacy(tensor.format))):
             raise WeightloomError(
                 f"{key} of {state_dict.name} is {tensor.format}, which this ComfyUI cannot load. "
                 "Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."

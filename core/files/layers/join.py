@@ -1,7 +1,5 @@
-import math
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,43 +8,24 @@ from ...basics.errors import WeightloomError
 from ...basics.json_text import parse_object
 from ...engine import stream
 from ...engine.bits import as_bytes
-from ...model.dtypes import INT8, UINT8
-from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ...quant.blocks import BLOCK_FORMATS
+from ...model.dtypes import UINT8
+from ...model.tensor import LazyTensor, PlainTensor
+from ...quant import StoredLayer, read_layer
 from ...quant.names import (
     BLOCK_SCALE,
-    FULL_PRECISION,
+    FULL_PRECISION_MARKER_SIZE,
     HEADER,
-    INPUT_SCALE,
     LEGACY_PARTS,
     MARKER,
     SCALE,
     TAG,
-    TAG_FORMATS,
     split_member,
 )
-from ...quant.scaled import times_scales
-from ...steps.scales import MultiplyByScales
+from ...quant.opaque import FOREIGN_SIGNS
 
-_DEFAULT_BLOCK = (128, 128)
 _MOST_TAG_BYTES = 10_000
-_PLAIN_TAG_FIELDS = {"format", FULL_PRECISION, "per_row", "orig_dtype", "orig_shape"}
-# A part that gives away another tool's format, and that format's name.
-_FOREIGN = {
-    "weight.absmax": "bitsandbytes 4-bit",
-    "SCB": "bitsandbytes int8",
-    "qzeros": "GPTQ or AWQ",
-    "wscales": "Nunchaku",
-    "weight_packed": "compressed-tensors",
-    "weight._data": "quanto",
-    "weight._data._data": "quanto",
-    "biases": "MLX",
-    "W_q": "HQQ",
-    "qweight": "packed integers",
-}
 _CODES = ("weight", "qweight", "weight_packed", "weight._data", "weight._data._data", "W_q")
-_SIGNS = {TAG, SCALE, BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *_FOREIGN}
-_CURRENT_NAME = {old: new for new, old in LEGACY_PARTS.items()}
+_SIGNS = {TAG, SCALE, BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *FOREIGN_SIGNS}
 
 
 def join_layers(
@@ -68,13 +47,11 @@ def join_layers(
             )
         for name in {*members, TAG} - {codes_name}:
             joined.pop(layer + name, None)
-        foreign = next((name for sign, name in _FOREIGN.items() if sign in members), None)
         codes = members.pop(codes_name)
         marker = markers.get(max((prefix for prefix in markers if layer.startswith(prefix)), key=len, default=""))
-        if foreign:
-            joined[layer + codes_name] = QuantizedTensor(codes.shape, foreign, codes, members, tags.get(layer))
-        else:
-            joined[layer + codes_name] = _join(codes, members, tags.get(layer), marker, settings)
+        allows_fp8_products = marker is not None and marker.numel != FULL_PRECISION_MARKER_SIZE
+        stored = StoredLayer(codes, members, tags.get(layer), codes_name, settings, allows_fp8_products)
+        joined[layer + codes_name] = read_layer(stored)
     return joined, {key: value for key, value in metadata.items() if key != HEADER}
 
 
@@ -136,75 +113,3 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
             continue
         del layers[layer][TAG]
     return tags
-
-
-def _join(
-    codes: PlainTensor, parts: dict[str, PlainTensor], tag: Any, marker: PlainTensor | None, settings: Any
-) -> LazyTensor:
-    def undecodable(name: str) -> QuantizedTensor:
-        return QuantizedTensor(codes.shape, name, codes, parts, tag)
-
-    if TAG in parts:
-        return undecodable("a format with an unreadable tag")
-    if tag is not None and (name := _unusual(tag, codes)):
-        packed = len(codes.shape) == 2 and name in ("nvfp4", "convrot_w4a4", "asym_w4a8_int8")
-        shape = (codes.shape[0], 2 * codes.shape[1]) if packed else codes.shape
-        decode = next(
-            (it.decode for it in BLOCK_FORMATS if it.format.name == name and it.can_read(shape, codes, parts)), None
-        )
-        return QuantizedTensor(shape, name, codes, parts, tag, decode)
-
-    renamed = {_CURRENT_NAME.get(name, name): part for name, part in parts.items()}
-    scale_name = BLOCK_SCALE if BLOCK_SCALE in parts else SCALE
-    scale = renamed.get(scale_name)
-    understood = len(renamed) == len(parts) and renamed.keys() <= {scale_name, INPUT_SCALE}
-    tile = _tile(codes, scale, scale_name, settings) if scale and scale.dtype.is_real and understood else None
-    if scale is None or tile is None or not (codes.dtype.is_real or codes.dtype is INT8):
-        return undecodable(f"{codes.dtype.name} codes with {', '.join(parts)}")
-    if codes.dtype.bits > 8:  # a layer that its converter left wide, but gave a scale
-        return codes.with_values(MultiplyByScales(codes.values, scale.values, math.prod(codes.shape[1:]), tile))
-
-    kind = "scaled" if scale.numel == 1 else "per_row" if tile[0] == 1 and scale.numel == codes.shape[0] else "blocks"
-    comfy_can_load = scale_name == SCALE and (kind == "scaled" or (kind == "per_row" and codes.dtype is INT8))
-    if tag is None and settings is None and comfy_can_load and codes.dtype in TAG_FORMATS:
-        tag = {"format": TAG_FORMATS[codes.dtype]}
-        if codes.dtype is not INT8 and (marker is None or marker.numel == 2):
-            tag[FULL_PRECISION] = True
-    if tag is None:  # it stays in the spelling of the tool that reads it
-        scale_name = next(name for name in parts if _CURRENT_NAME.get(name, name) == scale_name)
-        renamed = parts
-    decode = partial(times_scales, part=scale_name, tile=tile)
-    return QuantizedTensor(codes.shape, f"{codes.dtype.name}_{kind}", codes, renamed, tag, decode)
-
-
-def _unusual(tag: Mapping[str, Any], codes: PlainTensor) -> str:
-    """The name of a tagged format that is more than codes times a scale; empty if it is not."""
-    params = tag.get("params")
-    fields = {**(params if isinstance(params, dict) else {}), **tag}
-    name = str(tag.get("format"))[:80]
-    if name != TAG_FORMATS.get(codes.dtype):
-        return f"{name} in {codes.dtype.name} codes" if name in TAG_FORMATS.values() else name
-    if fields.get("convrot"):
-        group = fields.get("convrot_groupsize", 256)
-        return "int8_rotated" if group == 256 else f"int8_rotated in groups of {str(group)[:20]}"
-    unknown = [field for field, value in fields.items() if value and field not in _PLAIN_TAG_FIELDS]
-    unknown = [field for field in unknown if field not in ("params", "convrot_groupsize")]
-    return f"{name} with {unknown[0][:80]}" if unknown else ""
-
-
-def _tile(codes: PlainTensor, scale: PlainTensor, scale_name: str, settings: Any) -> tuple[int, int] | None:
-    """The rows and columns that share each scale; None if the shapes do not say."""
-    if scale.numel == 1:
-        return (1, 1)
-    if len(codes.shape) != 2 or not codes.numel:
-        return None
-    rows, columns = codes.shape
-    if scale_name == SCALE and scale.shape in ((rows,), (rows, 1)):
-        return (1, columns)
-    match settings.get("weight_block_size") if isinstance(settings, dict) else None:
-        case [int() as height, int() as width] if height > 0 and width > 0:
-            block = (height, width)
-        case _:
-            block = _DEFAULT_BLOCK
-    fits = scale.shape == (-(-rows // block[0]), -(-columns // block[1]))
-    return block if fits and scale_name == BLOCK_SCALE else None

@@ -8,7 +8,8 @@ from ...basics.wording import require_choice
 from ...model.dtypes import E4M3
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor, QuantizedTensor
-from ...quant.names import FULL_PRECISION, LEGACY_PARTS, MARKER, TAG, split_member
+from ...quant import is_legacy
+from ...quant.names import FULL_PRECISION, FULL_PRECISION_MARKER_SIZE, LEGACY_PARTS, MARKER, TAG, split_member
 
 LAYOUTS = ("auto", "legacy", "tagged")
 
@@ -18,7 +19,7 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
     require_choice("quant_layout", layout, LAYOUTS)
     layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
     ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
-    misfit = next((key for key, tensor in ours.items() if tensor.format != f"{E4M3.name}_scaled"), None)
+    misfit = next((key for key, tensor in ours.items() if not is_legacy(tensor.format)), None)
     if layout == "legacy" and misfit:
         raise WeightloomError(
             f"{misfit} is {ours[misfit].format}, and ComfyUI reads every layer of the legacy layout as "
@@ -51,11 +52,11 @@ def _layer(key: str, tensor: QuantizedTensor, legacy: bool) -> dict[str, PlainTe
 
 
 def _markers(state_dict: StateDict, layers: dict[str, QuantizedTensor]) -> dict[str, dict[str, PlainTensor]]:
-    """One under each model's prefix. Two elements ask for full-precision multiplication; none allows fp8."""
+    """One under each model's prefix."""
     sizes: dict[str, int] = {}
     for key, tensor in layers.items():
         prefix = state_dict.anatomy.component_of[key].model_prefix
-        size = 2 if (tensor.tag or {}).get(FULL_PRECISION) else 0
+        size = FULL_PRECISION_MARKER_SIZE if (tensor.tag or {}).get(FULL_PRECISION) else 0
         sizes[prefix + MARKER] = max(size, sizes.get(prefix + MARKER, 0))
     return {key: {key: PlainTensor.of(torch.zeros(size, dtype=E4M3.carrier), key)} for key, size in sizes.items()}
 

@@ -1,0 +1,47 @@
+"""Choosing scales, and keeping those of a model that was quantized before."""
+
+import math
+
+import torch
+
+from ..engine import Step
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..steps.functions import Whole
+from ..steps.snapping import Rounding
+from .names import SCALE_NAMES
+
+TINY = torch.finfo(torch.float32).tiny
+
+
+def narrowest(tensor: LazyTensor) -> Step:
+    """A scale needs the whole tensor in memory, and the stored form is smaller than the values."""
+    return tensor.data if isinstance(tensor, PlainTensor) and 16 <= tensor.dtype.bits <= 32 else tensor.values
+
+
+def peaks(flat: torch.Tensor, run: int) -> torch.Tensor:
+    """The largest magnitude in each run of values."""
+    runs = flat.view(-1, run)
+    return torch.maximum(-runs.amin(1), runs.amax(1)).float().abs()
+
+
+def source_of(tensor: LazyTensor, rounding: Rounding) -> LazyTensor | None:
+    """The narrow tensor whose grid is worth keeping: a value that stays on it is not rounded a second time."""
+    return None if rounding.mode == "nearest" else tensor.narrow_source
+
+
+def scales_of(
+    source: LazyTensor | None, encodings: tuple[str, ...], names: tuple[str, ...] = SCALE_NAMES
+) -> Step | None:
+    if isinstance(source, QuantizedTensor) and source.encoding in encodings and source.decode:
+        return next(source.parts[name].values for name in names if name in source.parts)
+    return None
+
+
+def aligned(needed: Step, old: Step, label: str) -> Step:
+    """The least scale that is large enough and a power of two times the old one. Floats keep their grid under it."""
+
+    def align(needed: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+        scale = old * (needed.double() / old * (1 - 1e-6)).log2().ceil().exp2().float()
+        return scale if TINY <= float(scale) < math.inf else needed
+
+    return Whole(align, [needed, old], 1, label)
