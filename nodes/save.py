@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 from .. import core, host
 from ..core.files.containers import CONTAINERS
-from ..core.files.layers.spell import LAYOUTS
+from ..core.files.layers.spell import QUANT_LAYOUTS
 from ..core.files.paths import relative_parts, require_portable
 from ..core.files.saving.file_plan import shard_limit
 from ..core.files.saving.target import IF_EXISTS, folder_for
@@ -45,7 +45,7 @@ class Save(Node):
         "quant_layout": schema.choice(
             "How scales are spelled. Every ComfyUI reads `legacy`, which holds only scaled fp8_e4m3fn. "
             "`tagged` holds all formats, and 0.3.64 cannot read it. `auto` is legacy where it can be.",
-            LAYOUTS,
+            QUANT_LAYOUTS,
         ),
         "if_exists": schema.choice("`number` adds _2, _3 and so on. `replace` swaps in the finished file.", IF_EXISTS),
         "embed_workflow": schema.switch("Store this workflow in the file, so that dropping it opens the graph.", True),

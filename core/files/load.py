@@ -8,14 +8,15 @@ from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.source_file import SourceFile
 from ..basics.wording import counted, some
+from ..model.config import CONFIG
 from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
-from ..ops.inspect import summary
-from .layers.join import join_layers
+from ..model.summary import summary
+from .containers import CONTAINERS
 from .layers.stray_scales import find_scale_file, scales_from, warn_of_lost_scales
 from .listing import find_models, models_among
 from .shards import find_set, is_index, read_index, read_set, stem_of
-from .side_files import CONFIG, find_side_files
+from .side_files import find_side_files
 
 
 def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: bool = True) -> StateDict:
@@ -32,7 +33,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
         config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
     scale_file = find_scale_file(entry)
     scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
-    tensors, metadata = join_layers(contents.tensors | scales, contents.metadata, config, entry)
+    tensors, metadata = CONTAINERS[contents.container].join(contents.tensors | scales, contents.metadata, config, entry)
 
     report = Report()
     folder = PurePosixPath(name or "").parent

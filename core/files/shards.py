@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..basics import limits
 from ..basics.errors import WeightloomError
@@ -93,9 +94,9 @@ def find_set(path: Path) -> ShardSet:
     return ShardSet(entry, index, {name: SourceFile.at(path.parent / name) for name in names})
 
 
-def read_set(files: ShardSet) -> Contents:
+def read_set(files: ShardSet) -> Contents[Any]:
     path, index = files.entry.path, files.index
-    whole = Contents({}, "")
+    whole: Contents[Any] = Contents({}, "")
     found_in: dict[str, str] = {}
     for name, file in files.shards.items():
         shard = read_file(file)
@@ -137,7 +138,7 @@ def _require_complete(path: Path, names: list[str]) -> None:
         raise WeightloomError(f"{path} leaves out {some(unlisted)}. Pick the first shard instead of the index.")
 
 
-def _compare(path: Path, index: Mapping[str, str], found_in: Mapping[str, str], whole: Contents) -> None:
+def _compare(path: Path, index: Mapping[str, str], found_in: Mapping[str, str], whole: Contents[Any]) -> None:
     if lost := [f"{key} ({name})" for key, name in index.items() if key not in found_in]:
         raise WeightloomError(
             f"{path} lists tensors that are in none of its shards: {some(lost)}. "

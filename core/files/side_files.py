@@ -6,10 +6,10 @@ from pathlib import Path
 
 from ..basics import limits
 from ..basics.source_file import SourceFile
+from ..model.config import CONFIG, PEFT_CONFIG
 from .listing import is_weights, models_among, walk
 from .shards import stem_of
 
-CONFIG, PEFT_CONFIG = "config.json", "adapter_config.json"
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
 _WELL_KNOWN = ("*config.json", "*token*.json", "*.model", "vocab.*", "merges.txt", "*.jinja", "README.md", "LICENSE*")
 # What libraries write beside a model. These mean nothing without it, unlike a README or notes.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from ..basics.report import Report
-from ..files.side_files import PEFT_CONFIG
+from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from ..basics.json_text import json_file, parse_object
 from ..basics.source_file import SourceFile
-from ..files.side_files import CONFIG
 from .state_dict import StateDict
+
+CONFIG, PEFT_CONFIG = "config.json", "adapter_config.json"
 
 
 def read_config(state_dict: StateDict) -> dict[str, Any]:

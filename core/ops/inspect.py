@@ -2,9 +2,9 @@ from collections import Counter
 
 from ..basics.report import Report
 from ..basics.wording import counted, ranges_text, shape_text, size_text, some
-from ..model.loadability import comfy_warnings
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
+from ..model.summary import summary
 
 
 def inspect(state_dict: StateDict, keys: str = "") -> Report:
@@ -39,17 +39,4 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
     for key, tensor in tensors.items():
         parts[state_dict.anatomy.component_of[key].kind, tensor.encoding] += tensor.nbytes
     report.view["sizes"] = [[kind, encoding, nbytes] for (kind, encoding), nbytes in sorted(parts.items())]
-    return report
-
-
-def summary(state_dict: StateDict) -> Report:
-    report = Report(warnings=comfy_warnings(state_dict))
-    anatomy = state_dict.anatomy
-    for component in anatomy.components:
-        size = size_text(sum(state_dict.tensors[key].nbytes for key in component.keys))
-        family = "" if component.kind in ("other", "ema") else f"{component.family}, "
-        under = f", under {component.prefix}" if component.prefix else ""
-        label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())
-        report.add(label, f"{family}{counted(len(component.keys), 'tensor')}, {size}{under}")
-    report.add("Parameters", f"{state_dict.parameters:,}")
     return report

@@ -8,9 +8,9 @@ from ..basics.wording import counted, shape_text, some
 from ..engine import Step
 from ..families import FAMILIES
 from ..families.translation import Place, Translation
-from ..files.side_files import CONFIG
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
+from ..model.config import CONFIG
 from ..model.dtypes import FP32
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor

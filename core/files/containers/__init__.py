@@ -1,4 +1,6 @@
-"""One module for each container. To add one, give it a `Container` and list it here."""
+"""One module for each container. To add one, give it a `Container` and append it to the list here."""
+
+from typing import Any
 
 from ...basics.errors import WeightloomError
 from ...basics.source_file import SourceFile
@@ -8,10 +10,12 @@ from .impostors import impostor
 
 __all__ = ["CONTAINERS", "Container", "Contents", "read_file"]
 
-CONTAINERS = {container.name: container for container in (safetensors.CONTAINER, pytorch.CONTAINER)}
+CONTAINERS: dict[str, Container[Any]] = {
+    container.name: container for container in (safetensors.CONTAINER, pytorch.CONTAINER)
+}
 
 
-def read_file(file: SourceFile) -> Contents:
+def read_file(file: SourceFile) -> Contents[Any]:
     """Read a file's header. Its format is told from its first bytes, whatever its name says."""
     head = file.read(0, 256)
     for container in CONTAINERS.values():

@@ -3,46 +3,61 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from ...basics import limits
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.source_file import SourceFile
-from ...model.dtypes import DType
-from ...model.tensor import PlainTensor
+from ...engine import Step
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor
+
+Stored = TypeVar("Stored", bound=LazyTensor)  # what one entry of the container holds
+Metadata = Mapping[str, str]
 
 
 @dataclass
-class Contents:
-    """A file's tensors in the order of their bytes, with quantized layers still in their parts."""
+class Contents(Generic[Stored]):
+    """A file's entries, in the order of their bytes."""
 
-    tensors: dict[str, PlainTensor]
+    tensors: dict[str, Stored]
     container: str
     metadata: dict[str, str] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
 
 
 @dataclass(frozen=True)
-class FileLayout:
+class Placement:
     """A file planned in full before any tensor is computed."""
 
     size: int
     offsets: Mapping[str, int]
+    data: Mapping[str, Step]  # what goes at each offset
     frame: Callable[[Mapping[str, int]], list[tuple[int, bytes]]]  # all but the tensors, given their CRC-32s
 
 
 @dataclass(frozen=True)
-class Container:
+class Container(Generic[Stored]):
+    """A kind of file. It alone knows how its entries stand for a state dict's tensors."""
+
     name: str
     extensions: tuple[str, ...]  # the first is the one that we write
-    shard_extension: str
-    holds_metadata: bool
-    needs_checksums: bool
-    holds: Callable[[DType], bool]
-    recognises: Callable[[bytes], bool]
-    read: Callable[[SourceFile], Contents]
-    lay_out: Callable[[Mapping[str, PlainTensor], Mapping[str, str]], FileLayout]
-    second_opinion: Callable[[Path, Contents], None] | None = None  # has another reader open a finished file
+    recognises: Callable[[bytes], bool]  # by a file's first bytes
+
+    read: Callable[[SourceFile], Contents[Stored]]
+    # From the entries of all shards, their metadata, the model's config and its path: the tensors and their metadata.
+    join: Callable[
+        [Mapping[str, Stored], Metadata, Mapping[str, Any], object], tuple[dict[str, LazyTensor], dict[str, str]]
+    ]
+
+    # From a state dict and `quant_layout`: for each key, the entries that stand for it and belong in one shard.
+    spell: Callable[[StateDict, str, Report], dict[str, dict[str, Stored]]]
+    place: Callable[[Mapping[str, Stored], Metadata], Placement]
+    shard_name: Callable[[str], tuple[str, str]]  # from the model's stem: the stem and the extension within a folder
+    holds_metadata: bool = True
+    needs_checksums: bool = False
+    second_opinion: Callable[[Path, Contents[Stored]], None] | None = None  # has another reader open a finished file
 
 
 def damaged(file: SourceFile, what: str) -> WeightloomError:

@@ -15,7 +15,9 @@ from ...basics.wording import counted
 from ...model.dtypes import BY_CODE, DTYPES
 from ...model.tensor import PlainTensor
 from ...steps.sources import FileRange
-from .container import Container, Contents, FileLayout, check_keys, cut_off, damaged, is_count, is_shape
+from ..layers.join import join_layers
+from ..layers.spell import spell_out
+from .container import Container, Contents, Placement, check_keys, cut_off, damaged, is_count, is_shape
 
 _METADATA = "__metadata__"
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
@@ -25,7 +27,7 @@ def _recognises(head: bytes) -> bool:
     return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
 
 
-def _read(file: SourceFile) -> Contents:
+def _read(file: SourceFile) -> Contents[PlainTensor]:
     header_size = int.from_bytes(file.read(0, 8), "little")
     limits.enforce(header_size, limits.HEADER_BYTES, "bytes of header", file.path)
     data_start = 8 + header_size
@@ -76,7 +78,7 @@ def _extent(file: SourceFile, key: str, entry: Any) -> tuple[int, int]:
     return begin, stop
 
 
-def _lay_out(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> FileLayout:
+def _place(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> Placement:
     """Within a dtype the tensors keep their order, so that reads and writes both run front to back."""
     if _METADATA in tensors:
         raise WeightloomError(f"A safetensors file cannot hold a tensor called {_METADATA}. Rename it, or drop it.")
@@ -90,10 +92,10 @@ def _lay_out(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) ->
     limits.enforce(len(text), limits.HEADER_BYTES, "bytes of header", "The file to be saved")
     head = len(text).to_bytes(8, "little") + text
     offsets = {key: len(head) + begin for key, begin in begins.items()}
-    return FileLayout(len(head) + end, offsets, lambda _: [(0, head)])
+    return Placement(len(head) + end, offsets, {key: it.stored for key, it in tensors.items()}, lambda _: [(0, head)])
 
 
-def _second_opinion(path: Path, contents: Contents) -> None:
+def _second_opinion(path: Path, contents: Contents[PlainTensor]) -> None:
     import safetensors
 
     if any(tensor.dtype.is_rare for tensor in contents.tensors.values()):
@@ -112,15 +114,14 @@ def _second_opinion(path: Path, contents: Contents) -> None:
             raise WeightloomError("The safetensors library finds other keys in the file just written.")
 
 
-CONTAINER = Container(
+CONTAINER: Container[PlainTensor] = Container(
     name="safetensors",
     extensions=(".safetensors", ".sft"),
-    shard_extension=".safetensors",
-    holds_metadata=True,
-    needs_checksums=False,
-    holds=lambda dtype: True,
     recognises=_recognises,
     read=_read,
-    lay_out=_lay_out,
+    join=join_layers,
+    spell=spell_out,
+    place=_place,
+    shard_name=lambda stem: ("model" if stem == "pytorch_model" else stem, ".safetensors"),  # as transformers has it
     second_opinion=_second_opinion,
 )

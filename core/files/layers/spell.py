@@ -11,12 +11,12 @@ from ...model.tensor import PlainTensor, QuantizedTensor
 from ...quant import is_legacy
 from ...quant.names import FULL_PRECISION, FULL_PRECISION_MARKER_SIZE, LEGACY_PARTS, MARKER, TAG, split_member
 
-LAYOUTS = ("auto", "legacy", "tagged")
+QUANT_LAYOUTS = ("auto", "legacy", "tagged")
 
 
 def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, dict[str, PlainTensor]]:
     """For each key, the plain tensors that stand for it in a file. They belong in one shard."""
-    require_choice("quant_layout", layout, LAYOUTS)
+    require_choice("quant_layout", layout, QUANT_LAYOUTS)
     layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
     ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
     misfit = next((key for key, tensor in ours.items() if not is_legacy(tensor.format)), None)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
@@ -10,34 +11,32 @@ from ...basics.source_file import SourceFile
 from ...basics.wording import counted, parse_size, some
 from ...engine import Step
 from ...families.old_diffusers import current_name
-from ...model.config import read_config, with_config
+from ...model.config import PEFT_CONFIG, read_config, with_config
 from ...model.loadability import comfy_warnings
 from ...model.renumbering import as_metadata
 from ...model.state_dict import StateDict, without_stale
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..containers import Container
-from ..containers.container import FileLayout, check_keys
-from ..layers.spell import spell_out
+from ..containers.container import Placement, check_keys
 from ..shards import write_index
-from ..side_files import PEFT_CONFIG
 
-Tensors = dict[str, PlainTensor]
+Tensors = dict[str, LazyTensor]
 ONE_TENSOR_A_SHARD = "tensor"
 
 
 @dataclass
 class FilePlan:
-    weights: dict[str, tuple[Tensors, FileLayout]]  # by file name; a lone file has the name ""
+    weights: dict[str, tuple[Tensors, Placement]]  # by file name; a lone file has the name ""
     others: dict[str, SourceFile | bytes] = field(default_factory=dict)
 
     @property
     def outputs(self) -> dict[str, Step]:
-        return {key: tensor.stored for tensors, _ in self.weights.values() for key, tensor in tensors.items()}
+        return {key: step for _, placement in self.weights.values() for key, step in placement.data.items()}
 
     @property
     def sizes(self) -> dict[str, int]:
         others = {name: len(it) if isinstance(it, bytes) else it.size for name, it in self.others.items()}
-        return {name: layout.size for name, (_, layout) in self.weights.items()} | others
+        return {name: placement.size for name, (_, placement) in self.weights.items()} | others
 
 
 def shard_limit(shard_size: str) -> int | None:
@@ -48,15 +47,15 @@ def shard_limit(shard_size: str) -> int | None:
 
 def plan_files(
     state_dict: StateDict,
-    container: Container,
+    container: Container[Any],
     limit: int | None,
     as_folder: bool,
     quant_layout: str,
     embedded: Mapping[str, str],
     report: Report,
 ) -> FilePlan:
-    groups = list(spell_out(state_dict, quant_layout, report).values())
-    _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, container, report)
+    groups = list(container.spell(state_dict, quant_layout, report).values())
+    _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, report)
     metadata = {"format": "pt", **without_stale(state_dict.metadata), **as_metadata(state_dict.renumbered), **embedded}
     if not container.holds_metadata and (lost := [name for name in metadata if name != "format"]):
         report.warn(f"The {container.name} format has no place for metadata, so {some(lost, 5)} is left out.")
@@ -70,15 +69,15 @@ def plan_files(
             report.add("Not written", f"{some(state_dict.side_files)}; only a model saved as a folder has side files")
         if PEFT_CONFIG in state_dict.side_files:
             report.warn(f"The LoRA's alpha is in {PEFT_CONFIG}, and is lost without it. Turn `as_folder` on.")
-        return FilePlan({"": (shards[0], container.lay_out(shards[0], metadata))})
+        return FilePlan({"": (shards[0], container.place(shards[0], metadata))})
 
-    stem, extension = _stem(state_dict.stem, container), container.shard_extension
+    stem, extension = container.shard_name(re.sub(r'[<>:"|?*\\]', "_", state_dict.stem))
     plan = FilePlan({}, _side_files(state_dict, report))
     for number, tensors in enumerate(shards, 1):
         name = f"{stem}-{number:05}-of-{len(shards):05}{extension}" if len(shards) > 1 else stem + extension
         plan.weights[name] = (
             tensors,
-            container.lay_out(tensors, metadata if number == 1 else {"format": metadata["format"]}),
+            container.place(tensors, metadata if number == 1 else {"format": metadata["format"]}),
         )
     if len(shards) > 1:
         shard_of = {key: name for name, (tensors, _) in plan.weights.items() for key in tensors}
@@ -88,16 +87,11 @@ def plan_files(
     return plan
 
 
-def _check_tensors(state_dict: StateDict, tensors: Tensors, container: Container, report: Report) -> None:
+def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> None:
     if not tensors:
         raise WeightloomError(f"{state_dict.name} has no tensors to save.")
     check_keys(list(tensors), state_dict.name)
-    for key, tensor in tensors.items():
-        if not container.holds(tensor.dtype):
-            raise WeightloomError(
-                f"{key} is {tensor.encoding}, which {container.name} cannot hold. Save as safetensors."
-            )
-    if grown := sum(tensor.has_grown for tensor in tensors.values()):
+    if grown := sum(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors.values()):
         report.warn(
             f"The file grew: {counted(grown, 'tensor')} computed from 8-bit weights went to bf16. "
             "To keep it small, put Quantize or Cast before Save, with `keys` that cover them."
@@ -129,13 +123,6 @@ def _fill_shards(groups: list[Tensors], limit: int | None) -> list[Tensors]:
     return shards
 
 
-def _stem(stem: str, container: Container) -> str:
-    """transformers has one name for its pickles and another for its safetensors."""
-    if container.name == "pytorch":
-        return stem if stem in ("diffusion_pytorch_model", "adapter_model") else "pytorch_model"
-    return "model" if stem == "pytorch_model" else re.sub(r'[<>:"|?*\\]', "_", stem)
-
-
 def _side_files(state_dict: StateDict, report: Report) -> dict[str, SourceFile | bytes]:
     config, tensors = read_config(state_dict), state_dict.tensors.values()
     tags = [tensor.tag for tensor in tensors if isinstance(tensor, QuantizedTensor)]
@@ -150,6 +137,6 @@ def _side_files(state_dict: StateDict, report: Report) -> dict[str, SourceFile |
             report.add("Updated", "config.json: quantization_config no longer applies, and is left out")
         elif any(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors):
             report.warn(
-                "config.json says that every layer is quantized, but some are now wide. Cast with `dequantize`."
+                "config.json says that every layer is quantized, but some no longer are. Cast with `dequantize`."
             )
     return with_config(state_dict, config)

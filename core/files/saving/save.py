@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -87,7 +88,7 @@ def _saved(verb: str, target: Path, plan: FilePlan, report: Report) -> Saved:
 
 def _write(
     plan: FilePlan,
-    container: Container,
+    container: Container[Any],
     paths: Mapping[str, Path],
     report: Report,
     progress: Progress,
@@ -111,8 +112,8 @@ def _write(
     for name, (tensors, _) in plan.weights.items():
         poll()
         written = read_file(SourceFile.at(paths[name]))
-        if {key: (it.dtype, it.shape) for key, it in written.tensors.items()} != {
-            key: (it.dtype, it.shape) for key, it in tensors.items()
+        if {key: (it.encoding, it.shape) for key, it in written.tensors.items()} != {
+            key: (it.encoding, it.shape) for key, it in tensors.items()
         }:
             raise OSError("it does not read back as it was written")
         if container.second_opinion:
@@ -121,7 +122,7 @@ def _write(
 
 def _write_weights(
     plan: FilePlan,
-    container: Container,
+    container: Container[Any],
     paths: Mapping[str, Path],
     writer: Writer,
     progress: Progress,
@@ -139,8 +140,8 @@ def _write_weights(
         writer.write(path, offset + start * chunk.element_size(), data)
 
     findings = stream(plan.outputs, put, progress, workers)
-    for name, (_, layout) in plan.weights.items():
-        for offset, data in layout.frame(checksums):
+    for name, (_, placement) in plan.weights.items():
+        for offset, data in placement.frame(checksums):
             writer.write(paths[name], offset, memoryview(data))
     return findings.report
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ...basics.errors import WeightloomError
 from ...basics.source_file import SourceFile
@@ -30,7 +31,7 @@ def folder_for(state_dict: StateDict) -> str:
     return _FOLDERS[kinds.pop()]
 
 
-def candidates(path: Path, container: Container, as_folder: bool) -> Iterator[Path]:
+def candidates(path: Path, container: Container[Any], as_folder: bool) -> Iterator[Path]:
     """`name`, `name_2`, `name_3`, and so on. Only a true extension is changed."""
     if not path.name:
         raise WeightloomError(f"{path} names no file to save to. Add a name.")
@@ -44,7 +45,12 @@ class Target:
     """`files` are the names within a saved folder; a lone file has the name ""."""
 
     def __init__(
-        self, path: Path, container: Container, files: Collection[str], if_exists: str, avoid: Callable[[Path], object]
+        self,
+        path: Path,
+        container: Container[Any],
+        files: Collection[str],
+        if_exists: str,
+        avoid: Callable[[Path], object],
     ) -> None:
         self.files, self.if_exists, self.is_folder = files, if_exists, "" not in files
         self._asked, self._container, self._avoid = path, container, avoid

@@ -21,7 +21,7 @@ ZIP_MAGIC = b"PK\3\4"
 _DTYPES = {f"torch.{dtype.torch_name}": dtype for dtype in DTYPES if dtype.bits >= 8}
 
 
-def read(file: SourceFile) -> Contents:
+def read(file: SourceFile) -> Contents[PlainTensor]:
     report = Report()
     try:
         root, storages = read_zip(file) if file.read(0, 4) == ZIP_MAGIC else read_legacy(file)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ....model.tensor import PlainTensor
-from ..container import FileLayout
+from ..container import Placement
 from .storages import STORAGE_CLASSES, UNTYPED_STORAGE
 
 _CLASS_OF = {dtype: name for name, dtype in STORAGE_CLASSES.items()}
@@ -39,7 +39,7 @@ class _Member:
         return struct.pack("<5H3I2H", _VERSION, 0, 0, 0, _DATE, crc, *sizes)
 
 
-def lay_out(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> FileLayout:
+def place(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> Placement:
     records = {"data.pkl": _pickled(tensors), "byteorder": b"little", "version": b"3\n"}
     sizes = {name: len(data) for name, data in records.items()}
     sizes |= {f"data/{index}": tensor.nbytes for index, tensor in enumerate(tensors.values())}
@@ -59,7 +59,9 @@ def lay_out(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> 
         ]
 
     offsets = dict(zip(tensors, data_starts[len(records) :], strict=True))
-    return FileLayout(end + len(frame({})[-1][1]), offsets, frame)
+    return Placement(
+        end + len(frame({})[-1][1]), offsets, {key: tensor.stored for key, tensor in tensors.items()}, frame
+    )
 
 
 def _ending(count: int, start: int, size: int) -> bytes:

@@ -1,0 +1,17 @@
+from ..basics.report import Report
+from ..basics.wording import counted, size_text
+from .loadability import comfy_warnings
+from .state_dict import StateDict
+
+
+def summary(state_dict: StateDict) -> Report:
+    report = Report(warnings=comfy_warnings(state_dict))
+    anatomy = state_dict.anatomy
+    for component in anatomy.components:
+        size = size_text(sum(state_dict.tensors[key].nbytes for key in component.keys))
+        family = "" if component.kind in ("other", "ema") else f"{component.family}, "
+        under = f", under {component.prefix}" if component.prefix else ""
+        label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())
+        report.add(label, f"{family}{counted(len(component.keys), 'tensor')}, {size}{under}")
+    report.add("Parameters", f"{state_dict.parameters:,}")
+    return report
