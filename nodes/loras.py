@@ -11,7 +11,7 @@ class BakeLora(Node):
     TITLE = "Bake LoRA"
     DESCRIPTION = (
         "Adds a LoRA, LoHa, LoKr or DoRA to a model's real values, also on a quantized model. "
-        "It stops if any module finds no home."
+        "It stops if any part of the LoRA matches no layer of the model."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model or checkpoint."),

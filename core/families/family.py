@@ -1,9 +1,12 @@
 """The shape of what we know about an architecture. Only what keys cannot tell belongs here."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum
-from fnmatch import fnmatchcase
+from typing import Any
+
+from .spelling import Spelling
+from .stack_facts import StackFacts, facts_for
 
 
 class InComfy(Enum):
@@ -12,67 +15,71 @@ class InComfy(Enum):
     FAILS = "fails"  # does not know this spelling
 
 
-@dataclass(frozen=True)
-class PruneRule:
-    stacks: str  # a glob over stack names
-    refuse: bool  # or only warn
-    reason: str
+# A slice: one number for each of those blocks. Text: one for the text encoders of that family, or for all if it is
+# empty. A tuple: one for the layers outside the blocks whose names begin so.
+Slot = slice | str | tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """How diffusers' names become ComfyUI's. `N` stands for a block number."""
+class BlockList:
+    """What the numbers of a list that people share stand for, in a model of this depth."""
 
-    # A module or tensor, and the one or several that it is made of. Several are joined row after row.
-    modules: Mapping[str, Sequence[str]]
-    swapped_halves: tuple[str, ...] = ()  # modules whose scale and shift change places
-    norm_leaf: str = "weight"  # what the weight of a `*_norm` module is called
+    name: str
+    depth: int | None
+    slots: tuple[Slot, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
+    id: str
     name: str
-    kind: str = "diffusion"
     # Runs of whole segments that must all occur, with `N` for numbers. `a|b` is either; `^` ties it to the key's start.
     marks: tuple[str, ...] = ()
-    keep_wide: tuple[str, ...] = ()  # runs of segments: linear layers inside blocks that fp8 should spare
+    kind: str = "diffusion"
+    wins_over: tuple[str, ...] = ()  # the ids of the families whose marks it has too
+
+    stacks: tuple[StackFacts, ...] = ()
+    spared: tuple[str, ...] = ()  # runs of segments: linear layers inside blocks that are left out of `@linear`
     honours_scales: bool = True
-    in_comfy: InComfy = InComfy.LOADS
+
+    spelling: Spelling | None = None  # between diffusers' names and ComfyUI's
+    diffusers_modules: Callable[[Collection[str]], dict[str, str]] | None = None  # where no table can tell them
     diffusers_names: bool = False
-    spelling: Spelling | None = None
-    prune_rules: tuple[PruneRule, ...] = ()
-    first_block_needs: str = ""  # a module that must stay in the first block of a stack that has it there
-    paired_stacks: tuple[str, str] | None = None  # the first one's depth must be a multiple of the second's
-    # Where a checkpoint keeps a VAE, or a text encoder of the family named.
-    checkpoint_prefixes: Mapping[str, str] = field(default_factory=lambda: {"VAE": "vae."})
+    in_comfy: InComfy = InComfy.LOADS
+    norm_leaf: str = "weight"  # what released files call the weight of a `*_norm` module
+    tied: Mapping[str, str] = field(default_factory=dict)  # the end of a key that some files repeat, and its original
+
+    # Where a checkpoint keeps a VAE, or a text encoder of the family with that id.
+    checkpoint_prefixes: Mapping[str, str] = field(default_factory=lambda: {"vae": "vae."})
     image_input: str = ""  # the weight that gains input channels in inpainting models
+    block_lists: tuple[BlockList, ...] = ()
+    with_first_block: tuple[str, ...] = ()  # layers outside the blocks that a list's first number covers too
+    with_last_block: tuple[str, ...] = ()
 
     @property
     def is_known(self) -> bool:
         return bool(self.marks)
 
-    def keeps_wide(self, key: str) -> bool:
-        return any(f".{run}." in f".{key}." for run in self.keep_wide)
+    @property
+    def is_convertible(self) -> bool:
+        """To Comfy Keys can give it ComfyUI's names."""
+        return self.diffusers_names and self.spelling is not None
 
-    def prune_rule(self, stack: str) -> PruneRule | None:
-        return next((rule for rule in self.prune_rules if fnmatchcase(stack, rule.stacks)), None)
+    def spares(self, key: str) -> bool:
+        return any(f".{run}." in f".{key}." for run in self.spared)
+
+    def stack(self, name: str) -> StackFacts:
+        return facts_for(name, self.stacks)
+
+    def variant(self, id: str, name: str, *marks: str, **changes: Any) -> "Family":
+        """This family with further marks. It wins over this one."""
+        wins_over = (self.id, *self.wins_over, *changes.pop("wins_over", ()))
+        return replace(self, id=id, name=name, marks=(*self.marks, *marks), wins_over=wins_over, **changes)
+
+    def in_diffusers(self, in_comfy: InComfy, *marks: str, **changes: Any) -> "Family":
+        """This family under diffusers' names."""
+        changes = {"id": f"{self.id}.diffusers", "wins_over": (), "block_lists": (), **changes}
+        return replace(self, marks=marks, diffusers_names=True, in_comfy=in_comfy, **changes)
 
     def __str__(self) -> str:
         return f"{self.name} (diffusers names)" if self.diffusers_names else self.name
-
-
-def same(*names: str) -> dict[str, Sequence[str]]:
-    """Modules that both spellings call alike."""
-    return {name: name for name in names}
-
-
-def within(native: str, diffusers: str, modules: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
-    """The same table, one level down."""
-    return {
-        f"{native}.{target}": tuple(f"{diffusers}.{name}" for name in ([names] if isinstance(names, str) else names))
-        for target, names in modules.items()
-    }
-
-
-def qkv(attention: str) -> tuple[str, ...]:
-    return tuple(f"{attention}.to_{letter}" for letter in "qkv")

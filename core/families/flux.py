@@ -1,4 +1,6 @@
-from .family import Family, InComfy, PruneRule, Spelling, qkv, within
+from .family import BlockList, Family, InComfy
+from .spelling import Spelling, qkv, within
+from .stack_facts import StackFacts
 
 EMBEDDER = {"in_layer": "linear_1", "out_layer": "linear_2"}
 _QK_NORMS = {"query_norm": "norm_q", "key_norm": "norm_k"}
@@ -33,31 +35,45 @@ TRUNK = {
     "final_layer.adaLN_modulation.1": "norm_out.linear",
 }
 SWAPPED = ("final_layer.adaLN_modulation.1",)
+ROW_SHARES = {"single_blocks.N.linear1": (1, 1, 1, 4)}
 
+_ENTRY = ("img_in.", "txt_in.", "time_in.", "vector_in.", "guidance_in.")
+_LISTS = (
+    BlockList(
+        "CLIP, T5, IN, the double and single blocks, OUT", 57, ("clip", "t5", _ENTRY, slice(None), ("final_layer.",))
+    ),
+)
+_FLUX = Family(
+    "flux",
+    "Flux",
+    ("^double_blocks.N.img_attn", "^img_in"),
+    spelling=Spelling({**TRUNK, "txt_in": "context_embedder"}, SWAPPED, ROW_SHARES),
+    norm_leaf="scale",
+    checkpoint_prefixes={
+        "vae": "vae.",
+        "clip": "text_encoders.clip_l.transformer.",
+        "t5": "text_encoders.t5xxl.transformer.",
+    },
+    block_lists=_LISTS,
+)
 FAMILIES = (
+    _FLUX,
+    _FLUX.in_diffusers(
+        InComfy.CONVERTS,
+        "^x_embedder.weight",
+        "^context_embedder",
+        "^transformer_blocks.N.attn.add_q_proj",
+        "^time_text_embed",
+    ),
+    Family("flux2", "Flux.2", ("^double_stream_modulation_img", "^img_in"), wins_over=("flux",), norm_leaf="scale"),
     Family(
+        "chroma",
         "Chroma",
-        marks=("^distilled_guidance_layer",),
-        keep_wide=("distilled_guidance_layer", "nerf_blocks"),
-        prune_rules=(
-            PruneRule("*", refuse=True, reason="its modulation comes from one network, addressed by block number"),
-        ),
-    ),
-    Family("Flux.2", marks=("^double_stream_modulation_img", "^img_in")),
-    Family(
-        "Flux",
-        marks=("^double_blocks.N.img_attn", "^img_in"),
-        checkpoint_prefixes={
-            "VAE": "vae.",
-            "CLIP": "text_encoders.clip_l.transformer.",
-            "T5": "text_encoders.t5xxl.transformer.",
-        },
-    ),
-    Family(
-        "Flux",
-        marks=("^x_embedder.weight", "^context_embedder", "^transformer_blocks.N.attn.add_q_proj", "^time_text_embed"),
-        diffusers_names=True,
-        in_comfy=InComfy.CONVERTS,
-        spelling=Spelling({**TRUNK, "txt_in": "context_embedder"}, SWAPPED, norm_leaf="scale"),
+        ("^distilled_guidance_layer",),
+        wins_over=("flux",),
+        stacks=(StackFacts("*", fixed="its modulation comes from one network, addressed by block number"),),
+        spared=("distilled_guidance_layer", "nerf_blocks"),
+        norm_leaf="scale",
+        block_lists=_LISTS,
     ),
 )

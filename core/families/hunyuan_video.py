@@ -1,5 +1,7 @@
-from .family import Family, InComfy, PruneRule, Spelling, qkv, same, within
-from .flux import EMBEDDER, SWAPPED, TRUNK
+from .family import Family, InComfy
+from .flux import EMBEDDER, ROW_SHARES, SWAPPED, TRUNK
+from .spelling import Spelling, qkv, same, within
+from .stack_facts import StackFacts
 
 _REFINER_BLOCK = {
     **same("norm1", "norm2"),
@@ -15,17 +17,16 @@ _TEXT_INPUT = {
     **within("c_embedder", "time_text_embed.text_embedder", EMBEDDER),
     **within("individual_token_refiner.blocks.N", "token_refiner.refiner_blocks.N", _REFINER_BLOCK),
 }
-_RULES = (PruneRule("*refiner*", refuse=True, reason="ComfyUI always builds a token refiner of two blocks"),)
-
+_HUNYUAN_VIDEO = Family(
+    "hunyuan_video",
+    "HunyuanVideo",
+    ("^txt_in.individual_token_refiner",),
+    wins_over=("flux",),
+    stacks=(StackFacts("*refiner*", fixed="ComfyUI always builds a token refiner of two blocks"),),
+    spared=("txt_in", "context_embedder"),
+    spelling=Spelling({**TRUNK, **within("txt_in", "context_embedder", _TEXT_INPUT)}, SWAPPED, ROW_SHARES),
+)
 FAMILIES = (
-    Family("HunyuanVideo", marks=("^txt_in.individual_token_refiner",), keep_wide=("txt_in",), prune_rules=_RULES),
-    Family(
-        "HunyuanVideo",
-        marks=("^context_embedder.token_refiner",),
-        keep_wide=("context_embedder",),
-        prune_rules=_RULES,
-        diffusers_names=True,
-        in_comfy=InComfy.FAILS,
-        spelling=Spelling({**TRUNK, **within("txt_in", "context_embedder", _TEXT_INPUT)}, SWAPPED),
-    ),
+    _HUNYUAN_VIDEO,
+    _HUNYUAN_VIDEO.in_diffusers(InComfy.FAILS, "^context_embedder.token_refiner", wins_over=("flux.diffusers",)),
 )

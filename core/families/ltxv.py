@@ -1,4 +1,5 @@
-from .family import Family, InComfy, Spelling, same, within
+from .family import Family, InComfy
+from .spelling import Spelling, same, within
 
 _ATTENTION = {"q_norm": "norm_q", "k_norm": "norm_k", **same("to_q", "to_k", "to_v", "to_out")}
 _BLOCK = {
@@ -15,18 +16,11 @@ _SPELLING = Spelling(
     }
 )
 
-FAMILIES = (
-    Family(
-        "LTXV",
-        marks=("^patchify_proj", "^adaln_single"),
-        keep_wide=("to_gate_logits", "video_embeddings_connector", "audio_embeddings_connector"),
-    ),
-    Family(
-        "LTXV",
-        marks=("^proj_in", "^time_embed.emb", "^caption_projection"),
-        keep_wide=("to_gate_logits",),
-        diffusers_names=True,
-        in_comfy=InComfy.FAILS,
-        spelling=_SPELLING,
-    ),
+_LTXV = Family(
+    "ltxv",
+    "LTXV",
+    ("^patchify_proj", "^adaln_single"),
+    spared=("to_gate_logits", "video_embeddings_connector", "audio_embeddings_connector"),
+    spelling=_SPELLING,
 )
+FAMILIES = (_LTXV, _LTXV.in_diffusers(InComfy.FAILS, "^proj_in", "^time_embed.emb", "^caption_projection"))

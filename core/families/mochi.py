@@ -1,5 +1,6 @@
-from .family import Family, PruneRule
+from .family import Family
+from .stack_facts import StackFacts
 
 FAMILIES = (
-    Family("Mochi", marks=("^t5_yproj",), prune_rules=(PruneRule("*", True, "ComfyUI always builds 48 blocks"),)),
+    Family("mochi", "Mochi", ("^t5_yproj",), stacks=(StackFacts("*", fixed="ComfyUI always builds 48 blocks"),)),
 )

@@ -1,4 +1,5 @@
-from .family import Family, InComfy, Spelling, qkv, same, within
+from .family import Family, InComfy
+from .spelling import Spelling, qkv, same, within
 
 _EMBEDDER = {"mlp.0": "linear_1", "mlp.2": "linear_2"}
 _BLOCK = {
@@ -29,13 +30,5 @@ _SPELLING = Spelling(
     }
 )
 
-FAMILIES = (
-    Family("PixArt", marks=("^t_block.N", "^y_embedder")),
-    Family(
-        "PixArt",
-        marks=("^adaln_single", "^pos_embed.proj"),
-        diffusers_names=True,
-        in_comfy=InComfy.CONVERTS,
-        spelling=_SPELLING,
-    ),
-)
+_PIXART = Family("pixart", "PixArt", ("^t_block.N", "^y_embedder"), spelling=_SPELLING)
+FAMILIES = (_PIXART, _PIXART.in_diffusers(InComfy.CONVERTS, "^adaln_single", "^pos_embed.proj"))

@@ -1,19 +1,11 @@
-from .family import Family, InComfy, PruneRule
+from .family import Family, InComfy
+from .stack_facts import StackFacts
 
-_RULES = (PruneRule("*", refuse=True, reason="ComfyUI derives its depth from its width"),)
-
-FAMILIES = (
-    Family(
-        "SD3",
-        marks=("^joint_blocks.N.context_block",),
-        prune_rules=_RULES,
-        checkpoint_prefixes={"VAE": "first_stage_model."},
-    ),
-    Family(
-        "SD3",
-        marks=("^pos_embed.proj", "^transformer_blocks.N.attn.add_q_proj"),
-        prune_rules=_RULES,
-        diffusers_names=True,
-        in_comfy=InComfy.CONVERTS,
-    ),
+_SD3 = Family(
+    "sd3",
+    "SD3",
+    ("^joint_blocks.N.context_block",),
+    stacks=(StackFacts("*", fixed="ComfyUI derives its depth from its width"),),
+    checkpoint_prefixes={"vae": "first_stage_model."},
 )
+FAMILIES = (_SD3, _SD3.in_diffusers(InComfy.CONVERTS, "^pos_embed.proj", "^transformer_blocks.N.attn.add_q_proj"))

@@ -1,11 +1,13 @@
-from .family import Family, PruneRule
+from .family import Family
+from .stack_facts import StackFacts
 
 FAMILIES = (
     Family(
-        "VAE",
         "vae",
-        marks=("^decoder.conv_in|^decoder.conv1|^decoder.conv_out|^taesd_decoder",),
+        "VAE",
+        ("^decoder.conv_in|^decoder.conv1|^decoder.conv_out|^taesd_decoder",),
+        "vae",
+        stacks=(StackFacts("*", fixed="ComfyUI builds it with fixed depths"),),
         honours_scales=False,
-        prune_rules=(PruneRule("*", refuse=True, reason="ComfyUI builds it with fixed depths"),),
     ),
 )

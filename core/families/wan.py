@@ -1,6 +1,6 @@
-from dataclasses import replace
-
-from .family import Family, InComfy, PruneRule, Spelling, same, within
+from .family import Family, InComfy
+from .spelling import Spelling, same, within
+from .stack_facts import StackFacts
 
 _ATTENTION = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out.0", **same("norm_q", "norm_k")}
 _IMAGE_ATTENTION = {"k_img": "add_k_proj", "v_img": "add_v_proj", "norm_k_img": "norm_added_k"}
@@ -37,9 +37,10 @@ _SPELLING = Spelling(
 )
 
 _WAN = Family(
+    "wan",
     "Wan",
-    marks=("^head.modulation", "^patch_embedding"),
-    keep_wide=(
+    ("^head.modulation", "^patch_embedding"),
+    spared=(
         "img_emb",
         "audio_injector",
         "audio_proj",
@@ -49,37 +50,29 @@ _WAN = Family(
         "face_encoder",
         "motion_encoder",
     ),
+    spelling=_SPELLING,
 )
-_VACE = replace(
-    _WAN,
-    name="Wan VACE",
-    marks=(*_WAN.marks, "^vace_patch_embedding"),
-    first_block_needs="before_proj",
-    paired_stacks=("blocks", "vace_blocks"),
-    prune_rules=(
-        PruneRule(
+_DIFFUSERS = _WAN.in_diffusers(InComfy.FAILS, "^condition_embedder.time_proj", "^patch_embedding")
+_FIXED_POINTS = (StackFacts("*", fixed="ComfyUI injects its extra input at fixed block numbers"),)
+
+
+def _vace_stacks(first_block_needs: str) -> tuple[StackFacts, ...]:
+    return (
+        StackFacts("vace_blocks", depth_list="vace_layers", first_block_needs=first_block_needs, divides="blocks"),
+        StackFacts(
             "*blocks",
-            refuse=False,
-            reason="ComfyUI spreads the VACE blocks evenly over the main ones. Drop whole groups: "
+            caution="ComfyUI spreads the VACE blocks evenly over the main ones. Drop whole groups: "
             "a VACE block with the main blocks that it feeds, with a line in `keep` for each stack",
         ),
-    ),
-)
-_FIXED_POINTS = (PruneRule("*", refuse=True, reason="ComfyUI injects its extra input at fixed block numbers"),)
-_DIFFUSERS_MARKS = ("^condition_embedder.time_proj", "^patch_embedding")
-
-
-def _diffusers(family: Family, *marks: str) -> Family:
-    marks = (*_DIFFUSERS_MARKS, *marks)
-    return replace(family, marks=marks, diffusers_names=True, in_comfy=InComfy.FAILS, spelling=_SPELLING)
+    )
 
 
 FAMILIES = (
-    _VACE,
-    replace(_WAN, name="Wan S2V", marks=(*_WAN.marks, "^casual_audio_encoder"), prune_rules=_FIXED_POINTS),
-    replace(_WAN, name="Wan Animate", marks=(*_WAN.marks, "^face_adapter"), prune_rules=_FIXED_POINTS),
-    replace(_WAN, name="Wan Dancer", marks=(*_WAN.marks, "^patch_embedding_global"), prune_rules=_FIXED_POINTS),
     _WAN,
-    replace(_diffusers(_VACE, "^vace_patch_embedding"), first_block_needs="proj_in"),
-    _diffusers(_WAN),
+    _WAN.variant("wan_vace", "Wan VACE", "^vace_patch_embedding", stacks=_vace_stacks("before_proj")),
+    _WAN.variant("wan_s2v", "Wan S2V", "^casual_audio_encoder", stacks=_FIXED_POINTS),
+    _WAN.variant("wan_animate", "Wan Animate", "^face_adapter", stacks=_FIXED_POINTS),
+    _WAN.variant("wan_dancer", "Wan Dancer", "^patch_embedding_global", stacks=_FIXED_POINTS),
+    _DIFFUSERS,
+    _DIFFUSERS.variant("wan_vace.diffusers", "Wan VACE", "^vace_patch_embedding", stacks=_vace_stacks("proj_in")),
 )

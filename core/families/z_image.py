@@ -1,6 +1,6 @@
-from dataclasses import replace
-
-from .family import Family, InComfy, PruneRule, Spelling, qkv, same, within
+from .family import Family, InComfy
+from .spelling import Spelling, qkv, same, within
+from .stack_facts import StackFacts
 
 _BLOCK = {
     "attention.qkv": qkv("attention"),
@@ -18,23 +18,17 @@ _SPELLING = Spelling(
     }
 )
 _LUMINA = Family(
+    "lumina2",
     "Lumina 2",
-    marks=("^cap_embedder", "^noise_refiner.N.attention.k_norm"),
-    keep_wide=("adaLN_modulation", "noise_refiner", "context_refiner"),
-    prune_rules=(PruneRule("*_refiner", refuse=True, reason="ComfyUI always builds refiners of two blocks"),),
+    ("^cap_embedder", "^noise_refiner.N.attention.k_norm"),
+    stacks=(StackFacts("*_refiner", fixed="ComfyUI always builds refiners of two blocks"),),
+    spared=("adaLN_modulation", "noise_refiner", "context_refiner"),
 )
-
+_Z_IMAGE = _LUMINA.variant("z_image", "Z-Image", "^cap_pad_token", spelling=_SPELLING)
 FAMILIES = (
-    replace(_LUMINA, name="Z-Image", marks=(*_LUMINA.marks, "^cap_pad_token")),
     _LUMINA,
-    replace(
-        _LUMINA,
-        name="Z-Image",
-        marks=("^all_x_embedder", "^noise_refiner"),
-        diffusers_names=True,
-        in_comfy=InComfy.CONVERTS,
-        spelling=_SPELLING,
-    ),
-    Family("OmniGen 2", marks=("^time_caption_embed", "^ref_image_refiner")),  # else taken for the next
-    replace(_LUMINA, marks=("^time_caption_embed", "^noise_refiner"), diffusers_names=True, in_comfy=InComfy.FAILS),
+    _LUMINA.in_diffusers(InComfy.FAILS, "^time_caption_embed", "^noise_refiner"),
+    _Z_IMAGE,
+    _Z_IMAGE.in_diffusers(InComfy.CONVERTS, "^all_x_embedder", "^noise_refiner"),
+    Family("omnigen2", "OmniGen 2", ("^time_caption_embed", "^ref_image_refiner"), wins_over=("lumina2.diffusers",)),
 )

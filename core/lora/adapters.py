@@ -1,49 +1,67 @@
 """A LoRA file as a set of adapters: the tensors that together change one weight."""
 
 import math
-import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from ..basics.report import Report
+from ..model.anatomy.lora_names import ModuleName, split_part
 from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
+from .kinds import KINDS, Kind
 
-_PART = re.compile(
-    r"""(?P<up> (\.lora_|[._]lora\.|\.lora_linear_layer\.)up\.weight | \.lora_B(\.default)?(\.weight)? )$
-      | (?P<down> (\.lora_|[._]lora\.|\.lora_linear_layer\.)down\.weight | \.lora_A(\.default)?(\.weight)? )$
-      | (?P<mid> \.lora_mid\.weight )$
-      | (?P<magnitude> \.lora_magnitude_vector(\.default)?(\.weight)? )$
-      | (?P<diff> \.(diff|w_norm) )$
-      | (?P<bias> \.(diff_b|b_norm) )$
-      | \.(?P<named> alpha | dora_scale | hada_(w[12]_[ab]|t[12]) | lokr_(w[12](_[ab])?|t2) )$""",
-    re.VERBOSE,
-)
+# How ComfyUI and kohya end a part's key, where that is not the part's own name.
+_ENDINGS = {
+    "up": "lora_up.weight",
+    "down": "lora_down.weight",
+    "mid": "lora_mid.weight",
+    "magnitude": "lora_magnitude_vector",
+}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Adapter:
-    module: str  # as the LoRA spells it
-    is_for_bias: bool
-    parts: dict[str, LazyTensor] = field(default_factory=dict)
+    module: ModuleName
+    parts: Mapping[str, LazyTensor]
+    is_for_bias: bool = False
+
+    @property
+    def kind(self) -> Kind | None:
+        return next((kind for kind in KINDS if any(part.startswith(kind.sign) for part in self.parts)), None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Two factors, and perhaps an alpha."""
+        return self.parts.keys() - {"alpha"} == {"up", "down"}
 
 
-def read_adapters(lora: StateDict) -> tuple[list[Adapter], list[str]]:
+def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
     """The adapters, and the keys that belong to none that we know."""
-    adapters: dict[tuple[str, str], Adapter] = {}
-    strangers = []
+    groups: dict[tuple[str, str], dict[str, LazyTensor]] = defaultdict(dict)
+    unknown = []
     for key, tensor in lora.tensors.items():
-        if not (match := _PART.search(key)):
-            strangers.append(key)
+        if not (found := split_part(key)):
+            unknown.append(key)
             continue
-        module, part = key[: match.start()], match["named"] or match.lastgroup or ""
-        slot = part if part in ("diff", "bias") else "factors"
-        adapter = adapters.setdefault((module, slot), Adapter(module, part == "bias"))
-        if adapter.parts.setdefault("diff" if part == "bias" else part, tensor) is not tensor:
-            strangers.append(f"{key} (a second one for its module)")
-    return [adapter for adapter in adapters.values() if adapter.parts.keys() != {"alpha"}], strangers
+        module, part = found
+        parts = groups[module, part if part in ("diff", "bias") else "factors"]
+        if parts.setdefault("diff" if part == "bias" else part, tensor) is not tensor:
+            unknown.append(f"{key} (a second one for its module)")
+    adapters = [Adapter(ModuleName.of(module), parts, role == "bias") for (module, role), parts in groups.items()]
+    return [adapter for adapter in adapters if adapter.parts.keys() != {"alpha"}], unknown
+
+
+def spell_lora(adapters: Iterable[Adapter]) -> dict[str, LazyTensor]:
+    """The inverse of `read_lora`, with the endings that the stock loader reads."""
+    return {
+        f"{adapter.module.spelled}.{'diff_b' if adapter.is_for_bias else _ENDINGS.get(part, part)}": tensor
+        for adapter in adapters
+        for part, tensor in adapter.parts.items()
+    }
 
 
 def peft_scale(lora: StateDict, report: Report) -> float:

@@ -1,6 +1,7 @@
 """What each kind of adapter adds to a weight. Each is a plain function of the adapter's parts, by name."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 
@@ -41,13 +42,14 @@ def diff(parts: Parts) -> torch.Tensor:
     return parts["diff"]
 
 
-# By the start of a part's name that gives the kind away.
-KINDS: dict[str, tuple[str, Callable[[Parts], torch.Tensor]]] = {
-    "up": ("LoRA", lora),
-    "hada": ("LoHa", loha),
-    "lokr": ("LoKr", lokr),
-    "diff": ("diff", diff),
-}
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    sign: str  # the start of a part's name that gives it away
+    delta: Callable[[Parts], torch.Tensor]
+
+
+KINDS = (Kind("LoRA", "up", lora), Kind("LoHa", "hada", loha), Kind("LoKr", "lokr", lokr), Kind("diff", "diff", diff))
 
 
 def applied(weight: torch.Tensor, delta: torch.Tensor, parts: Parts, strength: float) -> torch.Tensor:

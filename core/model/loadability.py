@@ -13,7 +13,7 @@ def comfy_warnings(state_dict: StateDict) -> list[str]:
 
 def comfy_faults(state_dict: StateDict, component: Component) -> list[str]:
     family, faults = component.family, []
-    remedy = " Put To Comfy Keys before this." if family.spelling else ""
+    remedy = " Put To Comfy Keys before this." if family.is_convertible else ""
     if family.in_comfy is InComfy.FAILS:
         faults.append(f"ComfyUI cannot load {family.name} under diffusers names.{remedy}")
     has_scales = any(isinstance(state_dict.tensors[key], QuantizedTensor) for key in component.keys)
@@ -30,9 +30,8 @@ def comfy_faults(state_dict: StateDict, component: Component) -> list[str]:
                 f"{name} has only the blocks {ranges_text(stack.blocks)}, and ComfyUI stops counting at the first "
                 "gap. Prune renumbers them."
             )
-    if family.paired_stacks and all(name in stacks for name in family.paired_stacks):
-        main, side = (stacks[name] for name in family.paired_stacks)
-        if main.depth % side.depth:
+    for side in stacks.values():
+        if (main := stacks.get(side.facts.divides)) and main.depth % side.depth:
             faults.append(
                 f"{family.name} has {main.depth} {main.bare_name} and {side.depth} {side.bare_name}, which ComfyUI "
                 "cannot pair up. Prune until the first number is a multiple of the second."

@@ -1,18 +1,14 @@
 """Finding the same tensor in two models, whatever prefix or spelling each uses."""
 
-import re
-
 from ..families.old_diffusers import current_name
 from .anatomy import Component
+from .prefixes import without_wrappers
 from .state_dict import StateDict
-
-_TIED_COPY = re.compile(r"(en|de)coder\.embed_tokens\.weight$")
-_WRAPPERS = re.compile(r"^((module|_orig_mod|model|diffusion_model|transformer|text_model)\.)+")
 
 
 def plain_name(component: Component, key: str) -> str:
     """A key without what tools disagree on. ComfyUI saves Flux's `norm.scale` as `norm.weight`."""
-    name = _WRAPPERS.sub("", current_name(component.bare(key)))
+    name = without_wrappers(current_name(component.bare(key)))
     return name.removesuffix("scale") + "weight" if name.endswith("norm.scale") else name
 
 
@@ -47,7 +43,9 @@ def match_keys(first: StateDict, other: StateDict, pairs: dict[Component, Compon
         for key in ours.keys:
             if key not in matches and (name := plain_name(ours, key)) in unmatched:
                 matches[key] = unmatched.pop(name)
-    for key in first.tensors:  # T5 has one embedding, which some files store under two names
-        if key not in matches and (shared := _TIED_COPY.sub("shared.weight", key)) in matches:
-            matches[key] = matches[shared]
+    for component in first.anatomy.components:
+        for copy, original in component.family.tied.items():
+            for key in (key for key in component.keys if key.endswith(copy) and key not in matches):
+                if (shared := key.removesuffix(copy) + original) in matches:
+                    matches[key] = matches[shared]
     return matches

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 from ..basics import limits
 from ..basics.errors import WeightloomError
 from ..basics.wording import some, suggestion
-from .anatomy.components import split_prefix
+from .anatomy.lora_names import with_dotted_numbers
+from .prefixes import checkpoint_prefix
 from .state_dict import StateDict
 
 _COMPONENTS = ("@diffusion", "@text", "@vae")
@@ -78,7 +79,7 @@ def _matches(state_dict: StateDict, term: str) -> set[str]:
 
 def _by_name(state_dict: StateDict, term: str) -> set[str]:
     names = {key: key for key in state_dict.tensors}
-    kind, prefix = split_prefix(term)
+    kind, prefix = checkpoint_prefix(term)
     if prefix and not any(key.startswith(prefix) for key in names):
         # The term was written for a file that gives this component a prefix, or another one.
         names = {key: prefix + part.bare(key) for part in state_dict.anatomy.of_kind(kind) for key in part.keys}
@@ -93,6 +94,9 @@ def _by_name(state_dict: StateDict, term: str) -> set[str]:
         }
     dotted = f".{term.strip('.')}."
     literal = {key for key, name in names.items() if dotted in f".{name}."}
+    if state_dict.anatomy.of_kind("lora"):
+        names = {key: with_dotted_numbers(name) for key, name in names.items()}
+        literal |= {key for key, name in names.items() if dotted in f".{name}."}
     return literal or _by_range(state_dict, names, term)
 
 

@@ -26,6 +26,10 @@ class LazyTensor(ABC):
         return math.prod(self.shape)
 
     @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
     @abstractmethod
     def encoding(self) -> str:
         """The name of its dtype or quantized format."""

@@ -7,12 +7,12 @@ from ..basics.report import Report
 from ..basics.wording import counted, require_choice, shape_text, some
 from ..model.anatomy import Component
 from ..model.matching import pair_components
+from ..model.prefixes import DIFFUSION
 from ..model.renumbering import Renumbering, are_misaligned, history, renumbering_of
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 
 MODES = ("components", "override_keys", "add_keys")
-DIFFUSION_PREFIX = "model.diffusion_model."
 
 
 def combine(state_dict: StateDict, addition: StateDict, mode: str = "components", prefix: str = "") -> StateDict:
@@ -96,17 +96,17 @@ def _by_component(state_dict: StateDict, addition: StateDict, prefix: str, repor
             old = next((rival for rival in rivals if prefix.startswith(rival.prefix)), None)
         else:
             old = partners.get(component) if component.kind == "text" else next(iter(rivals), None)
-        home = prefix or (old.model_prefix if old else _home(checkpoint, component, addition.name))
+        destination = prefix or (old.model_prefix if old else _usual_prefix(checkpoint, component, addition.name))
         for key in old.keys if old else ():
             del tensors[key]
         if component.kind == "diffusion":  # what a model predicts goes with it
             tensors = {key: tensor for key, tensor in tensors.items() if key not in checkpoint.anatomy.markers}
             tensors |= {key: addition.tensors[key] for key in addition.anatomy.markers}
         for key in component.keys:
-            under = home if key.startswith(component.model_prefix) else home.removesuffix("transformer.")
+            under = destination if key.startswith(component.model_prefix) else destination.removesuffix("transformer.")
             if key not in addition.anatomy.markers:
                 tensors[under + component.standalone(key)] = addition.tensors[key]
-        report.add("Replaced" if old else "Added", f"{component.kind} ({component.family}) under {home}")
+        report.add("Replaced" if old else "Added", f"{component.kind} ({component.family}) under {destination}")
         if old and old.family.name != component.family.name:
             report.warn(f"{component.family} takes the place of {old.family}.")
     return tensors
@@ -121,18 +121,18 @@ def as_checkpoint(state_dict: StateDict) -> StateDict:
             "Wire the diffusion model into `state_dict`, and the other components into `addition`."
         )
     model = anatomy.of_kind("diffusion")[0]
-    names = {key: DIFFUSION_PREFIX + model.bare(key) for key in model.keys if key not in anatomy.markers}
+    names = {key: DIFFUSION + model.bare(key) for key in model.keys if key not in anatomy.markers}
     return state_dict.rearranged(Report(), {names.get(key, key): it for key, it in state_dict.tensors.items()})
 
 
-def _home(checkpoint: StateDict, component: Component, name: str) -> str:
+def _usual_prefix(checkpoint: StateDict, component: Component, name: str) -> str:
     family = checkpoint.anatomy.of_kind("diffusion")[0].family
-    home = family.checkpoint_prefixes.get("VAE" if component.kind == "vae" else component.family.name)
+    destination = family.checkpoint_prefixes.get("vae" if component.kind == "vae" else component.family.id)
     if component.prefix and component.kind == "text":
         return component.model_prefix
-    if home is None or any(key.startswith(home) for key in checkpoint.tensors):
+    if destination is None or any(key.startswith(destination) for key in checkpoint.tensors):
         raise WeightloomError(
             f"It is not known where a {family} checkpoint keeps {name} ({component.family}). "
             "Give it a `prefix`, such as `text_encoders.t5xxl.transformer.`."
         )
-    return home
+    return destination

@@ -8,12 +8,14 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, some
 from ..engine import Entry, Figure, Step, Workspace, totals
-from ..lora.targets import Home, homes_in, text_encoders
+from ..lora.adapters import Adapter, spell_lora
+from ..lora.targets import Target, targets_in, text_encoders
 from ..model.anatomy import Component
+from ..model.anatomy.lora_names import ModuleName
 from ..model.dtypes import BY_NAME, DType
 from ..model.renumbering import carried
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, PlainTensor
+from ..model.tensor import PlainTensor
 from ..steps.devices import choose_device
 from ..steps.functions import Whole
 from ..steps.pieces import part_of
@@ -41,78 +43,76 @@ def extract_lora(
         raise WeightloomError(f"`rank` is {rank}. It must be 1 or more.")
     lineup, where = Lineup({"tuned": tuned, "base": base}, keys, None, label), choose_device(device)
     partners = lineup.partners()
-    tensors: dict[str, LazyTensor] = {}
+    adapters: list[Adapter] = []
     covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it
-    for name, home, is_bias in _modules(tuned):
-        old = partners[home.key][0] if home.key in partners else None
-        if old is None or old.numel != tuned.tensors[home.key].numel:
+    for name, target in _modules(tuned):
+        old = partners[target.key][0] if target.key in partners else None
+        if old is None or old.numel != tuned.tensors[target.key].numel:
             continue
-        delta = part_of(difference(tuned.tensors[home.key].values, old.values, label), *home.span)
-        if home.key in tuned.anatomy.matrices or (len(home.shape) > 2 and home.key.endswith(".weight")):
-            tensors |= _factors(name, delta, home.shape, rank, BY_NAME[dtype], where, label)
-        elif diffs and (len(home.shape) < 2 or not home.key.endswith(".weight")):
-            tensors[f"{name}.diff{'_b' * is_bias}"] = PlainTensor(home.shape, BY_NAME[dtype], delta, is_rounded=False)
+        delta = part_of(difference(tuned.tensors[target.key].values, old.values, label), *target.span)
+        if target.key in tuned.anatomy.matrices or (len(target.shape) > 2 and target.key.endswith(".weight")):
+            parts = _factors(delta, target.shape, rank, BY_NAME[dtype], where, label)
+        elif diffs and (len(target.shape) < 2 or not target.key.endswith(".weight")):
+            parts = {"diff": PlainTensor(target.shape, BY_NAME[dtype], delta, is_rounded=False)}
         else:
             continue
-        covered[home.key] = next(reversed(tensors))
-    if not tensors:
+        adapters.append(Adapter(ModuleName.of(name), parts, target.is_bias))
+        covered[target.key] = next(iter(spell_lora(adapters[-1:])))
+    if not adapters:
         raise WeightloomError(f"No selected tensor of {tuned.name} is one that a LoRA can change. Change `keys`.")
 
-    report = lineup.report
-    factored = sum(key.endswith(".lora_up.weight") for key in tensors)
+    report, factored = lineup.report, sum(adapter.is_plain for adapter in adapters)
     report.add("Factored", f"{counted(factored, 'layer')} at rank {rank}")
-    report.add("Whole diffs", counted(len(tensors) - 2 * factored, "tensor"))
+    report.add("Whole diffs", counted(len(adapters) - factored, "tensor"))
     if left_out := [key for key in lineup.keys if key not in covered]:
         report.add("Left out", some(left_out, 2))
     sources = tuned.sources | base.sources
-    lora = StateDict(tensors, name=f"the result of {label}", sources=sources, report=report)
+    lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
     return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
 
 
-def _modules(state_dict: StateDict) -> Iterator[tuple[str, Home, bool]]:
+def _modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
     """Every module under the name that the stock LoRA loader knows it by."""
     for component in state_dict.anatomy.of_kind("diffusion"):
         family = component.family
-        if family.diffusers_names and family.spelling:
+        if family.is_convertible:
             raise WeightloomError(f"{state_dict.name} is {family}. Put To Comfy Keys after both models.")
-        for home, is_bias in _first_per_key(state_dict, component):
+        for target in _first_per_key(state_dict, component):
             name = (
-                f"lora_unet_{home.module.replace('.', '_')}"
+                f"lora_unet_{target.module.replace('.', '_')}"
                 if family.diffusers_names
-                else f"diffusion_model.{home.module}"
+                else f"diffusion_model.{target.module}"
             )
-            yield name, home, is_bias
+            yield name, target
     for number, component in enumerate(text_encoders(state_dict), 1):
-        if component.family.name != "CLIP":
-            for home, is_bias in _first_per_key(state_dict, component):
-                yield f"{component.prefix or 'text_encoders.'}transformer.{home.module}", home, is_bias
+        if component.family.id != "clip":
+            for target in _first_per_key(state_dict, component):
+                yield f"{component.prefix or 'text_encoders.'}transformer.{target.module}", target
             continue
-        for home, is_bias in homes_in(state_dict, component):
-            module = home.module.removeprefix("text_model.")
+        for target in targets_in(state_dict, component):
+            module = target.module.removeprefix("text_model.")
             if module.startswith("encoder.layers.") and "norm" not in module:
-                yield f"lora_te{number}_text_model_{module.replace('.', '_')}", home, is_bias
+                yield f"lora_te{number}_text_model_{module.replace('.', '_')}", target
 
 
-def _first_per_key(state_dict: StateDict, component: Component) -> Iterator[tuple[Home, bool]]:
+def _first_per_key(state_dict: StateDict, component: Component) -> Iterator[Target]:
     seen = set()
-    for home, is_bias in homes_in(state_dict, component):
-        if home.key not in seen:
-            seen.add(home.key)
-            yield home, is_bias
+    for target in targets_in(state_dict, component):
+        if target.key not in seen:
+            seen.add(target.key)
+            yield target
 
 
 def _factors(
-    name: str, delta: Step, shape: tuple[int, ...], rank: int, dtype: DType, device: torch.device, label: str
+    delta: Step, shape: tuple[int, ...], rank: int, dtype: DType, device: torch.device, label: str
 ) -> dict[str, PlainTensor]:
     rows, columns = shape[0], math.prod(shape[1:])
     rank = min(rank, rows, columns)
     both = _Factorize(delta, rows, rank, label, device)
     up_shape, down_shape = (rows, rank, *[1] * (len(shape) - 2)), (rank, *shape[1:])
     return {
-        f"{name}.lora_up.weight": PlainTensor(up_shape, dtype, part_of(both, 0, rows * rank), is_rounded=False),
-        f"{name}.lora_down.weight": PlainTensor(
-            down_shape, dtype, part_of(both, rows * rank, both.numel), is_rounded=False
-        ),
+        "up": PlainTensor(up_shape, dtype, part_of(both, 0, rows * rank), is_rounded=False),
+        "down": PlainTensor(down_shape, dtype, part_of(both, rows * rank, both.numel), is_rounded=False),
     }
 
 

@@ -59,7 +59,9 @@ def quantizable(state_dict: StateDict, keys: str, report: Report) -> list[str]:
     for key in select_weights(state_dict, keys, narrow_default(state_dict)):
         family = anatomy.component_of[key].family
         if family.in_comfy is InComfy.CONVERTS:
-            remedy = "Put To Comfy Keys before this node" if family.spelling else "Start from its single-file release"
+            remedy = (
+                "Put To Comfy Keys before this node" if family.is_convertible else "Start from its single-file release"
+            )
             raise WeightloomError(
                 f"{state_dict.name} is {family}. ComfyUI would rename its keys and lose the scales, which ruins "
                 f"the model. {remedy}, or use Cast for plain fp8."

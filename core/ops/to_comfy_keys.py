@@ -7,7 +7,7 @@ from ..basics.report import Report
 from ..basics.wording import counted, shape_text, some
 from ..engine import Step
 from ..families import FAMILIES
-from ..families.translation import Place, Translation
+from ..families.spelling import Place, Translation
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
 from ..model.config import CONFIG
@@ -23,14 +23,14 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
     if model and model.family.is_known and not model.family.diffusers_names:
         return state_dict.edited(Report([("Unchanged", f"{model.family} already has ComfyUI's names")]))
     if model is None or model.family.spelling is None:
-        known = dict.fromkeys(family.name for family in FAMILIES if family.spelling)
+        known = dict.fromkeys(family.name for family in FAMILIES if family.is_convertible)
         found = f"is {model.family}" if model else "has no diffusion model"
         raise WeightloomError(
             f"{state_dict.name} {found}. To Comfy Keys knows {', '.join(known)}; for others, use the model's "
             "single-file release."
         )
 
-    translation = Translation(model.family.spelling)
+    translation = Translation(model.family.spelling, model.family.norm_leaf)
     places = {key: translation.place(model.bare(key)) for key in model.keys if not is_marker(model.bare(key))}
     if strangers := [key for key, place in places.items() if place is None]:
         raise WeightloomError(
@@ -51,9 +51,7 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
         name for name, members in groups.items() if isinstance(state_dict.tensors[members[0][1]], QuantizedTensor)
     ]
     if widened := [name for name in was_quantized if not isinstance(tensors[name], QuantizedTensor)]:
-        report.warn(
-            f"{counted(len(widened), 'fused layer')} had separate scales, and are now wide. Quantize after this."
-        )
+        report.warn(f"Fusing undid the quantization of {counted(len(widened), 'layer')}. Quantize after this.")
     side_files = {name: file for name, file in state_dict.side_files.items() if name != CONFIG}  # it is diffusers'
     return state_dict.rearranged(report, tensors, side_files=side_files)
 
@@ -80,7 +78,7 @@ def _joined(pieces: Sequence[LazyTensor], swap: bool, label: str) -> LazyTensor:
     def rearranged(steps: Sequence[Step]) -> Step:
         return halves_swapped(steps[0]) if swap else Pieces([(step, 0, step.numel) for step in steps], label)
 
-    shape = (sum(sum(piece.shape[:1]) or piece.numel for piece in pieces), *pieces[0].shape[1:])
+    shape = (sum(piece.rows for piece in pieces), *pieces[0].shape[1:])
     plain = [piece for piece in pieces if isinstance(piece, PlainTensor)]
     if len(plain) == len(pieces) and len({(piece.dtype, piece.is_rounded) for piece in plain}) == 1:
         joined = replace(plain[0], shape=shape, data=rearranged([piece.data for piece in plain]))

@@ -3,42 +3,39 @@
 from collections.abc import Sequence
 
 from ..basics.report import Report
+from ..families.family import Slot
+from ..model.anatomy import Component
 from ..model.state_dict import StateDict
 
 Slots = list[Sequence[str]]  # the keys that each number applies to
 
-_SD15_BLOCKS, _SDXL_BLOCKS, _FLUX_BLOCKS = 25, 19, 57
-
 
 def trunk_slots(state_dict: StateDict) -> Slots:
-    """One for each main block. A UNet's embeddings follow its first block, and its output layers the last."""
-    anatomy = state_dict.anatomy
-    slots: Slots = [block.keys for block in anatomy.trunk]
-    if _is_unet(state_dict):
-        slots[0] = [*slots[0], *_outside(state_dict, "time_embed.", "label_emb.")]
-        slots[-1] = [*slots[-1], *_outside(state_dict, "out.")]
+    """One for each main block."""
+    slots: Slots = [block.keys for block in state_dict.anatomy.trunk]
+    if slots:
+        family = _main(state_dict).family
+        slots[0] = [*slots[0], *_outside(state_dict, family.with_first_block)]
+        slots[-1] = [*slots[-1], *_outside(state_dict, family.with_last_block)]
     return slots
 
 
 def conventions(state_dict: StateDict) -> dict[int, tuple[str, Slots]]:
     """By the length of the list: its name and its slots."""
-    anatomy, trunk = state_dict.anatomy, trunk_slots(state_dict)
-    texts = anatomy.of_kind("text")
+    trunk, texts = trunk_slots(state_dict), state_dict.anatomy.of_kind("text")
+
+    def expanded(slot: Slot) -> Slots:
+        if isinstance(slot, slice):
+            return trunk[slot]
+        if isinstance(slot, str):
+            return [[key for text in texts if slot in ("", text.family.id) for key in text.keys]]
+        return [_outside(state_dict, slot)]
+
     found = {len(trunk): ("one number a block", trunk)}
-    if _is_unet(state_dict):
-        if len(trunk) == _SDXL_BLOCKS:
-            skipped: Slots = [[], [], []]
-            found[_SD15_BLOCKS] = (
-                "SD 1.5's blocks, less IN09-11 and OUT09-11",
-                trunk[:9] + skipped + trunk[9:] + skipped,
-            )
-        base = [key for text in texts for key in text.keys]
-        found |= {length + 1: (f"BASE, then {name}", [base, *slots]) for length, (name, slots) in found.items()}
-    elif len(trunk) == _FLUX_BLOCKS and trunk and anatomy.trunk[0].stack.bare_name == "double_blocks":
-        clip, t5 = ([key for it in texts if it.family.name == name for key in it.keys] for name in ("CLIP", "T5"))
-        entry = _outside(state_dict, "img_in.", "txt_in.", "time_in.", "vector_in.", "guidance_in.")
-        slots = [clip, t5, entry, *trunk, _outside(state_dict, "final_layer.")]
-        found[len(slots)] = ("CLIP, T5, IN, the double and single blocks, OUT", slots)
+    for block_list in _main(state_dict).family.block_lists if trunk else ():
+        if block_list.depth in (None, len(trunk)):
+            slots = [keys for slot in block_list.slots for keys in expanded(slot)]
+            found[len(slots)] = (block_list.name, slots)
     return found
 
 
@@ -47,10 +44,10 @@ def note_convention(report: Report, length: int, name: str) -> None:
         report.add(*row)
 
 
-def _is_unet(state_dict: StateDict) -> bool:
-    return any(block.stack.bare_name == "input_blocks" for block in state_dict.anatomy.trunk[:1])
+def _main(state_dict: StateDict) -> Component:
+    return state_dict.anatomy.trunk[0].stack.component
 
 
-def _outside(state_dict: StateDict, *starts: str) -> list[str]:
-    component = state_dict.anatomy.trunk[0].stack.component
+def _outside(state_dict: StateDict, starts: tuple[str, ...]) -> list[str]:
+    component = _main(state_dict)
     return [key for key in component.keys if component.bare(key).startswith(starts)]

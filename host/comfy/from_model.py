@@ -13,6 +13,7 @@ import torch
 
 from ...core import Report, StateDict, WeightloomError
 from ...core.basics.source_file import SourceFile
+from ...core.model.prefixes import DIFFUSION
 from ...core.model.tensor import PlainTensor
 from ...core.steps.functions import Whole
 from ...core.steps.pieces import Pieces
@@ -30,9 +31,9 @@ def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
     tensors: Tensors = {}
     if model is not None:
         weights = live_tensors(model, "diffusion_model.", "MODEL", report)
-        if "double_blocks.0.img_attn.qkv.weight" in weights and "img_in.weight" in weights:  # Flux's files say `scale`
-            weights = {re.sub(r"(?<=_norm\.)weight$", "scale", key): tensor for key, tensor in weights.items()}
-        tensors |= _prefixed("" if is_alone else "model.diffusion_model.", weights) | _prediction_markers(model)
+        leaf = StateDict(weights).anatomy.components[0].family.norm_leaf
+        weights = {re.sub(r"(?<=_norm\.)weight$", leaf, key): tensor for key, tensor in weights.items()}
+        tensors |= _prefixed("" if is_alone else DIFFUSION, weights) | _prediction_markers(model)
     if clip is not None:
         weights = live_tensors(clip.patcher, "", "CLIP", report)
         weights |= {key: PlainTensor.of(blob, key) for key, blob in clip.tokenizer.state_dict().items()}

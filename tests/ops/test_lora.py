@@ -60,7 +60,7 @@ def test_a_module_with_no_home_stops_unless_allowed(stray, words):
 
 
 def test_a_lora_for_another_model_or_swapped_wires_stop():
-    with refused("found no home"):
+    with refused("no matching layer"):
         core.bake_lora(lazy(models.flux()), lazy(wan_lora(models.wan())), allow_unmatched=True)
     with refused("Check the two wires"):
         core.bake_lora(lazy(wan_lora(models.wan())), lazy(models.wan()))

@@ -9,6 +9,7 @@ from ...basics.json_text import parse_object
 from ...engine import stream
 from ...engine.bits import as_bytes
 from ...model.dtypes import UINT8
+from ...model.prefixes import DIFFUSION
 from ...model.tensor import LazyTensor, PlainTensor
 from ...quant import StoredLayer, read_layer
 from ...quant.names import (
@@ -83,12 +84,11 @@ def _header_tags(metadata: Mapping[str, str], layers: Mapping[str, Any], where: 
     if not isinstance(listed, dict):
         raise WeightloomError(f"{where}: its metadata {HEADER} lists no layers. Download the model again.")
     # Tools disagree on whether the names here carry the model's prefix.
-    prefix = "model.diffusion_model."
     bare = {
-        f"{name}.".removeprefix(prefix): tag if isinstance(tag, dict) else {"format": tag}
+        f"{name}.".removeprefix(DIFFUSION): tag if isinstance(tag, dict) else {"format": tag}
         for name, tag in listed.items()
     }
-    return {layer: bare[layer.removeprefix(prefix)] for layer in layers if layer.removeprefix(prefix) in bare}
+    return {layer: bare[layer.removeprefix(DIFFUSION)] for layer in layers if layer.removeprefix(DIFFUSION) in bare}
 
 
 def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:

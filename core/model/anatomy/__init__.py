@@ -89,13 +89,13 @@ class Anatomy:
 
     @cached_property
     def linear(self) -> frozenset[str]:
-        """`@linear`: the linear weights inside repeated blocks, less those that the family keeps wide."""
+        """`@linear`: the linear weights inside repeated blocks, less those that the family spares."""
         return frozenset(
             key
             for stack in self.stacks
             for keys in stack.blocks.values()
             for key in keys
-            if key in self.matrices and not stack.component.family.keeps_wide(stack.component.bare(key))
+            if key in self.matrices and not stack.component.family.spares(stack.component.bare(key))
         )
 
     def of_kind(self, kind: str) -> list[Component]:

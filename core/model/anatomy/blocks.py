@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from .stacks import Stack
 
-_BESIDE_THE_TRUNK = re.compile(r"refiner|vace|adapter|injector|connector|guidance|nerf")
-_LATE = re.compile(r"single|decoder")
 _EXIT = re.compile(
     r"(model\.)?(final|head|lm_head|out\.|output|norm\.|norm_out|ln_f|conv_(norm_)?out|scale_shift|unpatch|\w*proj_out)"
 )
@@ -20,7 +18,7 @@ class Block:
 
     @property
     def is_in_trunk(self) -> bool:
-        return not _BESIDE_THE_TRUNK.search(self.stack.bare_name)
+        return not self.stack.facts.is_side
 
     def __str__(self) -> str:
         name = self.stack.bare_name if self.stack.component.kind == "diffusion" else self.stack.name
@@ -39,13 +37,13 @@ def outer_blocks(stacks: list[Stack]) -> list[Block]:
         return (
             component.kind != "diffusion",
             positions[component],
-            bool(_LATE.search(stack.bare_name)),
+            stack.facts.is_late,
             stack.name,
         )
 
     blocks = []
     for stack in sorted(filter(is_outermost, stacks), key=place):
-        if stack.bare_name == "middle_block":
+        if stack.facts.is_one_block:
             blocks.append(Block(stack, None, tuple(key for keys in stack.blocks.values() for key in keys)))
         else:
             blocks += [Block(stack, number, keys) for number, keys in stack.blocks.items()]

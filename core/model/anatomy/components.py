@@ -1,22 +1,12 @@
 """Splitting a checkpoint into its diffusion model, text encoders and VAE."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...basics import limits
 from ...families import Family, detect_family
-
-_PREFIXES = re.compile(
-    r"""(?P<diffusion> model\.diffusion_model\. )
-      | (?P<vae> first_stage_model\. | vae\. )
-      | (?P<text> cond_stage_model\. | conditioner\.embedders\.\d+\. | text_encoders\.[^.]+\. )
-      | (?P<ema> model_ema\. )""",
-    re.VERBOSE,
-)
-# These count as a prefix only if every weight has them.
-_WRAPPERS = ("model.model.", "diffusion_model.", "model.", "net.", "module.", "transformer.", "unet.", "_orig_mod.")
+from ..prefixes import checkpoint_prefix, encoder_prefix, lone_model_prefix
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,12 +21,8 @@ class Component:
 
     @cached_property
     def model_prefix(self) -> str:
-        """Where the network itself begins: in a checkpoint, text encoders have a wrapper of their own."""
-        if self.prefix and self.kind == "text":
-            for wrapper in ("transformer.", "model."):
-                if 2 * sum(key.startswith(self.prefix + wrapper) for key in self.keys) > len(self.keys):
-                    return self.prefix + wrapper
-        return self.prefix
+        """Where the network itself begins."""
+        return encoder_prefix(self.prefix, self.keys) if self.prefix and self.kind == "text" else self.prefix
 
     def standalone(self, key: str) -> str:
         """A key as it is spelled in a file that holds only this component."""
@@ -46,12 +32,6 @@ class Component:
         return f"{self.kind} ({self.prefix})" if self.prefix else self.kind
 
 
-def split_prefix(key: str) -> tuple[str, str]:
-    """The kind of component that a key's prefix stands for, and that prefix. Both are empty if it has none."""
-    match = _PREFIXES.match(key)
-    return (match.lastgroup or "", match[0]) if match else ("", "")
-
-
 def find_components(keys: list[str], learned: frozenset[str]) -> list[Component]:
     family = detect_family(keys, "lora")
     if family.is_known:
@@ -59,7 +39,7 @@ def find_components(keys: list[str], learned: frozenset[str]) -> list[Component]
 
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for key in keys:
-        groups[split_prefix(key)].append(key)
+        groups[checkpoint_prefix(key)].append(key)
     limits.enforce(len(groups), limits.COMPONENTS, "components", "The model")
     loose = groups.pop(("", ""), [])
     components = [
@@ -77,7 +57,7 @@ def find_components(keys: list[str], learned: frozenset[str]) -> list[Component]
 
 def _unprefixed(keys: list[str], weights: list[str]) -> Component:
     """A model on its own. If no family claims it, it is taken for a diffusion model."""
-    prefix = next((wrapper for wrapper in _WRAPPERS if all(key.startswith(wrapper) for key in weights)), "")
+    prefix = lone_model_prefix(weights)
     family = detect_family([key[len(prefix) :] for key in weights], None)
     if family.kind == "text":  # there, `model.` is part of the name
         prefix = ""

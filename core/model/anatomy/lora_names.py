@@ -1,40 +1,66 @@
-"""Reading a LoRA's keys with no model at hand. Names are compared with `_` for every dot, as kohya writes them."""
+"""The one reader of a LoRA's keys. It needs no model."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-_PREFIX = re.compile(
-    r"""(base_model_model_)?(
-        (?P<text> lora_(prior_)?te(?P<number>\d)?_ | text_encoder_(?:(?P<ordinal>\d)_)?
-          | text_encoders_(?:[a-z0-9_]+?_)??transformer_ )
-        | lora_(prior_)?unet_+ | lora_transformer_ | lycoris_ | (model_)?diffusion_model_
-        | unet_(base_model_model_)? | transformer:
-    )?""",
+from ..prefixes import trainer_prefix
+
+_PART = re.compile(
+    r"""(?P<up> (\.lora_|[._]lora\.|\.lora_linear_layer\.)up\.weight | \.lora_B(\.default)?(\.weight)? )$
+      | (?P<down> (\.lora_|[._]lora\.|\.lora_linear_layer\.)down\.weight | \.lora_A(\.default)?(\.weight)? )$
+      | (?P<mid> \.lora_mid\.weight )$
+      | (?P<magnitude> \.lora_magnitude_vector(\.default)?(\.weight)? )$
+      | (?P<diff> \.(diff|w_norm) )$
+      | (?P<bias> \.(diff_b|b_norm) )$
+      | \.(?P<named> alpha | dora_scale | hada_(w[12]_[ab]|t[12]) | lokr_(w[12](_[ab])?|t2) )$""",
     re.VERBOSE,
 )
 _BLOCK = re.compile(r"(?:blocks?|layers|refiner)_([0-9]{1,4})_")
 
 
-def flat_name(module: str) -> tuple[str, re.Match[str]]:
-    """A LoRA's module without its trainer's prefix, and that prefix."""
-    marked = re.sub(r"^transformer\.", "transformer:", module)  # not to be taken for `transformer_blocks`
-    flat = marked.replace(".", "_")
-    prefix = _PREFIX.match(flat)
-    assert prefix
-    return flat[prefix.end() :], prefix
+@dataclass(frozen=True)
+class ModuleName:
+    spelled: str  # as the LoRA has it
+    canonical: str  # without the trainer's prefix, and with `_` for every dot, since kohya's names have lost theirs
+    text_encoder: int | None  # its number, from 1; None for the main model
+
+    @classmethod
+    def of(cls, spelled: str) -> "ModuleName":
+        length, text_encoder = trainer_prefix(spelled)
+        return cls(spelled, spelled[length:].replace(".", "_"), text_encoder)
+
+    @property
+    def block_numbers(self) -> dict[str, slice]:
+        """For each stack that it is in, the outermost first, where in `spelled` the number stands."""
+        start = len(self.spelled) - len(self.canonical)
+        scope = "text_" if self.text_encoder is not None and not self.canonical.startswith("text_") else ""
+        return {
+            scope + self.canonical[: match.start(1) - 1]: slice(start + match.start(1), start + match.end(1))
+            for match in _BLOCK.finditer(self.canonical)
+        }
 
 
-def lora_stacks(keys: Iterable[str]) -> dict[str, dict[str, slice]]:
-    """For each stack, where in each of its keys the block number stands."""
+def split_part(key: str) -> tuple[str, str] | None:
+    """A key's module as it is spelled, and which part of its adapter the key holds."""
+    match = _PART.search(key)
+    return (key[: match.start()], match["named"] or match.lastgroup or "") if match else None
+
+
+def lora_stacks(names: Iterable[str]) -> dict[str, dict[str, slice]]:
+    """For each stack, where the block number stands in each of its keys or modules."""
     stacks: dict[str, dict[str, slice]] = defaultdict(dict)
-    for key in keys:
-        flat, prefix = flat_name(key)
-        for match in _BLOCK.finditer(flat):
-            name = ("text_" if prefix["text"] and not flat.startswith("text_") else "") + flat[: match.start(1) - 1]
-            stacks[name][key] = slice(prefix.end() + match.start(1), prefix.end() + match.end(1))
+    for name in names:
+        for stack, place in ModuleName.of(name).block_numbers.items():
+            stacks[stack][name] = place
     return dict(sorted(stacks.items()))
 
 
-def with_number(key: str, place: slice, block: int) -> str:
-    return f"{key[: place.start]}{block}{key[place.stop :]}"
+def with_number(name: str, place: slice, block: int) -> str:
+    return f"{name[: place.start]}{block}{name[place.stop :]}"
+
+
+def with_dotted_numbers(key: str) -> str:
+    """`double_blocks.3.img_attn_qkv.alpha` for `lora_unet_double_blocks_3_img_attn_qkv.alpha`: it has blocks now."""
+    return re.sub(r"(?<=[._])([0-9]+)_", r"\1.", re.sub(r"_(?=[0-9]+[._])", ".", key[trainer_prefix(key)[0] :]))

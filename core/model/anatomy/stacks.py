@@ -4,8 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
+from ...families.stack_facts import StackFacts
 from ..tensor import LazyTensor
 from .components import Component
 
@@ -23,6 +25,10 @@ class Stack:
     @property
     def bare_name(self) -> str:
         return self.component.bare(self.name)
+
+    @cached_property
+    def facts(self) -> StackFacts:
+        return self.component.family.stack(self.bare_name)
 
     @property
     def depth(self) -> int:

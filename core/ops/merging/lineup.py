@@ -139,7 +139,8 @@ class _Partner:
                 one, other = ours.family, theirs.family
                 if one.name == other.name and one.diffusers_names != other.diffusers_names:
                     diffusers = self._first.name if one.diffusers_names else self._title
-                    remedy = "Put To Comfy Keys after it" if one.spelling or other.spelling else "Use its single file"
+                    can_convert = one.is_convertible or other.is_convertible
+                    remedy = "Put To Comfy Keys after it" if can_convert else "Use its single file"
                     raise WeightloomError(
                         f"Both models are {one.name}, but {diffusers} has diffusers key names. {remedy}."
                     )

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ...basics.json_text import parse_object
@@ -13,14 +12,6 @@ from ...model.anatomy import Stack
 from ...model.config import read_config, with_config
 from ...model.state_dict import StateDict
 
-# The fields that may hold a stack's depth. The first glob that fits its name decides.
-_DEPTH_FIELDS = {
-    "*single*": ("num_single_layers", "depth_single_blocks"),
-    "*refiner*": ("num_refiner_layers", "n_refiner_layers"),
-    "*decoder.block": ("num_decoder_layers",),
-    "*decoder.layers": ("decoder_layers", "num_hidden_layers"),
-    "*": ("num_layers", "num_hidden_layers", "n_layers", "n_layer", "encoder_layers", "depth", "num_blocks"),
-}
 _BLOCK_NUMBERS = ("vace_layers", "mlp_only_layers", "cross_attention_layers", "dual_attention_layers")
 _LEADING_BLOCKS = ("max_window_layers", "first_k_dense_replace")
 _PERIODIC = re.compile(r"_(pattern|interval|period|sparse_step|layer_freq)$|every_n_layers")
@@ -44,11 +35,11 @@ def follow_prune(
 
 
 def _follow(config: Any, where: str, stack: Stack, kept: list[int], report: Report) -> bool:
-    fields = next(fields for pattern, fields in _DEPTH_FIELDS.items() if fnmatchcase(stack.name, pattern))
+    fields = stack.facts.depth_fields
     depth = max(stack.blocks) + 1
     sections = list(_sections(config, ""))
-    if stack.name.endswith("vace_blocks"):  # its depth is the length of a list
-        return _follow_vace(sections, depth, kept, where, report)
+    if stack.facts.depth_list:
+        return _follow_list(sections, stack.facts.depth_list, depth, kept, where, report)
     if stack.name.endswith(".block") and "num_layers" in config and config.get("is_encoder_decoder"):
         config.setdefault("num_decoder_layers", config["num_layers"])  # T5 would take it from `num_layers`
 
@@ -98,12 +89,12 @@ def _may_be_per_layer(name: str, depth: int) -> bool:
     return "layer" in name or (depth >= _SHORTEST_UNNAMED_LIST and not _NEVER_PER_LAYER.search(name))
 
 
-def _follow_vace(
-    sections: list[tuple[str, dict[str, Any]]], depth: int, kept: list[int], where: str, report: Report
+def _follow_list(
+    sections: list[tuple[str, dict[str, Any]]], field: str, depth: int, kept: list[int], where: str, report: Report
 ) -> bool:
-    lists = [it["vace_layers"] for _, it in sections if isinstance(it.get("vace_layers"), list)]
+    lists = [it[field] for _, it in sections if isinstance(it.get(field), list)]
     lists = [layers for layers in lists if len(layers) == depth]
     for layers in lists:
         layers[:] = [layers[block] for block in kept]
-        report.add("Updated", f"{where}: vace_layers")
+        report.add("Updated", f"{where}: {field}")
     return bool(lists)

@@ -3,7 +3,7 @@
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, some
-from ...model.anatomy.lora_names import flat_name, lora_stacks, with_number
+from ...model.anatomy.lora_names import ModuleName, lora_stacks, with_number
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
 from .keep_list import named_twice, parse_keep
@@ -37,7 +37,7 @@ def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> St
 
 
 def _named(stacks: list[str], name: str) -> list[str]:
-    wanted = flat_name(name.strip())[0]
+    wanted = ModuleName.of(name.strip()).canonical
     return [it for it in stacks if it == wanted] or [
         it for it in stacks if it.endswith(wanted) and not (wanted and it.removesuffix(wanted).endswith(_SIBLINGS))
     ]

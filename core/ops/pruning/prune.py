@@ -95,17 +95,17 @@ def _pruned(
 
 
 def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:
-    family = stack.component.family
-    if rule := family.prune_rule(stack.bare_name):
-        if rule.refuse:
-            raise WeightloomError(
-                f"{stack.bare_name} of {family.name} ({state_dict.name}) cannot be pruned: {rule.reason}. "
-                "To make it smaller, use Quantize or Cast."
-            )
-        report.warn(f"{family.name}: {rule.reason}.")
+    family, facts = stack.component.family, stack.facts
+    if facts.fixed:
+        raise WeightloomError(
+            f"{stack.bare_name} of {family.name} ({state_dict.name}) cannot be pruned: {facts.fixed}. "
+            "To make it smaller, use Quantize or Cast."
+        )
+    if facts.caution:
+        report.warn(f"{family.name}: {facts.caution}.")
     surviving = {stack.inner(key) for block in kept for key in stack.blocks[block]}
     lost = [key for keys in stack.blocks.values() for key in keys if stack.inner(key) not in surviving]
-    if needed := [key for key in lost if family.first_block_needs in stack.inner(key).split(".")[:-1]]:
+    if needed := [key for key in lost if facts.first_block_needs in stack.inner(key).split(".")[:-1]]:
         raise WeightloomError(f"{family.name} needs {needed[0]}, which no kept block has. Add block 0 to `keep`.")
     if lost:
         report.warn(f"No kept block has a tensor like {some(lost)}. If the model needs it, keep that block.")

@@ -34,7 +34,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
         ]
         return {"name": stack.bare_name if namesakes[stack.bare_name] == 1 else stack.name, "blocks": blocks}
 
-    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not _is_refused(it))]
+    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not it.facts.fixed)]
     return {"stacks": list(map(strip, shown)), "needs_names": len(anatomy.stacks) > 1, **sizes(tensors)}
 
 
@@ -50,8 +50,3 @@ def _kept(state_dict: StateDict, keep: str, stack: str, profile: Profile | None,
                     else blocks_for_target(state_dict, chosen, profile, target)
                 )
     return kept
-
-
-def _is_refused(stack: Stack) -> bool:
-    rule = stack.component.family.prune_rule(stack.bare_name)
-    return bool(rule and rule.refuse)

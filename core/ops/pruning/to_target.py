@@ -13,7 +13,7 @@ def blocks_for_target(state_dict: StateDict, stack: Stack, profile: Profile | No
     """Drop the blocks of least influence until `target`, a number of blocks or a size, is met."""
     if profile is None:
         raise WeightloomError("`target` needs a `profile` to choose by. Connect Calibrate or Load Profile.")
-    if stack.component.family.paired_stacks:
+    if any(facts.divides for facts in stack.component.family.stacks):
         raise WeightloomError(f"{stack.component.family.name} is pruned in whole groups. List them in `keep`.")
     influence = profile.block_influence(state_dict, stack)
     if not influence:

@@ -1,0 +1,66 @@
+"""All that may stand before a layer's own name: a checkpoint's prefixes, programs' wrappers and trainers' prefixes."""
+
+import re
+from collections.abc import Collection
+
+DIFFUSION = "model.diffusion_model."
+
+_IN_CHECKPOINTS = re.compile(
+    r"""(?P<diffusion> model\.diffusion_model\. )
+      | (?P<vae> first_stage_model\. | vae\. )
+      | (?P<text> cond_stage_model\. | conditioner\.embedders\.\d+\. | text_encoders\.[^.]+\. )
+      | (?P<ema> model_ema\. )""",
+    re.VERBOSE,
+)
+_AROUND_A_MODEL = (
+    "model.model.",
+    "diffusion_model.",
+    "model.",
+    "net.",
+    "module.",
+    "transformer.",
+    "unet.",
+    "_orig_mod.",
+)
+_AROUND_AN_ENCODER = ("transformer.", "model.")
+_WRAPPERS = "module|_orig_mod|model|diffusion_model|transformer|text_model"
+_WRAPPED = {".": re.compile(rf"^(({_WRAPPERS})\.)+"), "_": re.compile(rf"^(({_WRAPPERS})_(?!blocks_))+")}
+_IN_LORAS = re.compile(
+    r"""(base_model_model_)?(
+        (?P<text> lora_(prior_)?te(?P<number>\d)?_ | text_encoder_(?:(?P<ordinal>\d)_)?
+          | text_encoders_(?:[a-z0-9_]+?_)??transformer_ )
+        | lora_(prior_)?unet_+ | lora_transformer_ | lycoris_ | (model_)?diffusion_model_
+        | unet_(base_model_model_)? | transformer:
+    )?""",
+    re.VERBOSE,
+)
+
+
+def checkpoint_prefix(key: str) -> tuple[str, str]:
+    """The kind of component that a key's prefix stands for, and that prefix. Both are empty if it has none."""
+    match = _IN_CHECKPOINTS.match(key)
+    return (match.lastgroup or "", match[0]) if match else ("", "")
+
+
+def lone_model_prefix(weights: Collection[str]) -> str:
+    """A wrapper counts as a prefix only if every weight has it."""
+    return next((wrapper for wrapper in _AROUND_A_MODEL if all(key.startswith(wrapper) for key in weights)), "")
+
+
+def encoder_prefix(prefix: str, keys: Collection[str]) -> str:
+    """In a checkpoint, most keys of a text encoder have a wrapper after its prefix."""
+    longer = (prefix + wrapper for wrapper in _AROUND_AN_ENCODER)
+    return next((it for it in longer if 2 * sum(key.startswith(it) for key in keys) > len(keys)), prefix)
+
+
+def trainer_prefix(module: str) -> tuple[int, int | None]:
+    """The length of a LoRA module's prefix; and if that names a text encoder, its number, from 1."""
+    marked = re.sub(r"^transformer\.", "transformer:", module)  # not to be taken for `transformer_blocks`
+    prefix = _IN_LORAS.match(marked.replace(".", "_"))
+    assert prefix
+    return prefix.end(), int(prefix["number"] or prefix["ordinal"] or 1) if prefix["text"] else None
+
+
+def without_wrappers(name: str, separator: str = ".") -> str:
+    """For comparing names. kohya's separator is `_`."""
+    return _WRAPPED[separator].sub("", name)
