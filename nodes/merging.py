@@ -1,10 +1,8 @@
 from typing import Any
 
 from .. import core
-from ..core.ops.merging import deltas
-from ..core.ops.merging.blend import METHODS as BLENDS
-from ..core.ops.merging.difference import METHODS as DIFFERENCES
 from ..core.ops.merging.lineup import ON_MISMATCH
+from ..core.ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
 from . import schema
 from .node import Node
 from .schema import Input
@@ -95,7 +93,7 @@ class MergeDeltas(Node):
         "method": schema.choice(
             "`ties` keeps the largest changes and averages those that agree in sign. `dare` keeps random ones and "
             "adds them. The help page says which to pick.",
-            deltas.METHODS,
+            DELTAS,
         ),
         "density": schema.number(
             "The share of each difference to keep, above 0. Not for task_arithmetic or model_stock.", 0.5, 0, 1

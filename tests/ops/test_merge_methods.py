@@ -13,7 +13,7 @@ from support.hub import downloaded
 from support.tensors import lazy, read_all, real_values, refused
 from weightloom import core
 from weightloom.core.engine import CHUNK, Step
-from weightloom.core.ops.merging.sparsifiers import select_threshold
+from weightloom.core.ops.merging.methods.sparsifiers import select_threshold
 
 SHAPES = {"a.weight": (33, 20), "a.bias": (33,), "conv.weight": (4, 6, 3, 3), "big.weight": (3, CHUNK // 2 + 7)}
 DELTA_METHODS = ["ties", "task_arithmetic", "dare", "dare_ties", "della", "model_stock"]

@@ -1,1 +1,1 @@
-"""Merges. `lineup` finds each weight's partners in the other models; the rest say what to make of them."""
+"""Merges. `lineup` finds each weight's partners in the other models; `methods` say what to make of them."""

@@ -9,10 +9,10 @@ from functools import partial
 import numpy as np
 import torch
 
-from ...engine import CHUNK, Step, Workspace
-from ...steps.devices import call_on
-from ...steps.functions import Chunked, RowWise, Whole
-from ...steps.rounding import finite_peak
+from ....engine import CHUNK, Step, Workspace
+from ....steps.devices import call_on
+from ....steps.functions import Chunked, RowWise, Whole
+from ....steps.rounding import finite_peak
 from .geometry import total_magnitude
 
 _DELLA_SPREAD = 0.15

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ...engine import CHUNK
+from ....engine import CHUNK
 
 
 def inner(a: torch.Tensor, b: torch.Tensor) -> float:

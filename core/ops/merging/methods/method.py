@@ -1,0 +1,51 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from ....engine import Step
+from ....steps.functions import Chunked, Whole
+from ....steps.sums import WeightedSum
+from .sparsifiers import Sparsifier
+
+Function = Callable[..., torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Method:
+    """By default the function sees whole tensors in their shape. The record says how it can be run more cheaply."""
+
+    name: str
+    function: Function  # it must not change what it is given
+    parameters: tuple[str, ...] = ()
+    is_linear: bool = False  # a weighted sum of its tensors: it is called only to learn the weights
+    is_elementwise: bool = False  # it may be given flat pieces, and so streams
+    # For an elementwise function: numbers from the whole flat tensors, which it gets as one more tensor.
+    measure: Function | None = None
+    measures: int = 1  # how many numbers that gives
+
+    takes_differences: bool = False  # Add Difference: it gets A - C and B - C
+    sparsifier: Sparsifier | None = None  # Merge Deltas: thins each delta to `density` first
+    least_models: int = 1
+    averages: bool = False  # it divides by the weights
+    needs_positive_total: bool = False  # of the weights
+
+    def step(self, inputs: Sequence[Step], shape: tuple[int, ...], label: str, **offered: object) -> Step:
+        parameters = {name: offered[name] for name in self.parameters}
+        function = partial(self.function, **parameters)
+        if self.is_linear:
+            weights = function(*torch.eye(len(inputs), dtype=torch.float64, device="cpu")).tolist()
+            terms = list(zip(inputs, weights, strict=True))
+            return WeightedSum([term for term in terms if term[1]] or terms, label)
+        if not self.is_elementwise:
+            return Whole(partial(_in_shape, function, shape), inputs, inputs[0].numel, label, copies=len(inputs) + 1)
+        if self.measure is None:
+            return Chunked(function, inputs, label)
+        return Chunked(
+            function, inputs, label, [Whole(partial(self.measure, **parameters), inputs, self.measures, label)]
+        )
+
+
+def _in_shape(function: Function, shape: tuple[int, ...], *flats: torch.Tensor) -> torch.Tensor:
+    return function(*(flat.view(shape) for flat in flats))

@@ -1,0 +1,38 @@
+"""The mean delta, shortened by how little the deltas agree (Jang, Yun and Han, 2024)."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import torch
+
+from .geometry import inner
+from .linear import add_up
+from .method import Method
+
+_TINY = 1e-6
+
+
+def reach(*deltas: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
+    sized = [(delta, math.sqrt(inner(delta, delta))) for delta in deltas]
+    cosines = [inner(a, b) / max(one * other, _TINY) for (a, one), (b, other) in combinations(sized, 2)]
+    agreement = sum(cosines) / len(cosines) if cosines else 1.0
+    divisor = 1 + (len(deltas) - 1) * agreement
+    return torch.tensor(len(deltas) * agreement / divisor if abs(divisor) >= _TINY else 0.0)
+
+
+def model_stock(*tensors: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
+    *deltas, measured_reach = tensors
+    return add_up(*deltas, weights=[weight / math.fsum(weights) for weight in weights]) * measured_reach
+
+
+MODEL_STOCK = Method(
+    "model_stock",
+    model_stock,
+    ("weights",),
+    is_elementwise=True,
+    measure=reach,
+    least_models=2,
+    averages=True,
+    needs_positive_total=True,
+)
