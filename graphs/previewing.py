@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from .. import host
 from ..core import Report
-from ..host.last_runs import last_runs
 from ..host.links import Graph, ancestry, is_link
 from ..nodes import NODE_CLASS_MAPPINGS
 from .api_format import run_order, runs_here, title
@@ -17,7 +17,7 @@ class NotRunYet(Exception):
 def preview(graph: Graph, node_id: str) -> tuple[Report, tuple[Any, ...]]:
     known = {}
     for name in ancestry(graph, [node_id]):
-        if name != node_id and _needs_comfy(graph, name) and (outputs := last_runs.recall(graph, name)):
+        if name != node_id and _needs_comfy(graph, name) and (outputs := host.session().last_runs.recall(graph, name)):
             known[name] = outputs
     graph = {name: node | {"inputs": {} if name in known else dict(node["inputs"])} for name, node in graph.items()}
 

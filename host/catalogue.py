@@ -12,14 +12,14 @@ from .. import host
 from ..core import WeightloomError, find_models
 from ..core.basics.wording import suggestion
 from ..core.files.listing import is_weights, walk
+from ..core.files.load import files_of
 from ..core.files.paths import relative_parts
 from ..core.files.shards import is_index
-from .watch import Stamp, stamp
+from .watch import digest, stamp
 
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
 NOT_PICKED = "Pick a model."  # templates hold a phrase such as `pick a LoRA` in place of a name
 _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
-_listings: dict[Path, tuple[dict[Path, Stamp], list[str]]] = {}
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
 
 
@@ -31,7 +31,7 @@ def model_names(profiles: bool = False) -> list[str]:
 
 def _models_in(root: Path) -> list[str]:
     """ComfyUI asks for the list several times in every run, so it is kept until a folder or an index changes."""
-    stamps, models = _listings.get(root, ({}, []))
+    stamps, models = host.session().listings.get(root, ({}, []))
     if stamps and all(stamp(path) == old for path, old in stamps.items()):
         return models
     started = time.time_ns()
@@ -39,7 +39,7 @@ def _models_in(root: Path) -> list[str]:
     models = find_models(root)
     # A second change within one tick would leave a folder's time as it is.
     is_settled = all(abs(started - it) > _CLOCK_TICK_NS for it in stamps.values() if isinstance(it, int))
-    _listings[root] = (stamps if is_settled else {}), models
+    host.session().listings[root] = (stamps if is_settled else {}), models
     return models
 
 
@@ -76,6 +76,14 @@ def _shared_ending(one: str, other: str) -> int:
 def has_own_folder(name: str) -> bool:
     """A file that lies directly in `checkpoints` does not own the files around it."""
     return len(relative_parts(name, "The model's name", "the model folders")) > 2
+
+
+def state_of(checkpoint: str) -> str:
+    """It changes with any of the model's files."""
+    try:
+        return digest(files_of(locate(checkpoint, suggest=False), has_own_folder(checkpoint)))
+    except WeightloomError:
+        return "broken"  # the run will say how
 
 
 @contextmanager

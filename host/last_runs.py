@@ -35,6 +35,3 @@ def _signature(graph: Graph, node_id: str) -> str:
         for name in ancestry(graph, [node_id])
     }
     return json.dumps([node_id, nodes], sort_keys=True, default=repr)
-
-
-last_runs = LastRuns()

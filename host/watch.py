@@ -10,6 +10,7 @@ from ..core import WeightloomError
 from ..core.basics.source_file import SourceFile
 
 Stamp = SourceFile | int | None  # of a file, of a folder, or of nothing
+Look = Callable[[Any], object]
 
 
 def stamp(path: Path) -> Stamp:
@@ -30,21 +31,20 @@ class Watch:
     `IS_CHANGED` is asked before a run and must give the same answer after it, so it counts changes.
     """
 
-    def __init__(self, look: Callable[[Any], object] = stamp) -> None:
-        self._look = look
-        self._stamps: dict[Hashable, dict[Hashable, object]] = defaultdict(dict)
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, dict[Hashable, tuple[Look, object]]] = defaultdict(dict)
         self._changes: Counter[Hashable] = Counter()
 
-    def record(self, name: Hashable, files: Iterable[Hashable]) -> None:
+    def record(self, name: Hashable, files: Iterable[Path]) -> None:
         """For what a run wrote: that is no change."""
-        self._stamps[name] |= {file: self._look(file) for file in files}
+        self._seen[name] |= {file: (stamp, stamp(file)) for file in files}
 
-    def include(self, name: Hashable, file: Hashable) -> None:
+    def include(self, name: Hashable, file: Hashable, look: Look) -> None:
         """For what a run reads: a change since an earlier run still counts."""
-        self._stamps[name].setdefault(file, self._look(file))
+        self._seen[name].setdefault(file, (look, look(file)))
 
     def changes(self, name: Hashable) -> str:
-        if any(self._look(file) != old for file, old in self._stamps[name].items()):
-            self._stamps[name].clear()
+        if any(look(file) != old for file, (look, old) in self._seen[name].items()):
+            self._seen[name].clear()
             self._changes[name] += 1
         return str(self._changes[name])

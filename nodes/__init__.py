@@ -1,4 +1,4 @@
-"""The nodes: a schema and one call each. Only `nodes/comfy` touches ComfyUI."""
+"""The nodes: a schema and one call each."""
 
 from .block_weights import BlockWeights
 from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae

@@ -1,9 +1,7 @@
-from statistics import fmean
-
 from .. import core
 from ..core.basics.wording import counted
 from ..core.ratios import per_key
-from ..core.ratios.curves import PRESETS, sample
+from ..core.ratios.bars import curve_view
 from ..core.ratios.rules import LIMIT
 from . import schema
 from .node import Node, Result
@@ -32,27 +30,4 @@ class BlockWeights(Node):
         return report, (weights,)
 
     def preview(self, rules: str, default: float, state_dict: core.StateDict | None) -> Result:
-        """A bar for each block and for the layers at either end, with the selector that sets it."""
-        weights, bars = core.BlockWeights(rules, default), []
-        if state_dict is not None and (anatomy := state_dict.anatomy).blocks:
-            values, main = weights.resolve(state_dict), anatomy.blocks[0].stack.component
-            scope = f"@{main.kind} " if len(anatomy.components) > 1 and main.kind != "lora" else ""
-            blocks = [
-                (it.stack.bare_name, f"{scope}{it}", it.keys) for it in anatomy.blocks if it.stack.component is main
-            ]
-            for group, selector, keys in (
-                ("in", "@entry", anatomy.ends["@entry"]),
-                *blocks,
-                ("out", "@exit", anatomy.ends["@exit"]),
-            ):
-                if found := [values[key] for key in keys]:
-                    bars.append(
-                        {
-                            "group": group,
-                            "selector": selector,
-                            "value": fmean(found),
-                            "is_mixed": min(found) != max(found),
-                        }
-                    )
-        ends = {name: sample(curve, 2) for name, curve in PRESETS.items()}
-        return core.Report(view={"curve": {"bars": bars, "presets": ends}}), ()
+        return core.Report(view={"curve": curve_view(core.BlockWeights(rules, default), state_dict)}), ()

@@ -3,7 +3,6 @@
 from typing import Any
 
 from .. import core, host
-from ..host.last_runs import last_runs
 from . import schema
 from .node import Node, Result
 from .schema import Input, Output
@@ -88,5 +87,5 @@ class FromModel(Bridge):
         from ..host.comfy.from_model import from_model
 
         result = from_model(**inputs, label=self.label)
-        last_runs.remember(self.prompt, self.node_id, (result.outline(),))
+        host.session().last_runs.remember(self.prompt, self.node_id, (result.outline(),))
         return result

@@ -1,22 +1,9 @@
 from typing import Any
 
-from .. import core
-from ..core.files.load import files_of
+from .. import core, host
 from ..host import catalogue
-from ..host.watch import Watch, digest
 from .node import Node
 from .schema import STATE_DICT, Input, Output
-
-
-def state_of(checkpoint: str) -> str:
-    """It changes with any of the model's files."""
-    try:
-        return digest(files_of(catalogue.locate(checkpoint, suggest=False), catalogue.has_own_folder(checkpoint)))
-    except core.WeightloomError:
-        return "broken"  # the run will say how
-
-
-_loaded = Watch(state_of)
 
 
 class Load(Node):
@@ -35,7 +22,7 @@ class Load(Node):
     OUTPUTS = (Output("state_dict", STATE_DICT, "The model's tensors, metadata and side files."),)
 
     def run(self, checkpoint: str) -> core.StateDict:
-        _loaded.include(None, checkpoint)
+        host.session().watch.include("Load", checkpoint, catalogue.state_of)
         return self.plan(checkpoint)
 
     def plan(self, checkpoint: str) -> core.StateDict:
@@ -54,5 +41,5 @@ class Load(Node):
     @classmethod
     def IS_CHANGED(cls, checkpoint: str | None = None, **_: object) -> str:
         if checkpoint is None:  # it is linked, and ComfyUI does not tell us the name
-            return _loaded.changes(None)
-        return state_of(checkpoint)
+            return host.session().watch.changes("Load")
+        return catalogue.state_of(checkpoint)

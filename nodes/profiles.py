@@ -1,25 +1,22 @@
 from typing import Any
 
 from .. import core, host
-from ..host import catalogue
+from ..host import catalogue, saves
 from ..host.catalogue import PROFILES
-from ..host.last_runs import last_runs
-from ..host.watch import Watch, digest, stamp
+from ..host.watch import digest, stamp
 from . import schema
 from .bridges import Bridge
 from .node import Node, Result
-from .save import filename_parts, report_of
 from .schema import PROFILE, Input, Output
 
 _PROFILE = Output("profile", PROFILE, "Wire it into Prune or Quantize to Budget.")
-_written = Watch()
 
 
 class Calibrate(Bridge):
     TITLE = "Calibrate"
     DESCRIPTION = (
-        "Samples for a few steps while listening, and measures each block's influence and each linear layer's "
-        "input energy. The model is left as it was."
+        "Samples for a few steps, and measures how much each block and each layer matters for your prompt. "
+        "The model is left as it was."
     )
     INPUTS = {
         "model": Input("MODEL", "The model to measure. It may be quantized.", is_required=True),
@@ -38,7 +35,7 @@ class Calibrate(Bridge):
         from ..host.comfy.calibration import calibrate
 
         profile = calibrate(**inputs)
-        last_runs.remember(self.prompt, self.node_id, (profile,))
+        host.session().last_runs.remember(self.prompt, self.node_id, (profile,))
         return _result(profile)
 
 
@@ -63,18 +60,18 @@ class SaveProfile(Node):
     OUTPUTS = (_PROFILE,)
 
     def run(self, profile: core.Profile, filename: str, dry_run: bool = False) -> Result:
-        target = host.current().output_folder().joinpath(PROFILES, *filename_parts(filename))
+        target = host.current().output_folder().joinpath(PROFILES, *saves.filename_parts(filename))
         saved = core.save_profile(profile, target, dry_run=dry_run, avoid=host.current().namesakes)
-        for name in () if dry_run else (filename, None):
-            _written.record(name, [saved.path])
-        return report_of(saved), (profile,)
+        if not dry_run:
+            saves.watch(self.TITLE, filename, saved)
+        return saves.report_of(saved), (profile,)
 
     def plan(self, profile: core.Profile, filename: str) -> Result:
         return self.run(profile, filename, dry_run=True)
 
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
-        return _written.changes(filename)
+        return saves.changes(cls.TITLE, filename)
 
 
 class LoadProfile(Node):

@@ -1,24 +1,16 @@
 import os
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from .. import core, host
 from ..core.files.containers import CONTAINERS
 from ..core.files.layers.spell import QUANT_LAYOUTS
-from ..core.files.paths import relative_parts, require_portable
 from ..core.files.saving.file_plan import shard_limit
-from ..core.files.saving.target import IF_EXISTS, folder_for
+from ..core.files.saving.target import IF_EXISTS
+from ..host import saves
 from ..host.recipes.recipe import embedded_metadata
-from ..host.watch import Watch, stamp
 from . import schema
 from .node import Node, Result
 from .schema import STATE_DICT, Output
-
-_written = Watch()
-# ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice.
-_results: WeakKeyDictionary[core.StateDict, dict[str, tuple[core.Saved, dict[Path, Any]]]] = WeakKeyDictionary()
 
 
 class Save(Node):
@@ -61,32 +53,34 @@ class Save(Node):
     def run(
         self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
     ) -> Result:
-        target = _target(state_dict, filename)
-        request = repr((target, embed_workflow, full_hash, options))
-        saved, stamps = _results.get(state_dict, {}).get(request, (None, {}))
-        if saved is None or any(stamp(path) != old for path, old in stamps.items()):
-            with host.current().progress(self.label) as progress:
+        path, current = saves.path_for(state_dict, filename), host.current()
+
+        def save() -> core.Saved:
+            with current.progress(self.label) as progress:
                 embedded = {}
-                if embed_workflow and host.current().embeds_workflows and self.prompt:
+                if embed_workflow and current.embeds_workflows and self.prompt:
                     drawing, sources = self.extra_pnginfo.get("workflow"), state_dict.sources
                     embedded = embedded_metadata(self.prompt, drawing, self.node_id, sources, full_hash, progress)
-                saved = _save(state_dict, target, embedded=embedded, progress=progress, **options)
-            host.current().add_verdict(state_dict, saved.report)
-            stamps = {path: stamp(path) for path in (saved.path, *saved.path.glob("*"))}
-            _results.setdefault(state_dict, {})[request] = saved, stamps
-        for name in (filename, None):
-            _written.record(name, stamps)
+                saved = core.save(
+                    state_dict, path, embedded=embedded, progress=progress, avoid=current.namesakes, **options
+                )
+            current.add_verdict(state_dict, saved.report)
+            return saved
+
+        saved = saves.once(state_dict, repr((path, embed_workflow, full_hash, options)), save)
+        saves.watch(self.TITLE, filename, saved)
         return _result(state_dict, saved)
 
     def plan(
         self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
     ) -> Result:
-        return _result(state_dict, _save(state_dict, _target(state_dict, filename), dry_run=True, **options))
+        path = saves.path_for(state_dict, filename)
+        return _result(state_dict, core.save(state_dict, path, dry_run=True, avoid=host.current().namesakes, **options))
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
         if "filename" in widgets:
-            filename_parts(widgets["filename"])
+            saves.filename_parts(widgets["filename"])
         shard_limit(widgets.get("shard_size", ""))
 
     @classmethod
@@ -95,43 +89,9 @@ class Save(Node):
 
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
-        return _written.changes(filename)
-
-
-def _save(state_dict: core.StateDict, target: Path, **options: Any) -> core.Saved:
-    return core.save(state_dict, target, avoid=host.current().namesakes, **options)
-
-
-def _target(state_dict: core.StateDict, filename: str) -> Path:
-    has_folder = "/" in filename or "\\" in filename
-    return (
-        host.current()
-        .output_folder()
-        .joinpath(*([] if has_folder else [folder_for(state_dict)]), *filename_parts(filename))
-    )
+        return saves.changes(cls.TITLE, filename)
 
 
 def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
     path = saved.path.relative_to(os.path.abspath(host.current().output_folder()))
-    return report_of(saved), (state_dict, path.as_posix())
-
-
-def report_of(saved: core.Saved) -> core.Report:
-    (verb, _), *rows = saved.report.rows
-    warnings = [
-        f"{other} has the same name, so a loader may open that one instead. Rename one of the two."
-        for other in host.current().namesakes(saved.path)
-    ]
-    return replace(
-        saved.report,
-        rows=[(verb, host.current().shown(saved.path)), *rows],
-        warnings=[*saved.report.warnings, *warnings],
-    )
-
-
-def filename_parts(filename: str) -> list[str]:
-    parts = relative_parts(filename.strip(), "`filename`", "the output folder")
-    require_portable(parts, "`filename`")
-    if hidden := [part for part in parts if part.startswith(".")]:
-        raise core.WeightloomError(f"`filename` has the hidden name {hidden[0]!r}. Leave out its leading dot.")
-    return parts
+    return saves.report_of(saved), (state_dict, path.as_posix())

@@ -1,0 +1,26 @@
+"""What the editor draws on Block Weights."""
+
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+from ..model.state_dict import StateDict
+from .block_weights import BlockWeights
+from .curves import PRESETS, sample
+
+
+def curve_view(weights: BlockWeights, state_dict: StateDict | None) -> dict[str, Any]:
+    bars = list(_bars(weights, state_dict)) if state_dict is not None and state_dict.anatomy.blocks else []
+    return {"bars": bars, "presets": {name: sample(curve, 2) for name, curve in PRESETS.items()}}
+
+
+def _bars(weights: BlockWeights, state_dict: StateDict) -> Iterator[dict[str, Any]]:
+    """One for each block and for the layers at either end, with the selector that sets it."""
+    anatomy, values = state_dict.anatomy, weights.resolve(state_dict)
+    main = anatomy.blocks[0].stack.component
+    scope = f"@{main.kind} " if len(anatomy.components) > 1 and main.kind != "lora" else ""
+    blocks = [(it.stack.bare_name, f"{scope}{it}", it.keys) for it in anatomy.blocks if it.stack.component is main]
+    first, last = ("in", "@entry", anatomy.ends["@entry"]), ("out", "@exit", anatomy.ends["@exit"])
+    for group, selector, keys in (first, *blocks, last):
+        if found := [values[key] for key in keys]:
+            yield {"group": group, "selector": selector, "value": fmean(found), "is_mixed": min(found) != max(found)}

@@ -1,0 +1,56 @@
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..core import Report, StateDict
+from ..core.engine import Progress
+
+
+class Host(ABC):
+    embeds_workflows = True
+    aliases: Mapping[str, Path] = {}  # names for files that the user gave on the command line
+
+    @abstractmethod
+    def model_folders(self) -> dict[str, list[Path]]:
+        """The roots of each kind of model folder, in order of precedence."""
+
+    @abstractmethod
+    def output_folder(self) -> Path: ...
+
+    def namesakes(self, path: Path) -> list[Path]:
+        """The other files that loaders list under the same name as this one, since a kind has several roots."""
+        listed = [
+            other / path.relative_to(os.path.abspath(root))
+            for roots in self.model_folders().values()
+            for root in roots
+            if path.is_relative_to(os.path.abspath(root))
+            for other in roots
+        ]
+        real = os.path.realpath(path)
+        return [other for other in dict.fromkeys(listed) if os.path.exists(other) and os.path.realpath(other) != real]
+
+    def shown(self, path: Path) -> str:
+        """How a report names a saved file."""
+        return str(path)
+
+    def choices(self, name: str) -> list[str]:
+        """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
+        return []
+
+    def add_verdict(self, state_dict: StateDict, report: Report) -> None:  # noqa: B027
+        """Say what ComfyUI makes of a model, where there is a ComfyUI to ask."""
+
+    @contextmanager
+    def progress(self, label: str) -> Iterator[Progress]:
+        """A bar on the console, in bytes."""
+        with tqdm(desc=label, unit="B", unit_scale=True, delay=0.3) as bar:
+
+            def advance(done: int, total: int) -> None:
+                bar.total = total
+                bar.update(done - bar.n)
+
+            yield advance

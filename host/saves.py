@@ -1,0 +1,59 @@
+"""Where a save goes under the output folder, and how its report names it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from .. import core, host
+from ..core.files.paths import relative_parts, require_portable
+from ..core.files.saving.target import folder_for
+from .watch import stamp
+
+
+def path_for(state_dict: core.StateDict, filename: str) -> Path:
+    folders = [] if "/" in filename or "\\" in filename else [folder_for(state_dict)]
+    return host.current().output_folder().joinpath(*folders, *filename_parts(filename))
+
+
+def once(state_dict: core.StateDict, request: str, save: Callable[[], core.Saved]) -> core.Saved:
+    """ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice."""
+    saves = host.session().saves.setdefault(state_dict, {})
+    saved, stamps = saves.get(request, (None, {}))
+    if saved is None or any(stamp(path) != old for path, old in stamps.items()):
+        saved = save()
+        saves[request] = saved, {path: stamp(path) for path in _files(saved)}
+    return saved
+
+
+def watch(node: str, filename: str, saved: core.Saved) -> None:
+    for name in (filename, None):  # `IS_CHANGED` is not told a name that comes by wire
+        host.session().watch.record((node, name), _files(saved))
+
+
+def changes(node: str, filename: str | None) -> str:
+    return host.session().watch.changes((node, filename))
+
+
+def _files(saved: core.Saved) -> list[Path]:
+    return [saved.path, *saved.path.glob("*")]
+
+
+def report_of(saved: core.Saved) -> core.Report:
+    (verb, _), *rows = saved.report.rows
+    warnings = [
+        f"{other} has the same name, so a loader may open that one instead. Rename one of the two."
+        for other in host.current().namesakes(saved.path)
+    ]
+    return replace(
+        saved.report,
+        rows=[(verb, host.current().shown(saved.path)), *rows],
+        warnings=[*saved.report.warnings, *warnings],
+    )
+
+
+def filename_parts(filename: str) -> list[str]:
+    parts = relative_parts(filename.strip(), "`filename`", "the output folder")
+    require_portable(parts, "`filename`")
+    if hidden := [part for part in parts if part.startswith(".")]:
+        raise core.WeightloomError(f"`filename` has the hidden name {hidden[0]!r}. Leave out its leading dot.")
+    return parts

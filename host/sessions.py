@@ -1,0 +1,49 @@
+"""The host in charge, and all that is remembered from one run to the next. No other module here keeps state."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from ..core import Saved, StateDict
+from .interface import Host
+from .last_runs import LastRuns
+from .watch import Stamp, Watch
+
+Stamps = dict[Path, Stamp]
+
+
+@dataclass
+class Session:
+    host: Host
+    watch: Watch = field(default_factory=Watch)  # the files that nodes read and wrote
+    listings: dict[Path, tuple[Stamps, list[str]]] = field(default_factory=dict)  # the models under each root
+    saves: WeakKeyDictionary[StateDict, dict[str, tuple[Saved, Stamps]]] = field(default_factory=WeakKeyDictionary)
+    last_runs: LastRuns = field(default_factory=LastRuns)
+
+
+_session: Session | None = None
+
+
+def session() -> Session:
+    global _session
+    if _session is None:  # only ComfyUI runs a node without `using`
+        from .comfy.host import ComfyHost
+
+        _session = Session(ComfyHost())
+    return _session
+
+
+def current() -> Host:
+    return session().host
+
+
+@contextmanager
+def using(host: Host) -> Iterator[None]:
+    global _session
+    before, _session = _session, Session(host)
+    try:
+        yield
+    finally:
+        _session = before
