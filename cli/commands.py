@@ -7,12 +7,7 @@ from typing import Any
 
 from .. import host
 from ..core import WeightloomError, find_models
-from ..core.files.containers import read_file
-from ..core.files.listing import is_weights
-from ..core.files.load import find_entry
-from ..core.files.shards import find_set
-from ..core.files.side_files import find_side_files
-from ..core.quant import CODECS
+from ..core.toolkit import CODECS, find_entry, find_set, find_side_files, is_weights, read_file
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost

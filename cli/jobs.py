@@ -9,12 +9,7 @@ from typing import Any
 
 from .. import host
 from ..core import Report, WeightloomError
-from ..core.basics.printable import printable
-from ..core.basics.wording import some
-from ..core.files.containers import CONTAINERS
-from ..core.files.load import find_entry
-from ..core.files.saving.target import candidates
-from ..core.files.side_files import find_side_files
+from ..core.toolkit import CONTAINERS, candidates, find_entry, find_side_files, printable, some
 from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
 from ..graphs.running import run_nodes
 from ..host.links import Graph

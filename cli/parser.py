@@ -3,9 +3,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
-from ..core.files.containers import CONTAINERS
-from ..core.ops.pruning.prune import DROPPED
-from ..core.steps.snapping import ROUNDINGS
+from ..core.toolkit import CONTAINERS, DROPPED, ROUNDINGS
 from . import commands
 from .demo import demo
 from .host import default_base

@@ -6,8 +6,7 @@ from heapq import heappop, heappush
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.basics import limits
-from ..core.basics.wording import some, suggestion
+from ..core.toolkit import limits, some, suggestion
 from ..host.links import Graph, ancestry, is_link, parents
 from ..nodes import NODE_CLASS_MAPPINGS
 

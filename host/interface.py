@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..core import Report, StateDict
-from ..core.engine import Progress
+from ..core.toolkit import Progress
 
 
 class Host(ABC):

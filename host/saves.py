@@ -5,8 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import core, host
-from ..core.files.paths import relative_parts, require_portable
-from ..core.files.saving.target import folder_for
+from ..core.toolkit import folder_for, relative_parts, require_portable
 from .watch import stamp
 
 

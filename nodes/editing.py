@@ -2,8 +2,7 @@ import re
 from typing import Any
 
 from .. import core
-from ..core.ops.combine import MODES
-from ..core.ops.rename import MATCHES
+from ..core.toolkit import MATCHES, MODES
 from . import schema
 from .node import Node
 

@@ -1,7 +1,7 @@
 from typing import Any
 
 from .. import core
-from ..core.ops.extract_lora import LORA_DTYPES
+from ..core.toolkit import LORA_DTYPES
 from . import schema
 from .node import Node
 from .schema import STATE_DICT, Output

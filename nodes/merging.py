@@ -1,8 +1,7 @@
 from typing import Any
 
 from .. import core
-from ..core.ops.merging.lineup import ON_MISMATCH
-from ..core.ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
+from ..core.toolkit import BLENDS, DELTAS, DIFFERENCES, ON_MISMATCH
 from . import schema
 from .node import Node
 from .schema import Input

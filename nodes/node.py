@@ -2,7 +2,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar
 
 from ..core import Report, StateDict, WeightloomError
-from ..core.basics.printable import printable
+from ..core.toolkit import printable
 from ..host.links import Graph
 from .schema import STATE_DICT, Input, Output
 

@@ -1,10 +1,7 @@
 from typing import Any
 
 from .. import core, host
-from ..core.measure.budget import DEFAULT_FORMATS
-from ..core.ops.cast import CAST_DTYPES
-from ..core.quant import CODECS
-from ..core.steps.snapping import ROUNDINGS
+from ..core.toolkit import CAST_DTYPES, CODECS, DEFAULT_FORMATS, ROUNDINGS
 from . import schema
 from .node import Node
 
@@ -38,8 +35,8 @@ class Cast(Node):
 class Quantize(Node):
     TITLE = "Quantize"
     DESCRIPTION = (
-        "Stores linear layers as codes with scales, in a form that the stock loaders read. Norms, embeddings, "
-        "convolutions and the layers that the model's family needs wide are left alone."
+        "Makes a model half the size, or less, at a small cost in quality, in a form that the stock loaders read. "
+        "Delicate layers are left as they are."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
@@ -65,7 +62,7 @@ class QuantizeToBudget(Node):
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
         "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
-        "profile": schema.profile("Weighs each error by how loud that input channel is. Without it, all count alike."),
+        "profile": schema.profile("Spends the bytes on the layers that your prompts rely on most."),
         "formats": schema.text(f"The formats to choose from, among {', '.join(CODECS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,

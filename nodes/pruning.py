@@ -1,8 +1,7 @@
 from typing import Any
 
 from .. import core
-from ..core.ops.pruning.prune import DROPPED
-from ..core.ops.pruning.strips import strips
+from ..core.toolkit import DROPPED, strips
 from . import schema
 from .node import Node, Result
 

@@ -2,10 +2,7 @@ import os
 from typing import Any
 
 from .. import core, host
-from ..core.files.containers import CONTAINERS
-from ..core.files.layers.spell import QUANT_LAYOUTS
-from ..core.files.saving.file_plan import shard_limit
-from ..core.files.saving.target import IF_EXISTS
+from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, shard_limit
 from ..host import saves
 from ..host.recipes.recipe import embedded_metadata
 from . import schema

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.basics.wording import require_choice
-from ..core.ratios.rules import LIMIT
-from ..core.steps.devices import DEVICES
+from ..core.toolkit import DEVICES, LIMIT, require_choice
 
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
 PROFILE = "WEIGHTLOOM_PROFILE"

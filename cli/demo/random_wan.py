@@ -7,9 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ...core import StateDict
-from ...core.engine import Step, Workspace
-from ...core.model.dtypes import BY_NAME
-from ...core.model.tensor import PlainTensor
+from ...core.toolkit import BY_NAME, PlainTensor, Step, Workspace
 
 Shapes = Mapping[str, tuple[int, ...]]
 

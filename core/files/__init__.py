@@ -1,1 +1,1 @@
-"""Folders and files as the operating system sees them: finding models, and writing them without risk."""
+"""Between a state dict and the disk or RAM: containers, shards, listing, loading and saving."""

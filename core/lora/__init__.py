@@ -1,1 +1,1 @@
-"""LoRAs and their kin: reading them, finding their places in a model, baking them in and extracting them."""
+"""LoRAs and their kin: reading and spelling their adapters, and finding the targets of those in a model."""

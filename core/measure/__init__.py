@@ -1,4 +1,4 @@
-"""What a model does on the user's own inputs: which blocks matter, and which channels are loud."""
+"""What needs a look at the data: comparing, quantizing to a size, and profiling a model as it runs."""
 
 from ..model.profile import Profile
 from .listening import listening

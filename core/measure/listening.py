@@ -27,33 +27,33 @@ def listening(network: torch.nn.Module) -> Iterator[Callable[[], Profile]]:
             for key, it in network.named_parameters()
         }
     )
-    anatomy, shapes, ears = model.anatomy, linear_shapes(model), _Ears()
+    anatomy, shapes, hooks = model.anatomy, linear_shapes(model), _Hooks()
 
     def profile() -> Profile:
-        if not ears.influence and not ears.energy:
-            raise WeightloomError("No block of the model ran while Weightloom listened. Calibrate it uncompiled.")
-        influence = {name: (float(total), count) for name, (total, count) in ears.influence.items()}
-        energy = {name: (total.float().cpu(), count) for name, (total, count) in ears.energy.items()}
+        if not hooks.influence and not hooks.energy:
+            raise WeightloomError("No block of the model ran while it was measured. Calibrate it uncompiled.")
+        influence = {name: (float(total), count) for name, (total, count) in hooks.influence.items()}
+        energy = {name: (total.float().cpu(), count) for name, (total, count) in hooks.energy.items()}
         if not all(torch.as_tensor(total).isfinite().all() for total, _ in (*influence.values(), *energy.values())):
             raise WeightloomError("The model produced NaN or inf while it was measured. Check that it samples at all.")
         return Profile(shapes, influence, energy)
 
-    with ExitStack() as hooks:
+    with ExitStack() as registered:
         for block in anatomy.blocks:
             component = block.stack.component
             if block.number is not None:
                 path = f"{block.stack.name}.{block.number}"
                 name, module = plain_name(component, path), network.get_submodule(path)
-                hooks.enter_context(module.register_forward_pre_hook(partial(ears.enter, name), with_kwargs=True))
-                hooks.enter_context(module.register_forward_hook(partial(ears.leave, name)))
+                registered.enter_context(module.register_forward_pre_hook(partial(hooks.enter, name), with_kwargs=True))
+                registered.enter_context(module.register_forward_hook(partial(hooks.leave, name)))
             for key in block.keys:
                 if (name := plain_name(component, key)) in shapes and key.endswith(".weight"):
                     layer = network.get_submodule(key.removesuffix(".weight"))
-                    hooks.enter_context(layer.register_forward_pre_hook(partial(ears.feed, name)))
+                    registered.enter_context(layer.register_forward_pre_hook(partial(hooks.feed, name)))
         yield profile
 
 
-class _Ears:
+class _Hooks:
     def __init__(self) -> None:
         self.influence: dict[str, tuple[torch.Tensor, int]] = {}
         self.energy: dict[str, tuple[torch.Tensor, int]] = {}
@@ -68,9 +68,9 @@ class _Ears:
         inputs, streams = self._inputs.pop(name), _streams(output if isinstance(output, tuple | list) else [output])
         for stream in streams:
             if stream.ndim == streams[0].ndim and (
-                turns := [_turn(it, stream) for it in inputs if it.shape == stream.shape]
+                influences := [_influence(it, stream) for it in inputs if it.shape == stream.shape]
             ):
-                _add(self.influence, name, torch.stack(turns).min(), 1)
+                _add(self.influence, name, torch.stack(influences).min(), 1)
 
     def feed(self, name: str, layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         if arguments and isinstance(arguments[0], torch.Tensor):
@@ -86,7 +86,7 @@ def _streams(values: Any) -> list[torch.Tensor]:
     ]
 
 
-def _turn(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def _influence(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     """The mean over tokens of 1 - cosine, as half the squared distance of unit vectors: that stays exact near 0."""
     pieces = (it.detach().reshape(-1, it.shape[-1]).split(_TOKENS_AT_ONCE) for it in (before, after))
     unit = partial(torch.nn.functional.normalize, dim=-1)

@@ -65,7 +65,7 @@ def _profile(record: dict[str, Any], file: StateDict) -> Profile:
             raise ValueError
     tensors = to_tensors(StateDict({name: file.tensors[name + _SUFFIX] for name in record["tokens"]}))
     energy = {name: (tensors[name].float(), count) for name, count in record["tokens"].items()}
-    sums = [*influence.values(), *((float(total.min() + 0 * total.max()), count) for total, count in energy.values())]
+    sums = [*influence.values(), *((float(end), count) for total, count in energy.values() for end in total.aminmax())]
     is_sound = all(0 <= total < math.inf and is_count(count) and count for total, count in sums)
     are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
     if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):

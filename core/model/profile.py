@@ -33,7 +33,7 @@ class Profile:
         return Profile(self.shapes, influence, energy, self.sources | other.sources)
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
-        """The mean, for each block of the stack that was heard."""
+        """The mean, for each block of the stack that was measured."""
         self.check(state_dict)
         sums = {
             block: self.influence.get(plain_name(stack.component, f"{stack.name}.{block}")) for block in stack.blocks
@@ -41,13 +41,13 @@ class Profile:
         return {block: found[0] / found[1] for block, found in sums.items() if found}
 
     def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
-        """Each layer's mean squared inputs. One that was not heard counts as a typical one of its kind."""
+        """Each layer's mean squared inputs. One that was not measured counts as a typical one of its kind."""
         means = {name: total / count for name, (total, count) in self.energy.items()}
         names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
-        if unheard := [key for key in keys if names[key] not in means]:
+        if unmeasured := [key for key in keys if names[key] not in means]:
             report.warn(
-                f"The profile has no measure of {counted(len(unheard), 'layer')}, taken to be of typical loudness: "
-                f"{some(unheard)}. If your pictures use them, calibrate again with inputs that do."
+                f"The profile has no measure of {counted(len(unmeasured), 'layer')}, taken to be typical: "
+                f"{some(unmeasured)}. If your pictures use them, calibrate again with inputs that do."
             )
         if not means:
             return {}
@@ -70,9 +70,9 @@ class Profile:
     @property
     def report(self) -> Report:
         means = {name: total / count for name, (total, count) in self.influence.items()}
-        report = Report([("Heard", f"{counted(len(means), 'block')}, {counted(len(self.energy), 'linear layer')}")])
-        if unheard := [name for name in self.shapes if name not in self.energy]:
-            report.add("Did not run", f"{counted(len(unheard), 'linear layer')}: {some(unheard, 2)}")
+        report = Report([("Measured", f"{counted(len(means), 'block')}, {counted(len(self.energy), 'linear layer')}")])
+        if unmeasured := [name for name in self.shapes if name not in self.energy]:
+            report.add("Did not run", f"{counted(len(unmeasured), 'linear layer')}: {some(unmeasured, 2)}")
         stacks: dict[str, list[int]] = {}
         for name in sorted(means, key=means.__getitem__)[:5]:
             stacks.setdefault(name.rpartition(".")[0], []).append(int(name.rpartition(".")[2]))

@@ -7,7 +7,7 @@ import comfy.sd
 import torch
 
 from ...core import StateDict, WeightloomError
-from ...core.basics.wording import counted, some
+from ...core.toolkit import counted, some
 from .detection import PlainOperations, blaming, check_fit, stand_ins
 
 _META = torch.device("meta")

@@ -15,9 +15,7 @@ import comfy.utils
 import torch
 
 from ...core import StateDict, WeightloomError, to_tensors
-from ...core.basics.wording import counted, shape_text, some
-from ...core.model.loadability import comfy_faults
-from ...core.ops.select import standalone
+from ...core.toolkit import comfy_faults, counted, shape_text, some, standalone
 
 _KINDS = {"diffusion": "diffusion model", "text": "text encoder", "vae": "VAE"}
 

@@ -12,11 +12,7 @@ import comfy.model_sampling
 import torch
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.basics.source_file import SourceFile
-from ...core.model.prefixes import DIFFUSION
-from ...core.model.tensor import PlainTensor
-from ...core.steps.functions import Whole
-from ...core.steps.pieces import Pieces
+from ...core.toolkit import DIFFUSION, Pieces, PlainTensor, SourceFile, Whole
 from .live_weights import live_tensors
 
 Tensors = dict[str, PlainTensor]

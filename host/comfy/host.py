@@ -11,9 +11,7 @@ import folder_paths
 from comfy.cli_args import args
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.basics.wording import some
-from ...core.engine import Progress
-from ...core.model.loadability import comfy_warnings
+from ...core.toolkit import Progress, comfy_warnings, some
 from .. import Host
 from ..catalogue import PROFILES
 from .detection import detect

@@ -13,12 +13,20 @@ import comfy.model_patcher
 import torch
 
 from ...core import Report, WeightloomError
-from ...core.basics.wording import some
-from ...core.engine import Workspace
-from ...core.model.dtypes import BF16, BY_TORCH, E4M3, E5M2
-from ...core.model.tensor import PlainTensor
-from ...core.quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
-from ...core.steps.sources import Source
+from ...core.toolkit import (
+    BF16,
+    BY_TORCH,
+    E4M3,
+    E5M2,
+    INPUT_SCALE,
+    LEGACY_PARTS,
+    MARKER,
+    TAG,
+    PlainTensor,
+    Source,
+    Workspace,
+    some,
+)
 
 _QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), "pre_quant_scale")
 _NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "weight_wrapper_patches", "forced_hooks")

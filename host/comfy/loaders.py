@@ -14,11 +14,7 @@ import torch
 
 from ... import host
 from ...core import Report, StateDict, WeightloomError, select, to_tensors
-from ...core.basics.wording import counted, some
-from ...core.model.tensor import QuantizedTensor
-from ...core.ops.combine import as_checkpoint
-from ...core.ops.select import standalone
-from ...core.quant import is_legacy
+from ...core.toolkit import QuantizedTensor, as_checkpoint, counted, is_legacy, some, standalone
 from . import completeness
 from .detection import components, detect, stand_ins, supported
 

@@ -11,9 +11,7 @@ from typing import Any
 
 from ... import __version__, host
 from ...core import WeightloomError
-from ...core.basics.json_text import parse_object
-from ...core.basics.source_file import SourceFile
-from ...core.engine import Progress
+from ...core.toolkit import Progress, SourceFile, parse_object
 from .. import catalogue
 from ..links import Graph, ancestry
 from .local_paths import PathCutter

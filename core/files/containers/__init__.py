@@ -16,7 +16,7 @@ CONTAINERS: dict[str, Container[Any]] = {
 
 
 def read_file(file: SourceFile) -> Contents[Any]:
-    """Read a file's header. Its format is told from its first bytes, whatever its name says."""
+    """Read a file's header. Its container is told from its first bytes, whatever its name says."""
     head = file.read(0, 256)
     for container in CONTAINERS.values():
         if container.recognises(head):

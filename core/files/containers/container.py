@@ -1,4 +1,4 @@
-"""What every file format provides."""
+"""What every container provides."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field

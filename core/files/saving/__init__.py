@@ -1,1 +1,1 @@
-"""Sinks: the only code that moves data. Each pulls the whole graph through the engine in one pass."""
+"""Writing without risk: plan the files, fill them in a hidden folder, check them, then rename."""

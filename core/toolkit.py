@@ -1,0 +1,110 @@
+"""What the outer layers use besides the API. Unlike the names in `core` itself, these may change in any release."""
+
+from .basics import limits
+from .basics.json_text import parse_object
+from .basics.printable import printable
+from .basics.source_file import SourceFile
+from .basics.wording import counted, require_choice, shape_text, size_text, some, suggestion
+from .engine import Progress, Step, Workspace
+from .files.containers import CONTAINERS, read_file
+from .files.layers.spell import QUANT_LAYOUTS
+from .files.listing import is_weights, walk
+from .files.load import files_of, find_entry
+from .files.paths import relative_parts, require_portable
+from .files.saving.file_plan import shard_limit
+from .files.saving.target import IF_EXISTS, candidates, folder_for
+from .files.shards import find_set, is_index
+from .files.side_files import find_side_files
+from .measure.budget import DEFAULT_FORMATS
+from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
+from .model.loadability import comfy_faults, comfy_warnings
+from .model.prefixes import DIFFUSION
+from .model.tensor import PlainTensor, QuantizedTensor
+from .ops.cast import CAST_DTYPES
+from .ops.combine import MODES, as_checkpoint
+from .ops.extract_lora import LORA_DTYPES
+from .ops.merging.lineup import ON_MISMATCH
+from .ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
+from .ops.pruning.prune import DROPPED
+from .ops.pruning.strips import strips
+from .ops.rename import MATCHES
+from .ops.select import standalone
+from .quant import CODECS, is_legacy
+from .quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
+from .ratios import per_key
+from .ratios.bars import curve_view
+from .ratios.rules import LIMIT
+from .steps.devices import DEVICES
+from .steps.functions import Whole
+from .steps.pieces import Pieces
+from .steps.snapping import ROUNDINGS
+from .steps.sources import Source
+
+__all__ = [
+    "BF16",
+    "BLENDS",
+    "BY_NAME",
+    "BY_TORCH",
+    "CAST_DTYPES",
+    "CODECS",
+    "CONTAINERS",
+    "DEFAULT_FORMATS",
+    "DELTAS",
+    "DEVICES",
+    "DIFFERENCES",
+    "DIFFUSION",
+    "DROPPED",
+    "E4M3",
+    "E5M2",
+    "IF_EXISTS",
+    "INPUT_SCALE",
+    "LEGACY_PARTS",
+    "LIMIT",
+    "LORA_DTYPES",
+    "MARKER",
+    "MATCHES",
+    "MODES",
+    "ON_MISMATCH",
+    "QUANT_LAYOUTS",
+    "ROUNDINGS",
+    "TAG",
+    "Pieces",
+    "PlainTensor",
+    "Progress",
+    "QuantizedTensor",
+    "Source",
+    "SourceFile",
+    "Step",
+    "Whole",
+    "Workspace",
+    "as_checkpoint",
+    "candidates",
+    "comfy_faults",
+    "comfy_warnings",
+    "counted",
+    "curve_view",
+    "files_of",
+    "find_entry",
+    "find_set",
+    "find_side_files",
+    "folder_for",
+    "is_index",
+    "is_legacy",
+    "is_weights",
+    "limits",
+    "parse_object",
+    "per_key",
+    "printable",
+    "read_file",
+    "relative_parts",
+    "require_choice",
+    "require_portable",
+    "shape_text",
+    "shard_limit",
+    "size_text",
+    "some",
+    "standalone",
+    "strips",
+    "suggestion",
+    "walk",
+]
