@@ -33,7 +33,7 @@ def renumbered_for(
                 if it.module.spelled in moved or it.module.spelled not in blocks
             ]
             gone = counted(len(blocks) - len(moved), "module")
-            report.add("Followed", f"{stack.bare_name} was {ours}; the dropped blocks take {gone} with them")
+            report.add("Followed", f"{stack.bare_name} was {ours}; left out: {gone} of the dropped blocks")
         elif are_misaligned(ours, theirs, blocks.values()):
             report.warn(
                 f"{history(stack.bare_name, {model.name: ours, lora.name: theirs})}. Unless the LoRA was made for "

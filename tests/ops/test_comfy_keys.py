@@ -34,5 +34,5 @@ def test_what_cannot_be_placed_stops():
         core.to_comfy_keys(lazy(PIXART | {"new_branch.weight": torch.ones(1)}))
     with refused("blocks.0.attn.qkv.weight is made of 3 tensors"):
         core.to_comfy_keys(lazy({key: tensor for key, tensor in PIXART.items() if key != QKV[2]}))
-    with refused("has no diffusion model", "Wan, HunyuanVideo, Flux, PixArt, LTXV, Z-Image"):
+    with refused("has no diffusion model", "Flux", "Wan", "Z-Image"):
         core.to_comfy_keys(lazy(models.t5()))

@@ -4,10 +4,11 @@ from peft import LoraConfig, get_peft_model
 
 from support import models
 from support.layouts import layout, sparse_file, sparse_layout
-from support.loras import lora_of, wan_lora
+from support.loras import KINDS, lora_of, wan_lora
 from support.tensors import assert_same, dequantized, lazy, real_values, refused, relative_error, scaled, written
 from weightloom import core
 from weightloom.core.engine import CHUNK
+from weightloom.core.lora.adapters import read_lora, spell_lora
 
 
 def delta(lora, module):
@@ -50,7 +51,7 @@ def test_a_strength_for_each_block():
         ({"diffusion_model.head.head.oft_blocks": torch.ones(2, 2, 2)}, "oft_blocks"),
     ],
 )
-def test_a_module_with_no_home_stops_unless_allowed(stray, words):
+def test_a_module_with_no_matching_layer_stops_unless_allowed(stray, words):
     wan, lora = lazy(models.wan()), wan_lora(models.wan())
     with refused("1 module", words, "allow_unmatched"):
         core.bake_lora(wan, lazy(lora | stray))
@@ -177,3 +178,20 @@ def test_pruning_a_lora_does_not_take_a_sibling_stack():
         core.prune(
             lazy(lora_of("lora", {"transformer.single_transformer_blocks.1.a": (2, 2)})), "1", "transformer_blocks"
         )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_lora_that_is_read_and_spelled_again_does_the_same(kind):
+    model = lazy({"a.b.weight": torch.randn(8, 8, 3, 3), "a.b.bias": torch.randn(8)})
+    lora = lazy(lora_of(kind, {"lora_unet_a_b": (8, 8, 3, 3)}))
+    again = core.StateDict(spell_lora(read_lora(lora)[0]))
+    assert_same(core.bake_lora(model, again), core.to_tensors(core.bake_lora(model, lora)))
+    assert again.tensors.keys() == lora.tensors.keys() or kind == "peft"
+
+
+@pytest.mark.parametrize("spell", ["diffusion_model.{}".format, lambda name: "lora_unet_" + name.replace(".", "_")])
+def test_selectors_find_the_blocks_of_a_lora_with_or_without_dots(spell):
+    modules = {n: spell(f"double_blocks.{n}.img_mlp.0") for n in (0, 1, 2, 10)}
+    lora = lazy(lora_of("lora", dict.fromkeys([*modules.values(), spell("single_blocks.1.linear1")], (4, 4))))
+    for keys, blocks in (("double_blocks.1", [1]), ("double_blocks.0-2", [0, 1, 2])):
+        assert core.select_keys(lora, keys) == list(lora_of("lora", {modules[n]: (4, 4) for n in blocks}))
