@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from .spelling import Spelling
+from .spellings.table import Spelling
 from .stack_facts import StackFacts, facts_for
 
 

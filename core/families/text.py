@@ -1,14 +1,7 @@
 from .family import Family
-from .spelling import Spelling, within
+from .spellings import open_clip
 from .stack_facts import StackFacts
 
-_OPEN_CLIP_BLOCK = {
-    "attn.in_proj": tuple(f"self_attn.{letter}_proj" for letter in "qkv"),
-    "attn.out_proj": "self_attn.out_proj",
-    **within("mlp", "mlp", {"c_fc": "fc1", "c_proj": "fc2"}),
-    "ln_1": "layer_norm1",
-    "ln_2": "layer_norm2",
-}
 _BY_DEPTH = StackFacts(
     "*",
     caution="ComfyUI recognises text encoders by their depth, so it will load this one wrongly. "
@@ -25,7 +18,7 @@ FAMILIES = (
         wins_over=("language_model",),
         stacks=(_BY_DEPTH,),
         honours_scales=False,
-        spelling=Spelling(within("transformer.resblocks.N", "text_model.encoder.layers.N", _OPEN_CLIP_BLOCK)),
+        spelling=open_clip.SPELLING,
     ),
     Family(
         "t5",

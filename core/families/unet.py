@@ -1,6 +1,6 @@
 from .family import BlockList, Family, InComfy, Slot
+from .spellings.unet import diffusers_names
 from .stack_facts import StackFacts
-from .unet_names import diffusers_names
 
 _EACH_BLOCK, _BASE, _UNUSED = slice(None), "", ()
 _AS_SD15: tuple[Slot, ...] = (slice(9), *[_UNUSED] * 3, slice(9, None), *[_UNUSED] * 3)

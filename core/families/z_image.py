@@ -1,22 +1,7 @@
 from .family import Family, InComfy
-from .spelling import Spelling, qkv, same, within
+from .spellings import z_image
 from .stack_facts import StackFacts
 
-_BLOCK = {
-    "attention.qkv": qkv("attention"),
-    **within("attention", "attention", {"out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"}),
-    **same("feed_forward", "attention_norm1", "attention_norm2", "ffn_norm1", "ffn_norm2", "adaLN_modulation"),
-}
-_SPELLING = Spelling(
-    {
-        "x_embedder": "all_x_embedder.2-1",
-        "final_layer": "all_final_layer.2-1",
-        **same("x_pad_token", "cap_pad_token", "t_embedder", "cap_embedder"),
-        **within("layers.N", "layers.N", _BLOCK),
-        **within("noise_refiner.N", "noise_refiner.N", _BLOCK),
-        **within("context_refiner.N", "context_refiner.N", _BLOCK),
-    }
-)
 _LUMINA = Family(
     "lumina2",
     "Lumina 2",
@@ -24,7 +9,7 @@ _LUMINA = Family(
     stacks=(StackFacts("*_refiner", fixed="ComfyUI always builds refiners of two blocks"),),
     spared=("adaLN_modulation", "noise_refiner", "context_refiner"),
 )
-_Z_IMAGE = _LUMINA.variant("z_image", "Z-Image", "^cap_pad_token", spelling=_SPELLING)
+_Z_IMAGE = _LUMINA.variant("z_image", "Z-Image", "^cap_pad_token", spelling=z_image.SPELLING)
 FAMILIES = (
     _LUMINA,
     _LUMINA.in_diffusers(InComfy.FAILS, "^time_caption_embed", "^noise_refiner"),

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..families.spelling import Piece, Translation
+from ..families.spellings.table import Piece, Translation
 from ..model.anatomy import Component
 from ..model.anatomy.lora_names import ModuleName
 from ..model.prefixes import without_wrappers

@@ -7,7 +7,7 @@ from ..basics.report import Report
 from ..basics.wording import counted, shape_text, some
 from ..engine import Step
 from ..families import FAMILIES
-from ..families.spelling import Place, Translation
+from ..families.spellings.table import Place, Translation
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
 from ..model.config import CONFIG

@@ -1,0 +1,1 @@
+"""How diffusers names the keys of each family, as tables that are read in both directions."""
