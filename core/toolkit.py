@@ -7,7 +7,7 @@ from .basics.source_file import SourceFile
 from .basics.wording import counted, require_choice, shape_text, size_text, some, suggestion
 from .engine import Progress, Step, Workspace
 from .files.containers import CONTAINERS, read_file
-from .files.layers.spell import QUANT_LAYOUTS
+from .files.layers.spell import QUANT_LAYOUTS, spell_out
 from .files.listing import is_weights, walk
 from .files.load import files_of, find_entry
 from .files.paths import relative_parts, require_portable
@@ -17,20 +17,22 @@ from .files.shards import find_set, is_index
 from .files.side_files import find_side_files
 from .measure.budget import DEFAULT_FORMATS
 from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
-from .model.loadability import comfy_faults, comfy_warnings
+from .model.loadability import checkpoint_faults, comfy_faults, comfy_warnings
 from .model.prefixes import DIFFUSION
 from .model.tensor import PlainTensor, QuantizedTensor
 from .ops.cast import CAST_DTYPES
-from .ops.combine import MODES, as_checkpoint
+from .ops.checkpoints import as_checkpoint
+from .ops.combine import MODES
 from .ops.extract_lora import LORA_DTYPES
 from .ops.merging.lineup import ON_MISMATCH
 from .ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
 from .ops.pruning.prune import DROPPED
 from .ops.pruning.strips import strips
+from .ops.quantize import is_foreign
 from .ops.rename import MATCHES
 from .ops.select import standalone
 from .quant import CODECS, is_legacy
-from .quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
+from .quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, SCALE_NAMES, TAG
 from .ratios import per_key
 from .ratios.bars import curve_view
 from .ratios.rules import LIMIT
@@ -67,6 +69,7 @@ __all__ = [
     "ON_MISMATCH",
     "QUANT_LAYOUTS",
     "ROUNDINGS",
+    "SCALE_NAMES",
     "TAG",
     "Pieces",
     "PlainTensor",
@@ -79,6 +82,7 @@ __all__ = [
     "Workspace",
     "as_checkpoint",
     "candidates",
+    "checkpoint_faults",
     "comfy_faults",
     "comfy_warnings",
     "counted",
@@ -88,6 +92,7 @@ __all__ = [
     "find_set",
     "find_side_files",
     "folder_for",
+    "is_foreign",
     "is_index",
     "is_legacy",
     "is_weights",
@@ -103,6 +108,7 @@ __all__ = [
     "shard_limit",
     "size_text",
     "some",
+    "spell_out",
     "standalone",
     "strips",
     "suggestion",

@@ -41,8 +41,9 @@ class Host(ABC):
         """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
         return []
 
-    def add_verdict(self, state_dict: StateDict, report: Report) -> None:  # noqa: B027
-        """Say what ComfyUI makes of a model, where there is a ComfyUI to ask."""
+    def verdict(self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
+        """What ComfyUI would make of the saved file, where there is a ComfyUI to ask."""
+        return Report()
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Progress]:

@@ -2,7 +2,7 @@ import os
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, shard_limit
+from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, comfy_warnings, shard_limit
 from ..host import saves
 from ..host.recipes.recipe import embedded_metadata
 from . import schema
@@ -53,6 +53,7 @@ class Save(Node):
         path, current = saves.path_for(state_dict, filename), host.current()
 
         def save() -> core.Saved:
+            verdict = current.verdict(state_dict, options["quant_layout"], stops=True)
             with current.progress(self.label) as progress:
                 embedded = {}
                 if embed_workflow and current.embeds_workflows and self.prompt:
@@ -61,7 +62,7 @@ class Save(Node):
                 saved = core.save(
                     state_dict, path, embedded=embedded, progress=progress, avoid=current.namesakes, **options
                 )
-            current.add_verdict(state_dict, saved.report)
+            saved.report.insert(1, verdict)
             return saved
 
         saved = saves.once(state_dict, repr((path, embed_workflow, full_hash, options)), save)
@@ -73,6 +74,11 @@ class Save(Node):
     ) -> Result:
         path = saves.path_for(state_dict, filename)
         return _result(state_dict, core.save(state_dict, path, dry_run=True, avoid=host.current().namesakes, **options))
+
+    def preview(self, state_dict: core.StateDict, quant_layout: str, **_: Any) -> Result:
+        report = core.Report(warnings=comfy_warnings(state_dict))
+        report.extend(host.current().verdict(state_dict, quant_layout, stops=True))
+        return report, ()
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:

@@ -25,7 +25,7 @@ class Inspect(Node):
             report.warn(str(error))
         else:
             report.rows[1:1] = describe_recipe(recipe.get("nodes"))
-        host.current().add_verdict(state_dict, report)
+        report.insert(1, host.current().verdict(state_dict))
         return report, (state_dict, str(report))
 
 

@@ -26,6 +26,10 @@ class Report:
         self.view |= other.view
         self.warnings = list(dict.fromkeys(self.warnings + other.warnings))
 
+    def insert(self, position: int, other: "Report") -> None:
+        self.rows[position:position] = other.rows
+        self.warnings = list(dict.fromkeys(other.warnings + self.warnings))
+
     def __str__(self) -> str:
         width = max((len(label) for label, _ in self.rows), default=0)
         lines = [f"{label:<{width}}  {text}" for label, text in self.rows]

@@ -1,48 +1,56 @@
 """What is known of each architecture, as data. To add one, write its entry and list it here."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 
-from . import flux, hunyuan_video, lora, ltxv, mochi, pixart, qwen_image, sd3, text, unet, vae, wan, z_image
+from . import flux, hunyuan, images, lora, lumina, others, text, unet, vae, videos, wan
 from .family import Family, InComfy
 
-__all__ = ["FAMILIES", "Family", "InComfy", "detect_family", "matching_families"]
+__all__ = ["BY_ID", "FAMILIES", "Family", "InComfy", "Shapes", "detect_family", "matching_families"]
 
 _MODULES = (
-    flux,
-    hunyuan_video,
-    lora,
-    ltxv,
-    mochi,
-    pixart,
-    qwen_image,
-    sd3,
-    text,
     unet,
-    vae,
+    flux,
+    lumina,
+    images,
     wan,
-    z_image,
+    hunyuan,
+    videos,
+    others,
+    text,
+    vae,
+    lora,
 )
 FAMILIES: tuple[Family, ...] = tuple(family for module in _MODULES for family in module.FAMILIES)
+BY_ID = {family.id: family for family in FAMILIES}
 
 _KINDS = ("lora", "diffusion", "vae", "text")  # by precedence: a diffusion model may hold a text encoder
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
+Shapes = Mapping[str, tuple[int, ...]]
 
 
-def detect_family(keys: Iterable[str], kind: str | None) -> Family:
-    """The family of a component's keys, which come without its prefix. With no `kind`, any may match."""
+def detect_family(shapes: Shapes, kind: str | None) -> Family:
+    """The family of a component, whose keys come without its prefix. With no `kind`, any may match."""
     unknown = Family("unknown", "unknown", kind=kind or "diffusion", honours_scales=kind in (None, "diffusion", "text"))
-    return next(iter(matching_families(keys, kind)), unknown)
+    return next(iter(matching_families(shapes, kind)), unknown)
 
 
-def matching_families(keys: Iterable[str], kind: str | None) -> list[Family]:
+def matching_families(shapes: Shapes, kind: str | None) -> list[Family]:
     """Those whose marks all occur, and over which no other such family wins. More than one is a fault of the data."""
-    names = "\n".join({_NUMBER.sub("N", f".^.{key}.") for key in keys})
+    names = "\n".join({_NUMBER.sub("N", f".^.{key}.") for key in shapes})
 
     def occurs(mark: str) -> bool:
         return any(f".{option.replace('^', '^.')}." in names for option in mark.split("|"))
 
+    def has_shape(end: str, sizes: tuple[int | None, ...]) -> bool:
+        found = (shape for key, shape in shapes.items() if key.endswith(end) and f".{key}".endswith(f".{end}"))
+        return any(
+            len(it) == len(sizes) and all(a in (None, b) for a, b in zip(sizes, it, strict=True)) for it in found
+        )
+
     for wanted in [kind] if kind else _KINDS:
-        if found := [family for family in FAMILIES if family.kind == wanted and all(map(occurs, family.marks))]:
-            return [family for family in found if not any(family.id in other.wins_over for other in found)]
+        marked = (family for family in FAMILIES if family.kind == wanted and all(map(occurs, family.marks)))
+        if found := [family for family in marked if all(has_shape(*item) for item in family.shapes.items())]:
+            beaten = {id for family in found for id in family.wins_over + family.variant_of}
+            return [family for family in found if family.id not in beaten]
     return []

@@ -15,8 +15,10 @@ class InComfy(Enum):
     FAILS = "fails"  # does not know this spelling
 
 
-# A slice: one number for each of those blocks. Text: one for the text encoders of that family, or for all if it is
-# empty. A tuple: one for the layers outside the blocks whose names begin so.
+# What one entry of a `BlockList` covers:
+#   a slice: the main blocks in it, with a number each
+#   a family's id: the text encoders of that family, or with "" all of them
+#   a tuple: the layers outside the blocks whose names begin with one of its texts
 Slot = slice | str | tuple[str, ...]
 
 
@@ -31,30 +33,48 @@ class BlockList:
 
 @dataclass(frozen=True, eq=False)
 class Family:
+    """Layers are named by runs of whole segments, such as `attn.gate`, without the component's prefix."""
+
     id: str
     name: str
-    # Runs of whole segments that must all occur, with `N` for numbers. `a|b` is either; `^` ties it to the key's start.
+    # Runs that must all occur, with `N` for numbers. `a|b` is either; `^` ties a run to the key's start.
     marks: tuple[str, ...] = ()
     kind: str = "diffusion"
-    wins_over: tuple[str, ...] = ()  # the ids of the families whose marks it has too
+    # Further marks: the end of a key, and its shape. None is any size.
+    shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    wins_over: tuple[str, ...] = ()  # the ids of other families whose marks it has too
+    variant_of: tuple[str, ...] = ()  # set by `variant`; it wins over these as well
 
+    counted: str = ""  # globs, with `|` between them: the stacks that ComfyUI builds at any depth. The rest are fixed
     stacks: tuple[StackFacts, ...] = ()
-    spared: tuple[str, ...] = ()  # runs of segments: linear layers inside blocks that are left out of `@linear`
-    honours_scales: bool = True
+
+    spared: tuple[str, ...] = ()  # linear layers inside blocks that 8 bits would harm: `@linear` leaves them out
+    no_scales: tuple[str, ...] = ()  # layers that ComfyUI would load wrongly with a scale
+    no_packing: tuple[str, ...] = ()  # layers by whose width ComfyUI tells the model
+    honours_scales: bool = True  # false if ComfyUI drops them on every layer
 
     spelling: Spelling | None = None  # between diffusers' names and ComfyUI's
     diffusers_modules: Callable[[Collection[str]], dict[str, str]] | None = None  # where no table can tell them
     diffusers_names: bool = False
     in_comfy: InComfy = InComfy.LOADS
     norm_leaf: str = "weight"  # what released files call the weight of a `*_norm` module
-    tied: Mapping[str, str] = field(default_factory=dict)  # the end of a key that some files repeat, and its original
 
-    # Where a checkpoint keeps a VAE, or a text encoder of the family with that id.
-    checkpoint_prefixes: Mapping[str, str] = field(default_factory=lambda: {"vae": "vae."})
+    latents: str = ""  # a diffusion model and a VAE that work together have the same word here
+    vae_prefix: str = "vae."
+    encoders: Mapping[str, str] = field(default_factory=dict)  # where its checkpoints keep each, by its family's id
+    honours_encoder_scales: bool = True  # in its checkpoints
+    outside: tuple[str, ...] = ()  # the starts of its keys that a checkpoint keeps outside its prefix
+
     image_input: str = ""  # the weight that gains input channels in inpainting models
     block_lists: tuple[BlockList, ...] = ()
     with_first_block: tuple[str, ...] = ()  # layers outside the blocks that a list's first number covers too
     with_last_block: tuple[str, ...] = ()
+
+    # Of a text encoder.
+    tokenizer: str = ""  # the key under which its file must hold one
+    clip_type: str = "stable_diffusion"  # a `type` with which ComfyUI loads it alone; empty if there is none
+    tied: Mapping[str, str] = field(default_factory=dict)  # the end of a key that some files repeat, and its original
+    in_checkpoints: Mapping[str, str] = field(default_factory=dict)  # starts of keys that are others there
 
     @property
     def is_known(self) -> bool:
@@ -65,21 +85,49 @@ class Family:
         """To Comfy Keys can give it ComfyUI's names."""
         return self.diffusers_names and self.spelling is not None
 
+    def is_a(self, id: str) -> bool:
+        return id == self.id or id in self.variant_of
+
     def spares(self, key: str) -> bool:
-        return any(f".{run}." in f".{key}." for run in self.spared)
+        return _names_any(key, self.spared + self.no_scales)
+
+    def takes_scale(self, key: str) -> bool:
+        return self.honours_scales and not _names_any(key, self.no_scales)
+
+    def takes_packing(self, key: str) -> bool:
+        return not _names_any(key, self.no_packing)
 
     def stack(self, name: str) -> StackFacts:
-        return facts_for(name, self.stacks)
+        return facts_for(name, self.stacks, self.counted if self.is_known else "*")
 
     def variant(self, id: str, name: str, *marks: str, **changes: Any) -> "Family":
-        """This family with further marks. It wins over this one."""
-        wins_over = (self.id, *self.wins_over, *changes.pop("wins_over", ()))
-        return replace(self, id=id, name=name, marks=(*self.marks, *marks), wins_over=wins_over, **changes)
+        """This family with further marks."""
+        changes["wins_over"] = (*self.wins_over, *changes.get("wins_over", ()))
+        changes["shapes"] = {**self.shapes, **changes.get("shapes", {})}
+        return replace(
+            self, id=id, name=name, marks=(*self.marks, *marks), variant_of=(self.id, *self.variant_of), **changes
+        )
 
     def in_diffusers(self, in_comfy: InComfy, *marks: str, **changes: Any) -> "Family":
-        """This family under diffusers' names."""
-        changes = {"id": f"{self.id}.diffusers", "wins_over": (), "block_lists": (), **changes}
-        return replace(self, marks=marks, diffusers_names=True, in_comfy=in_comfy, **changes)
+        """This family under diffusers' names. Give again whatever names a layer or a stack otherwise there."""
+        rivals = [name for rival in self.wins_over + self.variant_of for name in (rival, f"{rival}.diffusers")]
+        changes["wins_over"] = (*rivals, *changes.get("wins_over", ()))
+        usual: dict[str, Any] = {
+            "id": f"{self.id}.diffusers",
+            "counted": self.counted and "*",
+            "shapes": {},
+            "variant_of": (),
+        }
+        return replace(self, marks=marks, diffusers_names=True, in_comfy=in_comfy, block_lists=(), **usual | changes)
 
     def __str__(self) -> str:
         return f"{self.name} (diffusers names)" if self.diffusers_names else self.name
+
+
+def encoders(*ids: str, under: str = "text_encoders.", **renamed: str) -> dict[str, str]:
+    """The usual places in a checkpoint. Each is called by its family's id, or by the name given for that id."""
+    return {id: f"{under}{name}.transformer." for id, name in ({id: id for id in ids} | renamed).items()}
+
+
+def _names_any(key: str, runs: tuple[str, ...]) -> bool:
+    return any(f".{run}." in f".{key}." for run in runs)

@@ -1,7 +1,10 @@
-from .family import BlockList, Family, InComfy
+"""Flux and its descendants."""
+
+from .family import BlockList, Family, InComfy, encoders
 from .spellings import flux
 from .stack_facts import StackFacts
 
+_STREAMS = "double_blocks|single_blocks"
 _ENTRY = ("img_in.", "txt_in.", "time_in.", "vector_in.", "guidance_in.")
 _LISTS = (
     BlockList(
@@ -12,13 +15,37 @@ _FLUX = Family(
     "flux",
     "Flux",
     ("^double_blocks.N.img_attn", "^img_in"),
+    counted=_STREAMS,
+    no_packing=("img_in", "txt_in", "vector_in.in_layer"),
     spelling=flux.SPELLING,
     norm_leaf="scale",
-    checkpoint_prefixes={
-        "vae": "vae.",
-        "clip": "text_encoders.clip_l.transformer.",
-        "t5": "text_encoders.t5xxl.transformer.",
-    },
+    latents="flux",
+    encoders=encoders("clip_l", "t5xxl"),
+    block_lists=_LISTS,
+)
+_FLUX2 = Family(
+    "flux2",
+    "Flux.2",
+    ("^double_stream_modulation_img", "^img_in"),
+    wins_over=("flux",),
+    counted=_STREAMS,
+    no_packing=("img_in", "txt_in"),
+    norm_leaf="scale",
+    latents="flux2",
+    encoders=encoders("mistral3_24b", "qwen3_4b", "qwen3_8b"),
+)
+_CHROMA = Family(
+    "chroma",
+    "Chroma",
+    ("^distilled_guidance_layer",),
+    wins_over=("flux",),
+    stacks=(StackFacts("*", fixed_because="its modulation comes from one network, addressed by block number"),),
+    spared=("distilled_guidance_layer", "nerf_blocks"),
+    no_packing=("txt_in",),
+    norm_leaf="scale",
+    latents="flux",
+    vae_prefix="first_stage_model.",
+    encoders=encoders("t5xxl", under="cond_stage_model."),
     block_lists=_LISTS,
 )
 FAMILIES = (
@@ -30,15 +57,11 @@ FAMILIES = (
         "^transformer_blocks.N.attn.add_q_proj",
         "^time_text_embed",
     ),
-    Family("flux2", "Flux.2", ("^double_stream_modulation_img", "^img_in"), wins_over=("flux",), norm_leaf="scale"),
-    Family(
-        "chroma",
-        "Chroma",
-        ("^distilled_guidance_layer",),
-        wins_over=("flux",),
-        stacks=(StackFacts("*", fixed="its modulation comes from one network, addressed by block number"),),
-        spared=("distilled_guidance_layer", "nerf_blocks"),
-        norm_leaf="scale",
-        block_lists=_LISTS,
+    _FLUX.variant(
+        "longcat_image", "LongCat-Image", shapes={"txt_in.weight": (None, 3584)}, encoders=encoders("qwen25_7b")
     ),
+    _FLUX.variant("ovis", "Ovis-Image", "^txt_norm", wins_over=("qwen_image",), encoders={}),
+    _FLUX2,
+    _CHROMA,
+    _CHROMA.variant("chroma_radiance", "Chroma Radiance", "^nerf_blocks", latents="pixels"),
 )

@@ -15,8 +15,8 @@ class StackFacts:
     depth_list: str = ""  # the field of a config that has an entry for each block
     first_block_needs: str = ""  # a module that only the first block has
     divides: str = ""  # the stack whose depth must be a multiple of this one's
-    fixed: str = ""  # why it cannot be pruned
-    caution: str = ""  # what to know before pruning it; an entry with this overrules a later `fixed`
+    fixed_because: str = ""  # it cannot be pruned
+    caution: str = ""  # what to know before pruning it; it allows what a later entry would refuse
 
 
 _USUAL = (
@@ -41,11 +41,18 @@ _USUAL = (
 )
 
 
-def facts_for(name: str, known: Sequence[StackFacts]) -> StackFacts:
+def facts_for(name: str, known: Sequence[StackFacts], counted: str) -> StackFacts:
     """Each fact comes from the first entry that fits the name and states it."""
-    entries = [it for it in (*known, *_USUAL) if any(fnmatchcase(name, glob) for glob in it.names.split("|"))]
+    entries = [entry for entry in (*known, *_USUAL) if _fits(name, entry.names)]
     facts = {
         it.name: value for entry in reversed(entries) for it in fields(entry) if (value := getattr(entry, it.name))
     }
-    pruning = next((entry for entry in entries if entry.fixed or entry.caution), entries[-1])
-    return replace(StackFacts(**facts), names=name, fixed=pruning.fixed, caution=pruning.caution)
+    unless_said = StackFacts(
+        name, fixed_because="" if _fits(name, counted) else "ComfyUI always builds it at this depth"
+    )
+    pruning = next((entry for entry in entries if entry.fixed_because or entry.caution), unless_said)
+    return replace(StackFacts(**facts), names=name, fixed_because=pruning.fixed_because, caution=pruning.caution)
+
+
+def _fits(name: str, globs: str) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs.split("|"))

@@ -1,4 +1,4 @@
-from .family import BlockList, Family, InComfy, Slot
+from .family import BlockList, Family, InComfy, Slot, encoders
 from .spellings.unet import diffusers_names
 from .stack_facts import StackFacts
 
@@ -14,10 +14,15 @@ _SD = Family(
             "*.transformer_blocks",
             caution="ComfyUI recognises this UNet only with the inner depths of a published variant, such as SSD-1B",
         ),
-        StackFacts("*", fixed="its blocks differ in shape and are joined by skip connections"),
+        StackFacts("*", fixed_because="its blocks differ in shape and are joined by skip connections"),
     ),
     diffusers_modules=diffusers_names,
-    checkpoint_prefixes={"vae": "first_stage_model.", "clip": "cond_stage_model.transformer."},
+    no_scales=("cc_projection",),
+    no_packing=("label_emb.0.0", *(f"input_blocks.{n}.1.transformer_blocks.0.attn2.to_k" for n in (1, 3, 4))),
+    latents="sd",
+    vae_prefix="first_stage_model.",
+    encoders={"clip_l": "cond_stage_model.transformer.", "clip_h": "cond_stage_model.model."},
+    outside=("cc_projection.",),
     image_input="input_blocks.0.0.weight",
     block_lists=(
         BlockList("BASE, then one number a block", None, (_BASE, _EACH_BLOCK)),
@@ -37,9 +42,52 @@ _UNET = _SD.in_diffusers(
     image_input="conv_in.weight",
     diffusers_modules=None,
 )
+_SDXL = _SD.variant(
+    "sdxl",
+    "SDXL",
+    "^label_emb.N",
+    encoders={"clip_l": "conditioner.embedders.0.transformer.", "clip_g": "conditioner.embedders.1.model."},
+)
+_SVD = _SD.variant("svd", "Stable Video Diffusion", "time_stack", wins_over=("sdxl", "sd2"), encoders={})
+_SV3D_VAE = "conditioner.embedders.1.encoder."
+_MAPPERS, _CASCADE_CLIP = ("mapper", "mapper_sca", "mapper_crp"), encoders("clip_g", under="text_encoder.")
 FAMILIES = (
     _SD,
-    _SD.variant("sdxl", "SDXL", "^label_emb", checkpoint_prefixes={"vae": "first_stage_model."}),
+    _SDXL,
+    _SD.variant(
+        "sdxl_refiner",
+        "SDXL Refiner",
+        shapes={"label_emb.0.0.weight": (1536, 2560)},
+        wins_over=("sdxl",),
+        encoders={"clip_g": "conditioner.embedders.0.model."},
+    ),
+    _SD.variant(
+        "sd2",
+        "SD 2",
+        shapes={"input_blocks.1.1.transformer_blocks.0.attn2.to_k.weight": (None, 1024)},
+        wins_over=("sdxl",),
+        encoders={"clip_h": "cond_stage_model.model."},
+    ),
+    _SVD,
+    _SVD.variant("sv3d_u", "SV3D", shapes={"label_emb.0.0.weight": (None, 256)}, vae_prefix=_SV3D_VAE),
+    _SVD.variant("sv3d_p", "SV3D", shapes={"label_emb.0.0.weight": (None, 1280)}, vae_prefix=_SV3D_VAE),
+    Family(
+        "cascade_b",
+        "Stable Cascade B",
+        ("^clf", "^clip_mapper"),
+        spared=_MAPPERS,
+        no_packing=("down_blocks.1.0.channelwise.0",),
+        latents="cascade_a",
+        encoders=_CASCADE_CLIP,
+    ),
+    Family(
+        "cascade_c",
+        "Stable Cascade C",
+        ("^clf", "^clip_txt_mapper"),
+        spared=_MAPPERS,
+        latents="cascade_c",
+        encoders=_CASCADE_CLIP,
+    ),
     _UNET,
     _UNET.variant("sd.diffusers", "SD 1/2", "attn2", in_comfy=InComfy.CONVERTS),
     _UNET.variant("sdxl.diffusers", "SDXL", "^add_embedding", in_comfy=InComfy.CONVERTS, wins_over=("sd.diffusers",)),

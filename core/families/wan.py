@@ -1,4 +1,4 @@
-from .family import Family, InComfy
+from .family import Family, InComfy, encoders
 from .spellings import wan
 from .stack_facts import StackFacts
 
@@ -6,6 +6,7 @@ _WAN = Family(
     "wan",
     "Wan",
     ("^head.modulation", "^patch_embedding"),
+    counted="blocks",
     spared=(
         "img_emb",
         "audio_injector",
@@ -14,12 +15,14 @@ _WAN = Family(
         "control_adapter",
         "face_adapter",
         "face_encoder",
-        "motion_encoder",
     ),
+    no_scales=("motion_encoder", "trainable_cond_mask"),
     spelling=wan.SPELLING,
+    latents="wan21",
+    encoders=encoders("umt5xxl"),
 )
 _DIFFUSERS = _WAN.in_diffusers(InComfy.FAILS, "^condition_embedder.time_proj", "^patch_embedding")
-_FIXED_POINTS = (StackFacts("*", fixed="ComfyUI injects its extra input at fixed block numbers"),)
+_FIXED_POINTS = (StackFacts("*", fixed_because="ComfyUI injects its extra input at fixed block numbers"),)
 
 
 def _vace_stacks(first_block_needs: str) -> tuple[StackFacts, ...]:
@@ -39,6 +42,7 @@ FAMILIES = (
     _WAN.variant("wan_s2v", "Wan S2V", "^casual_audio_encoder", stacks=_FIXED_POINTS),
     _WAN.variant("wan_animate", "Wan Animate", "^face_adapter", stacks=_FIXED_POINTS),
     _WAN.variant("wan_dancer", "Wan Dancer", "^patch_embedding_global", stacks=_FIXED_POINTS),
+    _WAN.variant("wan22_5b", "Wan 2.2 5B", shapes={"head.head.weight": (192, None)}, latents="wan22"),
     _DIFFUSERS,
     _DIFFUSERS.variant("wan_vace.diffusers", "Wan VACE", "^vace_patch_embedding", stacks=_vace_stacks("proj_in")),
 )

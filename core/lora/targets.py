@@ -75,6 +75,6 @@ def text_encoders(state_dict: StateDict) -> list[Component]:
     """In the order in which trainers count them: CLIP-L, CLIP-G, then the rest."""
 
     def rank(component: Component) -> tuple[bool, int]:
-        return component.family.id != "clip", sum(state_dict.tensors[key].numel for key in component.keys)
+        return not component.family.is_a("clip"), sum(state_dict.tensors[key].numel for key in component.keys)
 
     return sorted(state_dict.anatomy.of_kind("text"), key=rank)

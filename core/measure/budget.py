@@ -17,7 +17,7 @@ from ..model.profile import Profile
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import report_size, rounded
-from ..ops.quantize import is_foreign, quantizable
+from ..ops.quantize import is_allowed, is_foreign, quantizable
 from ..quant import CODECS, comfy_needed
 from ..steps.scales import rectangles
 from ..steps.snapping import ROUNDINGS, Rounding
@@ -54,7 +54,7 @@ def quantize_to_budget(
     if profile:
         profile.check(state_dict)
     options = {
-        key: _options(key, state_dict.tensors[key], formats, Rounding(rounding, key, label))
+        key: _options(state_dict, key, formats, Rounding(rounding, key, label))
         for key in quantizable(state_dict, keys, report)
     }
     fixed = sum(_file_bytes(key, tensor) for key, tensor in state_dict.tensors.items() if key not in options)
@@ -89,14 +89,14 @@ def _file_bytes(key: str, tensor: LazyTensor) -> int:
     return tensor.nbytes + entries * (len(key) + _ENTRY_BYTES)
 
 
-def _options(key: str, tensor: LazyTensor, formats: Sequence[str], rounding: Rounding) -> list[Option]:
+def _options(state_dict: StateDict, key: str, formats: Sequence[str], rounding: Rounding) -> list[Option]:
     """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
+    tensor = state_dict.tensors[key]
+    codecs = [CODECS[name] for name in formats if is_allowed(CODECS[name], state_dict, key)]
     if is_foreign(tensor):
         own = CODECS.get(tensor.encoding)
-        tensor = own.encode(tensor, rounding) if own else rounded(tensor, BF16, rounding)
-    smaller: list[LazyTensor] = [
-        CODECS[name].encode(tensor, rounding) for name in formats if CODECS[name].fits(tensor.shape)
-    ]
+        tensor = own.quantize(tensor, rounding) if own else rounded(tensor, BF16, rounding)
+    smaller: list[LazyTensor] = [codec.quantize(tensor, rounding) for codec in codecs if codec.fits(tensor.shape)]
     in_bf16 = rounded(tensor, BF16, rounding)
     has_grown = isinstance(tensor, PlainTensor) and tensor.has_grown  # then bf16 is a choice, not for Save to warn of
     current = Option(in_bf16 if has_grown else tensor, _file_bytes(key, tensor))

@@ -1,39 +1,116 @@
 """What we know, without ComfyUI, of whether ComfyUI will load a model as it was meant."""
 
-from ..basics.wording import ranges_text
-from ..families import InComfy
+from collections.abc import Iterator
+
+from ..basics.report import Report
+from ..basics.wording import ranges_text, some
+from ..families import BY_ID, FAMILIES, Family, InComfy
 from .anatomy import Component
 from .state_dict import StateDict
 from .tensor import QuantizedTensor
 
 
 def comfy_warnings(state_dict: StateDict) -> list[str]:
-    return [warning for component in state_dict.anatomy.components for warning in comfy_faults(state_dict, component)]
+    faults = [fault for component in state_dict.anatomy.components for fault in comfy_faults(state_dict, component)]
+    return faults + list(checkpoint_faults(state_dict))
 
 
-def comfy_faults(state_dict: StateDict, component: Component) -> list[str]:
-    family, faults = component.family, []
-    remedy = " Put To Comfy Keys before this." if family.is_convertible else ""
+def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
+    family = component.family
     if family.in_comfy is InComfy.FAILS:
-        faults.append(f"ComfyUI cannot load {family.name} under diffusers names.{remedy}")
-    has_scales = any(isinstance(state_dict.tensors[key], QuantizedTensor) for key in component.keys)
-    if has_scales and (family.in_comfy is InComfy.CONVERTS or not family.honours_scales):
-        faults.append(f"ComfyUI ignores the scales of {family}.{remedy or ' Use Cast with `dequantize`.'}")
-    if component.kind == "lora":
-        return faults
+        yield f"ComfyUI cannot load {family.name} under diffusers names.{_conversion(family)}"
+    if ruined := ruined_layers(state_dict, component):
+        yield ruin(state_dict, ruined)
+    if family.tokenizer and family.tokenizer not in map(component.standalone, component.keys):
+        yield (
+            f"{family} lacks its tokenizer, which ComfyUI expects as `{family.tokenizer}` among the weights. Use a "
+            "release made for ComfyUI, and keep that key."
+        )
+    if component.kind not in ("lora", "vae") and family.is_known:
+        yield from _stack_faults(state_dict, component)
 
+
+def takes_scale(state_dict: StateDict, key: str) -> bool:
+    component = state_dict.anatomy.component_of[key]
+    models = state_dict.anatomy.of_kind("diffusion") if component.kind == "text" else ()
+    is_read = component.family.in_comfy is not InComfy.CONVERTS and all(
+        it.family.honours_encoder_scales for it in models
+    )
+    return is_read and component.family.takes_scale(component.bare(key))
+
+
+def takes_packing(state_dict: StateDict, key: str) -> bool:
+    component = state_dict.anatomy.component_of[key]
+    return component.family.takes_packing(component.bare(key))
+
+
+def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
+    """The quantized layers that make ComfyUI load something else than their values."""
+    return [
+        key
+        for key in component.keys
+        if isinstance(tensor := state_dict.tensors[key], QuantizedTensor)
+        and not (
+            takes_scale(state_dict, key) and (tensor.codes.shape == tensor.shape or takes_packing(state_dict, key))
+        )
+    ]
+
+
+def ruin(state_dict: StateDict, layers: list[str]) -> str:
+    family = state_dict.anatomy.component_of[layers[0]].family
+    if takes_scale(state_dict, layers[0]):
+        return (
+            f"ComfyUI tells {family} by the width of {some(layers)}, which 4 bits halve. Make Quantize the last step "
+            "before Save, or Cast those with `dequantize`."
+        )
+    remedy = _conversion(family) or " Use Cast with `dequantize`."
+    return f"ComfyUI ignores the scales of {family} here, as on {some(layers, 2)}.{remedy}"
+
+
+def checkpoint_faults(state_dict: StateDict) -> Iterator[str]:
+    """A VAE or a text encoder that belongs to another family."""
+    anatomy = state_dict.anatomy
+    for model in (component.family for component in anatomy.of_kind("diffusion")[:1]):
+        for vae in (it.family for it in anatomy.of_kind("vae") if it.prefix == model.vae_prefix):
+            if model.latents and vae.latents and vae.latents != model.latents:
+                right = next(it for it in FAMILIES if it.kind == "vae" and it.latents == model.latents)
+                yield (
+                    f"{model.name} needs the {right}, and this checkpoint has the {vae}. Put the right one in with "
+                    "Combine."
+                )
+        for text in (it.family for it in anatomy.of_kind("text") if it.family.variant_of):
+            if model.encoders and text.id not in model.encoders:
+                yield wrong_encoder(model, text)
+
+
+def wrong_encoder(model: Family, text: Family) -> str:
+    names = ", ".join(BY_ID[id].name for id in model.encoders)
+    return f"{text} is no text encoder of {model.name}, whose checkpoints take: {names}. Use that instead."
+
+
+def warn_if_unknown(state_dict: StateDict, components: set[Component], what: str, report: Report) -> None:
+    if any(not component.family.is_known for component in components):
+        report.warn(
+            f"Weightloom does not know the family of {state_dict.name}, so it could not check {what}. "
+            "In ComfyUI, Save asks ComfyUI itself. Try the result before you rely on it."
+        )
+
+
+def _conversion(family: Family) -> str:
+    return " Put To Comfy Keys before this." if family.is_convertible else ""
+
+
+def _stack_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
     stacks = {stack.bare_name: stack for stack in state_dict.anatomy.stacks if stack.component is component}
     for name, stack in stacks.items():
-        # A stack inside a block may skip the positions of layers that have no weights.
-        if stack.has_gaps and family.is_known and component.kind != "vae" and "." not in name:
-            faults.append(
+        # A stack that ComfyUI does not count, or one inside a block, may skip the positions of layers without weights.
+        if stack.has_gaps and "." not in name and not stack.facts.fixed_because:
+            yield (
                 f"{name} has only the blocks {ranges_text(stack.blocks)}, and ComfyUI stops counting at the first "
                 "gap. Prune renumbers them."
             )
-    for side in stacks.values():
-        if (main := stacks.get(side.facts.divides)) and main.depth % side.depth:
-            faults.append(
-                f"{family.name} has {main.depth} {main.bare_name} and {side.depth} {side.bare_name}, which ComfyUI "
+        if (main := stacks.get(stack.facts.divides)) and main.depth % stack.depth:
+            yield (
+                f"{component.family.name} has {main.depth} {main.bare_name} and {stack.depth} {name}, which ComfyUI "
                 "cannot pair up. Prune until the first number is a multiple of the second."
             )
-    return faults

@@ -1,14 +1,15 @@
 """All that may stand before a layer's own name: a checkpoint's prefixes, programs' wrappers and trainers' prefixes."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 DIFFUSION = "model.diffusion_model."
 
 _IN_CHECKPOINTS = re.compile(
     r"""(?P<diffusion> model\.diffusion_model\. )
-      | (?P<vae> first_stage_model\. | vae\. )
-      | (?P<text> cond_stage_model\. | conditioner\.embedders\.\d+\. | text_encoders\.[^.]+\. )
+      | (?P<vae> first_stage_model\. | vae\. | pretransform\.model\. | conditioner\.embedders\.1\.encoder\. )
+      | (?P<text> cond_stage_model\.(?:(?!model\.)\w+\.(?=transformer\.|logit_scale))? | conditioner\.embedders\.\d+\.
+          | text_encoders\.[^.]+\. | text_encoder\.clip_g\. )
       | (?P<ema> model_ema\. )""",
     re.VERBOSE,
 )
@@ -43,14 +44,27 @@ def checkpoint_prefix(key: str) -> tuple[str, str]:
 
 
 def lone_model_prefix(weights: Collection[str]) -> str:
-    """A wrapper counts as a prefix only if every weight has it."""
+    """A wrapper counts as a prefix only if every weight has it, but for those of a conditioner beside the model."""
+    weights = [key for key in weights if not key.startswith("conditioner.")] or weights
     return next((wrapper for wrapper in _AROUND_A_MODEL if all(key.startswith(wrapper) for key in weights)), "")
 
 
 def encoder_prefix(prefix: str, keys: Collection[str]) -> str:
     """In a checkpoint, most keys of a text encoder have a wrapper after its prefix."""
     longer = (prefix + wrapper for wrapper in _AROUND_AN_ENCODER)
+    if any(key.startswith(f"{prefix}model.layers.") for key in keys):  # a language model's own name
+        return prefix
     return next((it for it in longer if 2 * sum(key.startswith(it) for key in keys) > len(keys)), prefix)
+
+
+def tokenizer_prefix(encoder: str) -> str:
+    """ComfyUI looks for a tokenizer beside the encoders, and only for mT5's with its own."""
+    return encoder.removesuffix("transformer.") if ".mt5xl." in encoder else encoder.partition(".")[0] + "."
+
+
+def with_start_replaced(key: str, starts: Mapping[str, str]) -> str:
+    old = max((start for start in starts if key.startswith(start)), key=len, default=None)
+    return key if old is None else starts[old] + key.removeprefix(old)
 
 
 def trainer_prefix(module: str) -> tuple[int, int | None]:

@@ -63,7 +63,7 @@ def _matches(state_dict: StateDict, term: str) -> set[str]:
         found, hint = set(anatomy.ends[term]), " It has no such layers outside its blocks."
     elif term in _COMPONENTS:
         found = {key for component in anatomy.of_kind(term[1:]) for key in component.keys}
-        found.update(anatomy.markers if found and term == "@diffusion" else ())
+        found.update(anatomy.beside_diffusion if found and term == "@diffusion" else ())
         hint = f" Its components are: {', '.join(map(str, anatomy.components))}."
     elif term.startswith("@"):
         raise WeightloomError(

@@ -12,7 +12,7 @@ from ..basics.wording import counted, size_text
 from ..engine import Step
 from .anatomy import Anatomy
 from .renumbering import ENTRY, Renumbering, carried
-from .tensor import LazyTensor, PlainTensor
+from .tensor import LazyTensor, PlainTensor, QuantizedTensor
 
 # Hashes and recipes describe the file that they came from, and no other.
 _STALE_METADATA = {
@@ -69,6 +69,10 @@ class StateDict:
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @cached_property
+    def newly_quantized(self) -> frozenset[str]:
+        return frozenset(key for key, it in self.tensors.items() if isinstance(it, QuantizedTensor) and it.is_ours)
 
     def side_file(self, name: str) -> bytes:
         content = self.side_files[name]

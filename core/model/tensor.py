@@ -139,6 +139,7 @@ class QuantizedTensor(LazyTensor):
     parts: Mapping[str, PlainTensor] = field(default_factory=dict)  # by what follows the layer's name in a file
     tag: Mapping[str, Any] | None = None  # ComfyUI's description; None for a layer in another tool's spelling
     decode: "Callable[[QuantizedTensor], Step] | None" = None  # None if we cannot read its values
+    is_ours: bool = False  # quantized by this graph, and not in a file before
 
     @property
     def encoding(self) -> str:

@@ -85,7 +85,7 @@ def _modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
             )
             yield name, target
     for number, component in enumerate(text_encoders(state_dict), 1):
-        if component.family.id != "clip":
+        if not component.family.is_a("clip"):
             for target in _first_per_key(state_dict, component):
                 yield f"{component.prefix or 'text_encoders.'}transformer.{target.module}", target
             continue

@@ -11,7 +11,7 @@ def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> 
     """Keep only `keys`. If that is one whole component, `strip_prefix` spells it as a file of its own."""
     kept = select_keys(state_dict, keys)
     report = Report([("Kept", f"{len(kept):,} of {counted(len(state_dict.tensors), 'tensor')}")])
-    members = set(kept) - set(state_dict.anatomy.markers)
+    members = set(kept) - set(state_dict.anatomy.beside_diffusion)
     names = {key: key for key in kept}
     for component in state_dict.anatomy.components:
         if strip_prefix and component.prefix and members == set(component.keys):
@@ -26,5 +26,6 @@ def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> 
 
 def standalone(state_dict: StateDict, component: Component) -> StateDict:
     """One component as a file of its own would hold it."""
-    keys = [*component.keys, *(state_dict.anatomy.markers if component.kind == "diffusion" else ())]
-    return state_dict.rearranged(Report(), {component.standalone(key): state_dict.tensors[key] for key in keys})
+    beside = state_dict.anatomy.beside_diffusion if component.kind == "diffusion" else ()
+    names = {key: component.standalone(key) for key in component.keys} | {key: key for key in beside}
+    return state_dict.rearranged(Report(), {name: state_dict.tensors[key] for key, name in names.items()})

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..engine import Step
@@ -17,7 +17,7 @@ class StoredLayer:
     tag: Mapping[str, Any] | None = None
     codes_name: str = CODES
     settings: Any = None  # `quantization_config` of the model's config.json
-    allows_fp8_products: bool = False  # says the marker of the legacy layout
+    allows_fp8_products: bool = False  # in the legacy layout, a marker says so for the whole model
 
     @property
     def fields(self) -> Mapping[str, Any]:
@@ -43,8 +43,12 @@ class Codec:
     name: str
     encode: Callable[[LazyTensor, Rounding], QuantizedTensor]
     recognise: Callable[[StoredLayer], LazyTensor | None]  # None for a layer in any other format
-    multiples: tuple[int, int] = (1, 1)  # that the rows and columns must be: a file could not tell padding from weights
+    multiples: tuple[int, int] = (1, 1)  # that the rows and columns must be; nothing is padded
+    packs: bool = False  # its codes are fewer than its values, so a file shows another width
     is_legacy: bool = False  # the legacy layout holds it, so the oldest ComfyUI loads it
+
+    def quantize(self, tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
+        return replace(self.encode(tensor, rounding), is_ours=True)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and all(size and size % it == 0 for size, it in zip(shape, self.multiples, strict=True))

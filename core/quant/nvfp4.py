@@ -81,4 +81,4 @@ def recognise(stored: StoredLayer) -> QuantizedTensor | None:
     return stored.read_as(CODEC.name, shape, decode) if CODEC.fits(shape) and stored.has_sizes(sizes) else None
 
 
-CODEC = Codec("nvfp4", encode, recognise, multiples=(16, 16))
+CODEC = Codec("nvfp4", encode, recognise, multiples=(16, 16), packs=True)

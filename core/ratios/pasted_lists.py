@@ -28,7 +28,7 @@ def conventions(state_dict: StateDict) -> dict[int, tuple[str, Slots]]:
         if isinstance(slot, slice):
             return trunk[slot]
         if isinstance(slot, str):
-            return [[key for text in texts if slot in ("", text.family.id) for key in text.keys]]
+            return [[key for text in texts if not slot or text.family.is_a(slot) for key in text.keys]]
         return [_outside(state_dict, slot)]
 
     found = {len(trunk): ("one number a block", trunk)}

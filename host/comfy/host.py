@@ -10,11 +10,11 @@ import comfy.utils
 import folder_paths
 from comfy.cli_args import args
 
-from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import Progress, comfy_warnings, some
+from ...core import Report, StateDict
+from ...core.toolkit import Progress
 from .. import Host
 from ..catalogue import PROFILES
-from .detection import detect
+from .trials.verdict import verdict
 
 _NOT_MODELS = ("custom_nodes", "configs", "datasets")
 
@@ -40,16 +40,8 @@ class ComfyHost(Host):
             "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
         }[name]
 
-    def add_verdict(self, state_dict: StateDict, report: Report) -> None:
-        if not state_dict.anatomy.of_kind("diffusion") or comfy_warnings(state_dict):  # those say why already
-            return
-        try:
-            detected = detect(state_dict)
-        except WeightloomError as error:
-            report.warn(str(error))
-            return
-        unused = f", and ignores {some(detected.unused)}" if detected.unused else ""
-        report.rows.insert(1, ("Verdict", f"ComfyUI loads this as {detected}{unused}"))
+    def verdict(self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
+        return verdict(state_dict, quant_layout, stops)
 
     @contextmanager
     def progress(self, label: str) -> Iterator[Progress]:

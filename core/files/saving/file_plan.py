@@ -12,7 +12,7 @@ from ...basics.wording import counted, parse_size, some
 from ...engine import Step
 from ...families.old_diffusers import current_name
 from ...model.config import PEFT_CONFIG, read_config, with_config
-from ...model.loadability import comfy_warnings
+from ...model.loadability import comfy_warnings, ruin, ruined_layers
 from ...model.renumbering import as_metadata
 from ...model.state_dict import StateDict, without_stale
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
@@ -91,6 +91,9 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> N
     if not tensors:
         raise WeightloomError(f"{state_dict.name} has no tensors to save.")
     check_keys(list(tensors), state_dict.name)
+    for component in state_dict.anatomy.components:
+        if layers := [key for key in ruined_layers(state_dict, component) if key in state_dict.newly_quantized]:
+            raise WeightloomError(f"{ruin(state_dict, layers)} Nothing was written.")
     if grown := sum(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors.values()):
         report.warn(
             f"The file grew: {counted(grown, 'tensor')} computed from 8-bit weights went to bf16. "

@@ -33,14 +33,20 @@ class Anatomy:
         return [key for key in self._tensors if PREDICTION_MARKER.fullmatch(key)]
 
     @cached_property
+    def beside_diffusion(self) -> list[str]:
+        """The markers, and all else that goes with the diffusion model but never takes its prefix."""
+        starts = tuple(start for component in self.of_kind("diffusion") for start in component.family.outside)
+        return self.markers + [key for key in self._tensors if key.startswith(starts)]
+
+    @cached_property
     def marker_names(self) -> frozenset[str]:
-        """Those, and the markers inside the diffusion model, without its prefix."""
+        """The markers, also those inside the diffusion model, without its prefix."""
         inside = (component.bare(key) for component in self.of_kind("diffusion") for key in component.keys)
         return frozenset(filter(is_marker, (*self.markers, *inside)))
 
     @cached_property
     def components(self) -> list[Component]:
-        return find_components(list(self._tensors), self.learned)
+        return find_components({key: tensor.shape for key, tensor in self._tensors.items()}, self.learned)
 
     @cached_property
     def component_of(self) -> dict[str, Component]:

@@ -1,12 +1,12 @@
 """Splitting a checkpoint into its diffusion model, text encoders and VAE."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ...basics import limits
-from ...families import Family, detect_family
-from ..prefixes import checkpoint_prefix, encoder_prefix, lone_model_prefix
+from ...families import Family, Shapes, detect_family
+from ..prefixes import checkpoint_prefix, encoder_prefix, lone_model_prefix, tokenizer_prefix, with_start_replaced
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +17,8 @@ class Component:
     keys: tuple[str, ...]
 
     def bare(self, key: str) -> str:
-        return key[len(self.prefix) :]
+        """A tokenizer may lie beside the prefix."""
+        return key.removeprefix(self.prefix) if key.startswith(self.prefix) else key.rpartition(".")[2]
 
     @cached_property
     def model_prefix(self) -> str:
@@ -26,39 +27,55 @@ class Component:
 
     def standalone(self, key: str) -> str:
         """A key as it is spelled in a file that holds only this component."""
-        return key.removeprefix(self.model_prefix if key.startswith(self.model_prefix) else self.prefix)
+        if not (self.prefix and key.startswith(self.model_prefix)):
+            return self.bare(key)
+        in_files = {there: here for here, there in self.family.in_checkpoints.items()}
+        return with_start_replaced(key.removeprefix(self.model_prefix), in_files)
 
     def __str__(self) -> str:
         return f"{self.kind} ({self.prefix})" if self.prefix else self.kind
 
 
-def find_components(keys: list[str], learned: frozenset[str]) -> list[Component]:
-    family = detect_family(keys, "lora")
+def find_components(shapes: Shapes, learned: frozenset[str]) -> list[Component]:
+    family = detect_family(shapes, "lora")
     if family.is_known:
-        return [Component("lora", "", family, tuple(keys))]
+        return [Component("lora", "", family, tuple(shapes))]
 
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for key in keys:
+    for key in shapes:
         groups[checkpoint_prefix(key)].append(key)
     limits.enforce(len(groups), limits.COMPONENTS, "components", "The model")
     loose = groups.pop(("", ""), [])
-    components = [
-        Component(kind, prefix, detect_family([key[len(prefix) :] for key in members], kind), tuple(members))
-        for (kind, prefix), members in groups.items()
-    ]
+    components = [_component(shapes, kind, prefix, keys) for (kind, prefix), keys in groups.items()]
+
     weights = [key for key in loose if key in learned]
     if weights and not any(component.kind == "diffusion" for component in components):
-        components.insert(0, _unprefixed(loose, weights))
-        loose = [key for key in loose if not key.startswith(components[0].prefix)]
-    if loose:
-        components.append(Component("other", "", detect_family([], "other"), tuple(loose)))
+        main = _unprefixed(shapes, loose, weights)
+        if main.kind == "vae" and list(groups) == [("vae", "vae.")]:  # MMAudio's has a part of that name
+            return [replace(main, keys=tuple(shapes))]
+        components.insert(0, main)
+    components = [_with_tokenizer(component, loose) for component in components]
+    taken = {key for component in components for key in component.keys}
+    if others := tuple(key for key in loose if key not in taken):
+        components.append(Component("other", "", detect_family({}, "other"), others))
     return components
 
 
-def _unprefixed(keys: list[str], weights: list[str]) -> Component:
+def _component(shapes: Shapes, kind: str, prefix: str, keys: list[str]) -> Component:
+    return Component(kind, prefix, detect_family({key[len(prefix) :]: shapes[key] for key in keys}, kind), tuple(keys))
+
+
+def _unprefixed(shapes: Shapes, keys: list[str], weights: list[str]) -> Component:
     """A model on its own. If no family claims it, it is taken for a diffusion model."""
     prefix = lone_model_prefix(weights)
-    family = detect_family([key[len(prefix) :] for key in weights], None)
+    family = detect_family({key[len(prefix) :]: shapes[key] for key in keys if key.startswith(prefix)}, None)
     if family.kind == "text":  # there, `model.` is part of the name
         prefix = ""
     return Component(family.kind, prefix, family, tuple(key for key in keys if key.startswith(prefix)))
+
+
+def _with_tokenizer(component: Component, loose: list[str]) -> Component:
+    if component.kind != "text" or not component.prefix:
+        return component
+    beside = [tokenizer_prefix(component.prefix) + name for name in [component.family.tokenizer] if name]
+    return replace(component, keys=(*component.keys, *(key for key in beside if key in loose)))

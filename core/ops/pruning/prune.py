@@ -5,7 +5,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, require_choice, shape_text, some
 from ...model.anatomy import Stack
-from ...model.loadability import comfy_warnings
+from ...model.loadability import comfy_warnings, warn_if_unknown
 from ...model.profile import Profile
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
@@ -96,13 +96,14 @@ def _pruned(
 
 def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:
     family, facts = stack.component.family, stack.facts
-    if facts.fixed:
+    if facts.fixed_because:
         raise WeightloomError(
-            f"{stack.bare_name} of {family.name} ({state_dict.name}) cannot be pruned: {facts.fixed}. "
+            f"{stack.bare_name} of {family.name} ({state_dict.name}) cannot be pruned: {facts.fixed_because}. "
             "To make it smaller, use Quantize or Cast."
         )
     if facts.caution:
         report.warn(f"{family.name}: {facts.caution}.")
+    warn_if_unknown(state_dict, {stack.component}, "that ComfyUI builds it at another depth", report)
     surviving = {stack.inner(key) for block in kept for key in stack.blocks[block]}
     lost = [key for keys in stack.blocks.values() for key in keys if stack.inner(key) not in surviving]
     if needed := [key for key in lost if facts.first_block_needs in stack.inner(key).split(".")[:-1]]:

@@ -34,7 +34,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
         ]
         return {"name": stack.bare_name if namesakes[stack.bare_name] == 1 else stack.name, "blocks": blocks}
 
-    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not it.facts.fixed)]
+    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not it.facts.fixed_because)]
     return {"stacks": list(map(strip, shown)), "needs_names": len(anatomy.stacks) > 1, **sizes(tensors)}
 
 

@@ -84,7 +84,7 @@ def _load(given: list[Tensors], clip_type: comfy.sd.CLIPType, loaded: Loaded) ->
         clip = next((scope["self"] for scope in scopes if isinstance(scope.get("self"), comfy.sd.CLIP)), None)
         if (network := getattr(clip, "cond_stage_model", None)) is None:  # it is built before the tokenizer
             raise
-        loaded.tokenizer_absent = any(_is_incomplete(scope.get("tokenizer_path")) for scope in scopes)
+        loaded.tokenizer_absent = lacks_tokenizer_files(error)
         loaded.error = None if loaded.tokenizer_absent else error
     loaded.network, loaded.host_class = network, type(network).__name__
     for index, file in enumerate(given):
@@ -94,6 +94,11 @@ def _load(given: list[Tensors], clip_type: comfy.sd.CLIPType, loaded: Loaded) ->
         missing, unexpected = network.load_sd(file)
         loaded.missing += missing
         loaded.unexpected += unexpected
+
+
+def lacks_tokenizer_files(error: Exception) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(_is_incomplete(frame.f_locals.get("tokenizer_path")) for frame, _ in frames)
 
 
 def _is_incomplete(folder: object) -> bool:

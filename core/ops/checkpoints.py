@@ -1,0 +1,115 @@
+"""All-in-one checkpoints: each component under the prefix and the names at which ComfyUI looks for it."""
+
+from ..basics.errors import WeightloomError
+from ..basics.report import Report
+from ..families import BY_ID
+from ..model.anatomy import Component
+from ..model.loadability import comfy_warnings, wrong_encoder
+from ..model.matching import pair_components
+from ..model.prefixes import DIFFUSION, tokenizer_prefix, with_start_replaced
+from ..model.state_dict import StateDict
+from ..model.tensor import LazyTensor
+from .select import standalone
+
+
+def as_checkpoint(state_dict: StateDict) -> StateDict:
+    """The same, with the diffusion model under the prefix that checkpoints give it."""
+    anatomy = state_dict.anatomy
+    if not anatomy.of_kind("diffusion"):
+        raise WeightloomError(
+            f"{state_dict.name} has no diffusion model to build a checkpoint around. "
+            "Wire the diffusion model into `state_dict`, and the other components into `addition`."
+        )
+    model, beside = anatomy.of_kind("diffusion")[0], set(anatomy.beside_diffusion)
+    names = {key: DIFFUSION + model.bare(key) for key in model.keys if key not in beside}
+    return state_dict.rearranged(Report(), {names.get(key, key): it for key, it in state_dict.tensors.items()})
+
+
+def with_components(state_dict: StateDict, addition: StateDict, prefix: str, report: Report) -> dict[str, LazyTensor]:
+    incoming = [part for part in addition.anatomy.components if part.kind in ("diffusion", "text", "vae")]
+    if not incoming:
+        raise WeightloomError(
+            f"{addition.name} has no diffusion model, text encoder or VAE to put in. "
+            "For a LoRA, use Bake LoRA; for loose tensors, another `mode`."
+        )
+    if prefix and len(incoming) > 1:
+        raise WeightloomError(f"{addition.name} has several components, and `prefix` places one. Use Select first.")
+    checkpoint = as_checkpoint(state_dict)
+    tensors = dict(checkpoint.tensors)
+    for component in incoming:
+        old = _rival(checkpoint, addition, component, prefix)
+        destination = prefix or (old.model_prefix if old else _usual_prefix(checkpoint, addition, component))
+        beside = checkpoint.anatomy.beside_diffusion if component.kind == "diffusion" else ()  # they are the old one's
+        for key in (*(old.keys if old else ()), *beside):
+            tensors.pop(key, None)
+        tensors |= _placed(addition, component, destination)
+        report.add("Replaced" if old else "Added", f"{component.kind} ({component.family}) under {destination}")
+        if old and not (
+            old.family.is_a(component.family.id)
+            or component.family.is_a(old.family.id)
+            or old.family.name == component.family.name
+        ):
+            report.warn(f"{component.family} takes the place of {old.family}.")
+    for warning in comfy_warnings(StateDict(tensors)):
+        report.warn(warning)
+    return tensors
+
+
+def _rival(checkpoint: StateDict, addition: StateDict, component: Component, prefix: str) -> Component | None:
+    """The component that is to be replaced."""
+    rivals = checkpoint.anatomy.of_kind(component.kind)
+    if prefix:
+        return next((rival for rival in rivals if prefix.startswith(rival.prefix)), None)
+    if component.kind != "text":
+        return next(iter(rivals), None)
+    if component.family.variant_of and checkpoint.anatomy.of_kind("diffusion")[0].family.encoders:
+        place = _known_prefix(checkpoint, component)
+        return next(
+            (rival for rival in rivals if rival.family is component.family or rival.model_prefix == place), None
+        )
+    return next((ours for ours, theirs in pair_components(checkpoint, addition).items() if theirs is component), None)
+
+
+def _known_prefix(checkpoint: StateDict, encoder: Component) -> str:
+    """An encoder of an unusual size takes the first free place for one of its kind."""
+    places = checkpoint.anatomy.of_kind("diffusion")[0].family.encoders
+    fitting = [place for id, place in places.items() if BY_ID[id].is_a(encoder.family.id)]
+    free = [place for place in fitting if not any(key.startswith(place) for key in checkpoint.tensors)]
+    return next(iter(fitting if encoder.family.variant_of else free), "")
+
+
+def _usual_prefix(checkpoint: StateDict, addition: StateDict, component: Component) -> str:
+    family = checkpoint.anatomy.of_kind("diffusion")[0].family
+    if component.kind == "vae":
+        return family.vae_prefix
+    if place := _known_prefix(checkpoint, component):
+        return place
+    if family.encoders and component.family.variant_of:
+        raise WeightloomError(f"{addition.name}: {wrong_encoder(family, component.family)}")
+    if component.prefix:
+        return component.model_prefix
+    if family.is_known and not family.encoders:
+        raise WeightloomError(
+            f"ComfyUI takes no text encoder from a {family} checkpoint. Keep {addition.name} as a file of its own, "
+            "for a CLIP loader."
+        )
+    raise WeightloomError(
+        f"It is not known where a {family} checkpoint keeps {addition.name} ({component.family}). "
+        "Give it a `prefix`: a checkpoint of this family shows it in Inspect."
+    )
+
+
+def _placed(source: StateDict, component: Component, destination: str) -> dict[str, LazyTensor]:
+    family, beside = component.family, set(source.anatomy.beside_diffusion)
+    wrapped = {component.standalone(key) for key in component.keys if key.startswith(component.model_prefix)}
+
+    def place(name: str) -> str:
+        if name in beside:
+            return name
+        if name == family.tokenizer:
+            return tokenizer_prefix(destination) + name
+        if name not in wrapped:  # such as `logit_scale`
+            return destination.removesuffix("transformer.") + name
+        return destination + with_start_replaced(name, family.in_checkpoints)
+
+    return {place(name): tensor for name, tensor in standalone(source, component).tensors.items()}

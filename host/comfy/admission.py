@@ -1,0 +1,87 @@
+"""What each bridge hands to the host, checked before any data is read. It stops unless the host would load it whole."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ...core import Report, StateDict, WeightloomError
+from ...core.toolkit import (
+    QuantizedTensor,
+    as_checkpoint,
+    checkpoint_faults,
+    comfy_faults,
+    counted,
+    is_foreign,
+    is_legacy,
+    some,
+    standalone,
+)
+from .trials.diffusion import try_diffusion_model
+from .trials.text import try_text_encoders
+from .trials.vae import try_vae
+from .trials.verdict import KINDS, Check, checks_for, described, unused_keys
+from .versions import READS_TAGS
+
+
+def check_model(state_dict: StateDict, report: Report) -> StateDict:
+    (model,) = _components(state_dict, "diffusion")
+    check = Check("diffusion", [model], partial(try_diffusion_model, model.metadata))
+    check.require(report)
+    if check.outcome.is_whole:
+        report.add("Model", described(check))
+    if unused := unused_keys(check):
+        report.warn(f"ComfyUI does not use {counted(len(unused), 'tensor')}: {some(unused)}.")
+    return model
+
+
+def check_clip(state_dicts: Sequence[StateDict], clip_type: str, report: Report) -> list[StateDict]:
+    encoders = [encoder for state_dict in state_dicts for encoder in _components(state_dict, "text")]
+    Check("text", encoders, partial(try_text_encoders, clip_type)).require(report)
+    return encoders
+
+
+def check_vae(state_dict: StateDict, report: Report) -> StateDict:
+    (vae,) = _components(state_dict, "vae")
+    Check("vae", [vae], partial(try_vae, vae.metadata)).require(report)
+    return vae
+
+
+def check_checkpoint(state_dict: StateDict, report: Report) -> tuple[StateDict, set[str]]:
+    """Also gives the kinds of component that the host will find in it."""
+    _components(state_dict, "diffusion")
+    checkpoint = as_checkpoint(state_dict)
+    for fault in checkpoint_faults(checkpoint):
+        raise WeightloomError(fault)
+    checks = checks_for(checkpoint)
+    for check in checks:
+        _components(checkpoint, check.kind)
+        check.require(report)
+    kinds = {check.kind for check in checks}
+    for kind in sorted(KINDS.keys() - kinds):
+        report.warn(f"{state_dict.name} has no {KINDS[kind]}: that output cannot be used.")
+    return checkpoint, kinds
+
+
+def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
+    """Each as a file of its own would hold it. A lone model of no family that we know may be of any kind."""
+    found, every = state_dict.anatomy.of_kind(kind), state_dict.anatomy.components
+    if not found and len(every) == 1 and not every[0].family.is_known:
+        return [_readable(state_dict)]
+    if not found:
+        raise WeightloomError(
+            f"{state_dict.name} has no {KINDS[kind]}, only: {', '.join(map(str, every))}. Connect one that has."
+        )
+    parts = [standalone(state_dict, component) for component in (found if kind == "text" else found[:1])]
+    for part in parts:
+        for fault in comfy_faults(part, part.anatomy.components[0]):
+            raise WeightloomError(f"{state_dict.name}: {fault}")
+    return list(map(_readable, parts))
+
+
+def _readable(state_dict: StateDict) -> StateDict:
+    for key, tensor in state_dict.tensors.items():
+        if isinstance(tensor, QuantizedTensor) and (is_foreign(tensor) or not (READS_TAGS or is_legacy(tensor.format))):
+            raise WeightloomError(
+                f"{key} of {state_dict.name} is {tensor.format}, which this ComfyUI cannot load. "
+                "Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."
+            )
+    return state_dict

@@ -1,0 +1,63 @@
+"""Tensors and networks that have shapes and no data."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ....core import Report, StateDict, to_tensors
+from ....core.toolkit import PlainTensor, QuantizedTensor, Step, spell_out
+from ..versions import Tensors
+
+
+def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layout: str = "auto") -> Tensors:
+    """As a file would spell the model, if only those of its layers were quantized."""
+    tensors = {
+        key: it.with_values(Step(it.numel, torch.float32, key))
+        if isinstance(it, QuantizedTensor) and key not in quantized
+        else it
+        for key, it in state_dict.tensors.items()
+    }
+    groups = spell_out(replace(state_dict, tensors=tensors), quant_layout, Report()).values()
+    spelled = {name: tensor for group in groups for name, tensor in group.items()}
+    texts = {name: it for name, it in spelled.items() if it.encoding == "uint8" and len(it.shape) == 1}
+    return {name: _blank(it) for name, it in spelled.items()} | to_tensors(StateDict(texts))  # tags and tokenizers
+
+
+def _blank(tensor: PlainTensor) -> torch.Tensor:
+    if len(tensor.shape) > 1:
+        return torch.empty(tensor.shape, dtype=tensor.dtype.carrier, device="meta")
+    # The host looks at the values of a few vectors and scalars.
+    return torch.ones((), device="cpu").to(tensor.dtype.carrier).expand(tensor.shape)
+
+
+class _WeightsOnMeta(TorchFunctionMode):
+    """Unlike `torch.device("meta")`, it leaves real the tables that a network computes as it is built."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is torch.Tensor.copy_ and args[1].is_meta:
+            return args[0]
+        return function(*args, **(kwargs or {}) | ({"device": "meta"} if function is torch.empty else {}))
+
+
+@contextmanager
+def without_data() -> Iterator[None]:
+    """It holds for this thread alone, which is also kept out of the host's log."""
+    thread = threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logging.root.addFilter(is_from_elsewhere)
+    try:
+        with torch.no_grad(), _WeightsOnMeta():
+            yield
+    finally:
+        logging.root.removeFilter(is_from_elsewhere)

@@ -1,0 +1,190 @@
+"""From trial loads to words: what the host takes each component for, what is wrong, and which layers are to blame."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from ....core import Report, StateDict, WeightloomError
+from ....core.toolkit import QuantizedTensor, comfy_warnings, is_foreign, is_legacy, some
+from ..versions import READS_TAGS
+from .diffusion import try_diffusion_model
+from .outcome import Outcome, Trial, attempt
+from .stand_ins import stand_ins
+from .text import try_text_encoders, try_text_in_checkpoint
+from .vae import try_vae, try_vae_in_checkpoint
+
+KINDS = {"diffusion": "diffusion model", "text": "text encoder", "vae": "VAE"}
+Layer = tuple[int, str]  # a file's position, and a key in it
+
+
+@dataclass(frozen=True)
+class Check:
+    """The components of one kind, in the files that one of the host's loaders is given."""
+
+    kind: str
+    files: Sequence[StateDict]
+    trial: Trial
+    quant_layout: str = "auto"
+
+    @property
+    def name(self) -> str:
+        names = " + ".join(file.name for file in self.files)
+        is_part = any(len(file.anatomy.components) > 1 for file in self.files)
+        return f"the {KINDS[self.kind]} of {names}" if is_part and self.kind != "diffusion" else names
+
+    @cached_property
+    def outcome(self) -> Outcome:
+        """With every layer at its real shape and no scales."""
+        return self._attempt(())
+
+    @property
+    def fault(self) -> str:
+        outcome = self.outcome
+        if outcome.faults:
+            remedy = "Check `type`, and that it is complete" if self.kind == "text" else "Start from the complete model"
+            return (
+                f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. {remedy}, and check "
+                "each edit."
+            )
+        if outcome.error:
+            return (
+                f"ComfyUI cannot load {self.name}: {outcome.error}. It is incomplete, or its `config` metadata is "
+                "wrong: Inspect shows both."
+            )
+        if outcome.taken_for or outcome.unchecked:
+            return ""
+        if self.kind == "diffusion":
+            return (
+                f"This ComfyUI does not recognise {self.name}. Update ComfyUI, or use the model's single-file release."
+            )
+        return (
+            f"This ComfyUI does not find or recognise {self.name} as a {KINDS[self.kind]}. Save it as a file of its "
+            "own, or update ComfyUI."
+        )
+
+    @property
+    def doubt(self) -> str:
+        if self.outcome.unchecked:
+            return (
+                f"{self.name} could not be checked without its data ({self.outcome.unchecked}). Only loading it will "
+                "tell."
+            )
+        halves = " or ".join(self.outcome.absent_halves)
+        return halves and f"{self.name} has no {halves}, so that half of it gives noise."
+
+    @cached_property
+    def ruined_layers(self) -> list[Layer]:
+        """The quantized layers that would make the host load something else than their values."""
+        layers = [
+            (position, key)
+            for position, file in enumerate(self.files)
+            for key, tensor in file.tensors.items()
+            if isinstance(tensor, QuantizedTensor) and self._is_ours_to_check(file, key)
+        ]
+        if not (layers and self.outcome.is_whole and self._is_ruined_by(layers)):
+            return []
+        alike: dict[tuple[int, str], list[Layer]] = defaultdict(list)
+        for position, key in layers:
+            alike[position, _without_numbers(key)].append((position, key))
+        return [layer for group in alike.values() if self._is_ruined_by(group) for layer in group] or layers
+
+    @property
+    def ruin(self) -> str:
+        if not self.ruined_layers:
+            return ""
+        globs = dict.fromkeys(_without_numbers(key) for _, key in self.ruined_layers)
+        return (
+            f"ComfyUI would load {self.name} wrongly, since it cannot take these layers in their format: "
+            f"{some([key for _, key in self.ruined_layers])}. Quantize the unquantized model with "
+            f"`{', '.join(f'!{glob}' for glob in globs)}` in `keys`, or use Cast with `dequantize`."
+        )
+
+    def require(self, report: Report) -> None:
+        """For a model that goes straight into the host."""
+        if problem := self.fault or self.ruin:
+            raise WeightloomError(problem)
+        if self.doubt:
+            report.warn(self.doubt)
+
+    def _is_ours_to_check(self, file: StateDict, key: str) -> bool:
+        return len(file.anatomy.components) == 1 or file.anatomy.component_of[key].kind == self.kind
+
+    def _is_ruined_by(self, layers: Collection[Layer]) -> bool:
+        outcome = self._attempt(layers)
+        is_other_model = (outcome.taken_for, outcome.settings) != (self.outcome.taken_for, self.outcome.settings)
+        return not outcome.unchecked and bool(
+            outcome.error or outcome.misshapen or outcome.drops_scales or is_other_model
+        )
+
+    def _attempt(self, layers: Collection[Layer]) -> Outcome:
+        keys = [{key for at, key in layers if at == position} for position in range(len(self.files))]
+        return attempt(
+            self.trial, lambda: [stand_ins(*it, self.quant_layout) for it in zip(self.files, keys, strict=True)]
+        )
+
+
+def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]:
+    """As the stock loader for its content would take the saved file."""
+    anatomy, metadata = state_dict.anatomy, state_dict.metadata
+    trials: dict[str, Trial] = {}
+    if anatomy.of_kind("diffusion"):
+        trials = {
+            "diffusion": partial(try_diffusion_model, metadata),
+            "text": partial(try_text_in_checkpoint, metadata),
+            "vae": partial(try_vae_in_checkpoint, metadata),
+        }
+        if not any(part.family.is_known for part in anatomy.of_kind("text")):  # such as SVD's image encoder
+            del trials["text"]
+    elif len(anatomy.components) == 1:
+        clip_type = anatomy.components[0].family.clip_type
+        trials = {"vae": partial(try_vae, metadata)} | (
+            {"text": partial(try_text_encoders, clip_type)} if clip_type else {}
+        )
+    return [Check(kind, [state_dict], trial, quant_layout) for kind, trial in trials.items() if anatomy.of_kind(kind)]
+
+
+def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
+    """With `stops`, it raises if this graph's Quantize would ruin the file. All else warns: it may be for elsewhere."""
+    report, layers = Report(), [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor)]
+    if comfy_warnings(state_dict):  # those say why already
+        return report
+    if unread := [
+        it.format
+        for it in layers
+        if is_foreign(it) or not (READS_TAGS or (is_legacy(it.format) and quant_layout != "tagged"))
+    ]:
+        report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
+        return report
+    checks = checks_for(state_dict, quant_layout)
+    for check in checks:
+        if stops and any(key in state_dict.newly_quantized for _, key in check.ruined_layers):
+            raise WeightloomError(f"{check.ruin} Nothing was written.")
+        if problem := check.fault or check.ruin or check.doubt:
+            report.warn(problem)
+        if check.kind == "diffusion" and not check.outcome.is_whole:
+            break  # it tells the host what the other parts are
+    if checks and not report.warnings:
+        report.add("Verdict", f"ComfyUI loads this as {', with '.join(map(described, checks))}")
+    return report
+
+
+def described(check: Check) -> str:
+    outcome, anatomy = check.outcome, check.files[0].anatomy
+    if check.kind != "diffusion":
+        return " and ".join(
+            str(part.family) if part.family.is_known else outcome.taken_for for part in anatomy.of_kind(check.kind)
+        )
+    depths = list(map(str, Counter(block.stack for block in anatomy.trunk).values()))
+    blocks = f", {' + '.join(depths)} block{'s' * (depths != ['1'])}" if depths else ""
+    unused = unused_keys(check)
+    return f"{outcome.taken_for}{blocks}" + (f" (it ignores {some(unused)})" if unused else "")
+
+
+def unused_keys(check: Check) -> list[str]:
+    return [key for key in check.outcome.unused if key not in check.files[0].anatomy.markers]
+
+
+def _without_numbers(key: str) -> str:
+    return re.sub(r"(?<=\.)[0-9]+(?=\.)", "*", key)

@@ -1,0 +1,34 @@
+"""Runs checks on every case, in ComfyUI's own Python. It prints each check's failure for each case, as JSON.
+
+python main.py COMFYUI_FOLDER MODULE [CASE ...]
+"""
+
+import importlib
+import importlib.util
+import json
+import logging
+import sys
+import traceback
+from pathlib import Path
+
+folder, module, *chosen = sys.argv[1:]
+sys.dont_write_bytecode = True
+sys.path.insert(0, folder)
+importlib.import_module("comfy.cli_args").args.cpu = True
+importlib.import_module("torch").set_num_threads(1)
+logging.root.addHandler(logging.NullHandler())
+
+spec = importlib.util.spec_from_file_location("weightloom", Path(__file__).parents[3] / "__init__.py")
+sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["weightloom"])
+
+suite, failures = importlib.import_module(module), {}
+for name in chosen or suite.CASES:
+    for check in suite.CHECKS:
+        try:
+            check(name)
+            failure = ""
+        except Exception as error:
+            failure = f"{traceback.extract_tb(error.__traceback__)[-1].line}: {error!r}"[:700]
+        failures.setdefault(check.__name__, {})[name] = failure
+print(json.dumps({"failures": failures, "uncovered": sorted(suite.uncovered())}))
