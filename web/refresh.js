@@ -4,6 +4,7 @@ import { after } from "./dom.js";
 import { recipeSources } from "./dropped.js";
 import { ask, currentPrompt, filesOf, idIn, leadingTo, parents, signature } from "./prompts.js";
 import { outcomeOf } from "./runs.js";
+import { onNewValue } from "./widgets.js";
 
 const DELAY_MS = 80;
 const MOST_PREVIEWS = 50;
@@ -16,7 +17,7 @@ export function keepTrue(node, panel) {
   after(node, "onAdded", () => panels.set(node, panel));
   after(node, "onRemoved", () => panels.delete(node));
   for (const event of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, event, refreshSoon);
-  for (const widget of node.widgets) after(widget, "callback", refreshSoon);
+  for (const widget of node.widgets) onNewValue(node, widget, refreshSoon);
 }
 
 export function refreshSoon() {

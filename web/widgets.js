@@ -9,6 +9,16 @@ export const widgetOf = (node, name) => node.widgets.find((widget) => widget.nam
 
 export const isWired = (node, name) => node.inputs.find((input) => input.name === name)?.link != null;
 
+/** A Primitive calls its widget's callback whenever a prompt is made, with the value that it already has. */
+export function onNewValue(node, widget, listener) {
+  let last = widget.value;
+  after(node, "onConfigure", () => (last = widget.value));
+  after(widget, "callback", () => {
+    if (!Object.is(widget.value, last)) listener();
+    last = widget.value;
+  });
+}
+
 /** As one step of undo. */
 export function write(node, name, value) {
   const widget = widgetOf(node, name);

@@ -138,3 +138,17 @@ def test_the_preview_route_reads_only_what_is_listed_and_writes_nothing(files, c
     for name in (hidden, "diffusion_models/ui/model-00002-of-00003.safetensors", "diffusion_models/../../log.txt"):
         assert preview(name).keys() == {"waiting"}
     assert comfy.call("/weightloom/preview", {"graph": [], "node": 1}).keys() == {"error"}
+
+
+def test_a_primitive_is_followed_and_leaves_the_editor_idle(files, editor):
+    page, graph = editor.page, Graph()
+    pruned = graph.add("Prune", graph.load(files[0]), stack="single_blocks", keep="0-1")
+    editor.show(graph)
+    primitive = editor.add("PrimitiveNode", (900, 0))
+    editor.js("node(one).connect(0, node(other), 'keep')", one=primitive[0], other=pruned[0])
+    page.locator("textarea:enabled:not([readonly])").locator("visible=true").last.fill("1-2")
+    expect(page.locator(".wl-strip button[aria-pressed=false]")).to_have_text(["0"])
+    editor.settle()
+    with editor.requests("/weightloom/") as asked:
+        page.wait_for_timeout(500)
+    assert asked == []

@@ -92,6 +92,29 @@ class Editor:
         workflow.pop("id", None)
         return self.open(workflow)
 
+    def add(self, class_type, position):
+        added = self.js(
+            """const it = Object.assign(LiteGraph.createNode(type), { pos });
+            app.graph.add(it);
+            return [String(it.id)]""",
+            type=class_type,
+            pos=position,
+        )
+        self.settle()
+        return added
+
+    @contextmanager
+    def requests(self, route):
+        urls = []
+
+        def note(request):
+            if route in request.url:
+                urls.append(request.url)
+
+        self.page.on("request", note)
+        yield urls
+        self.page.remove_listener("request", note)
+
     def close_tabs(self):
         self.js(
             """const store = app.extensionManager.workflow;
