@@ -1,7 +1,7 @@
 // A prompt is the graph as the server gets it: `{id: {class_type, inputs}}`, without muted and bypassed nodes.
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { rememberOrders } from "./undo.js";
+import { rememberOrders, rootGraph } from "./undo.js";
 
 export const currentTab = () => app.extensionManager.workflow.activeWorkflow;
 
@@ -14,11 +14,11 @@ export async function currentPrompt() {
   return output;
 }
 
-/** Inside a subgraph, a node's id in the prompt is a path. */
-export function idIn(prompt, node) {
-  const isInRoot = node.graph === (node.graph?.rootGraph ?? node.graph);
-  const isOurs = (id) => (isInRoot ? id === String(node.id) : id.endsWith(`:${node.id}`));
-  return Object.keys(prompt).find((id) => isOurs(id) && prompt[id].class_type === node.comfyClass);
+/** A node's ids in a prompt. Inside a subgraph they are paths, one for each use of the subgraph. */
+export function idsOf(node, graph = rootGraph()) {
+  if (node.graph === graph) return [String(node.id)];
+  const uses = graph.nodes.filter((it) => it.subgraph);
+  return uses.flatMap((use) => idsOf(node, use.subgraph).map((path) => `${use.id}:${path}`));
 }
 
 /** The node and all that leads to it, without titles. */

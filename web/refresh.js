@@ -2,7 +2,7 @@
 import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
 import { recipeSources } from "./dropped.js";
-import { ask, currentPrompt, filesOf, idIn, leadingTo, parents, signature } from "./prompts.js";
+import { ask, currentPrompt, filesOf, idsOf, leadingTo, parents, signature } from "./prompts.js";
 import { outcomeOf } from "./runs.js";
 import { onNewValue } from "./widgets.js";
 
@@ -51,8 +51,9 @@ async function refresh() {
   const files = await filesOf(prompt);
   if (round !== started) return;
   for (const [node, panel] of panels) {
-    const id = idIn(prompt, node);
-    const outcome = outcomeOf(id ?? String(node.id));
+    const ids = idsOf(node);
+    const id = ids.find((it) => prompt[it]);
+    const outcome = outcomeOf(id ?? ids[0]);
     panel.showOutcome(outcome, Boolean(id) && outcome?.signature === signature(prompt, id, files));
     if (!panel.wantsPreview) continue;
     const answer = id ? preview(withModelOfUser(prompt, id), id, files) : { waiting: "Muted or bypassed." };

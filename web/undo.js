@@ -4,10 +4,9 @@ import { app } from "../../scripts/app.js";
 
 const graphs = (root, subgraphs) => [root, ...(subgraphs ?? [])];
 
-function liveGraphs() {
-  const root = app.graph.rootGraph ?? app.graph;
-  return graphs(root, root.subgraphs?.values());
-}
+export const rootGraph = () => app.graph.rootGraph ?? app.graph;
+
+const liveGraphs = () => graphs(rootGraph(), rootGraph().subgraphs?.values());
 
 /** Of a saved workflow, or else of the open one. Returns a function that puts them back. */
 export function rememberOrders(saved) {

@@ -152,3 +152,27 @@ def test_a_primitive_is_followed_and_leaves_the_editor_idle(files, editor):
     with editor.requests("/weightloom/") as asked:
         page.wait_for_timeout(500)
     assert asked == []
+
+
+def test_a_pasted_subgraph_shows_its_own_blocks_where_inner_ids_repeat(browser, oldest_comfy):
+    graph = Graph()
+    pruned = graph.add("Prune", graph.load(oldest_comfy.add("checkpoints/pasted.safetensors", models.wan())))
+    with opened(browser, oldest_comfy) as editor:
+        page = editor.page
+        editor.show(graph)
+        editor.select(pruned)
+        editor.press("Control+Shift+E")
+        editor.select(editor.js("return [String(app.graph.nodes.at(-1).id)]"))
+        editor.press("Control+c")
+        page.mouse.move(1000, 300, steps=2)
+        editor.press("Control+Shift+V")
+        editor.js(
+            """const [original, copy] = app.graph.nodes.filter((it) => it.subgraph).map((it) => it.subgraph);
+            original.nodes[0].widgets[0].value = "0-1";
+            copy.nodes[0].widgets[0].value = "1-3";
+            app.canvas.openSubgraph(copy);"""
+        )
+        editor.click_nothing()
+        expect(page.locator(".wl-strip button[aria-pressed=false]:visible")).to_have_text(["0"])
+        page.locator(".wl-strip button:visible").last.click()
+        assert [it["keep"] for it in editor.inputs().values() if "keep" in it] == ["0-1", "1-2"]
