@@ -7,11 +7,41 @@ export const currentTab = () => app.extensionManager.workflow.activeWorkflow;
 
 export const parents = ({ inputs }) => Object.values(inputs).filter(Array.isArray).map(([id]) => id);
 
+const isOurs = (node) => node.class_type?.startsWith("Weightloom");
+
+// Some widgets work out their value when a prompt is made: they take a photo, upload a render, or choose from `{a|b}`.
+// Only a run may set them working. Until one of them is edited, we take it to give what it gave the last run.
+const lastGiven = new Map();
+
 export async function currentPrompt() {
+  const { prompt, unworked } = await plainPrompt();
+  for (const { id, name, key } of unworked) if (lastGiven.has(key)) prompt[id].inputs[name] = lastGiven.get(key);
+  return prompt;
+}
+
+export async function noteWhatWidgetsGave(sent) {
+  if (!Object.values(sent).some(isOurs)) return;
+  for (const { id, name, key } of (await plainPrompt()).unworked) if (sent[id]) lastGiven.set(key, sent[id].inputs[name]);
+}
+
+/** With each widget's value as it stands. `graphToPrompt` then has nothing to wait for, so no run can come between. */
+async function plainPrompt() {
+  const nodes = rootGraph().nodes.flatMap((node) => node.getInnerNodes?.(new Map()) ?? node);
+  const widgets = nodes.flatMap(({ id, widgets = [] }) => widgets.map((widget) => ({ id, widget, work: widget.serializeValue })));
+  const working = widgets.filter(({ work }) => work);
   const restoreOrders = rememberOrders();
-  const { output } = await app.graphToPrompt().catch(() => ({ output: {} }));
-  restoreOrders();
-  return output;
+  let made;
+  try {
+    for (const { widget } of working) widget.serializeValue = undefined;
+    made = app.graphToPrompt();
+  } finally {
+    for (const { widget, work } of working) widget.serializeValue = work;
+  }
+  const { output: prompt } = await made.finally(restoreOrders);
+  const unworked = working
+    .filter(({ id }) => prompt[id] && !isOurs(prompt[id]))
+    .map(({ id, widget: { name } }) => ({ id, name, key: JSON.stringify([id, name, prompt[id].inputs[name]]) }));
+  return { prompt, unworked };
 }
 
 /** A node's ids in a prompt. Inside a subgraph they are paths, one for each use of the subgraph. */
@@ -41,7 +71,7 @@ export function signature(prompt, id, files) {
 }
 
 function modelNames(prompt) {
-  const loads = Object.values(prompt).filter((node) => node.class_type.startsWith("WeightloomLoad"));
+  const loads = Object.values(prompt).filter((node) => node.class_type?.startsWith("WeightloomLoad"));
   return loads.map(({ inputs }) => inputs.checkpoint ?? inputs.file).filter((name) => typeof name === "string");
 }
 

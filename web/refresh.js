@@ -47,7 +47,11 @@ async function refresh() {
   const started = round;
   if (!panels.size) return;
   for (const panel of panels.values()) panel.takePlace();
-  const prompt = await currentPrompt();
+  let whyAbsent = "Muted or bypassed.";
+  const prompt = await currentPrompt().catch((error) => {
+    whyAbsent = `ComfyUI cannot read this graph: ${error?.message ?? error}`;
+    return {};
+  });
   const files = await filesOf(prompt);
   if (round !== started) return;
   for (const [node, panel] of panels) {
@@ -56,7 +60,7 @@ async function refresh() {
     const outcome = outcomeOf(id ?? ids[0]);
     panel.showOutcome(outcome, Boolean(id) && outcome?.signature === signature(prompt, id, files));
     if (!panel.wantsPreview) continue;
-    const answer = id ? preview(withModelOfUser(prompt, id), id, files) : { waiting: "Muted or bypassed." };
+    const answer = id ? preview(withModelOfUser(prompt, id), id, files) : { waiting: whyAbsent };
     Promise.resolve(answer).then((it) => round === started && panel.showPreview(it));
   }
 }

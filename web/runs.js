@@ -1,7 +1,7 @@
 // How each node's last run ended. ComfyUI gives results to whichever tab is open, and forgets them at an undo, so we
 // keep our own: by tab, and each with the signature that it is true of.
 import { api } from "../../scripts/api.js";
-import { currentTab, filesOf, signature } from "./prompts.js";
+import { currentTab, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
 
 const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
 const jobs = new Map(); // by prompt id
@@ -17,6 +17,7 @@ export function watchRuns(changed) {
     const prompt = JSON.parse(JSON.stringify(data.output));
     const job = { tab: currentTab(), prompt, targets: options?.partialExecutionTargets, done: new Set() };
     const files = filesOf(prompt);
+    noteWhatWidgetsGave(prompt).catch(console.error);
     const queued = queuePrompt.call(this, number, data, options, ...rest);
     const answer = queued.catch((error) => error.response ?? {});
     later(async () => accept({ ...job, files: await files }, await answer));
@@ -53,7 +54,7 @@ const titleOf = ({ prompt }, id) => `${prompt[id]?._meta?.title ?? "node"} #${id
 /** A Save that was not reached must not go on saying "Saved". */
 function giveUp(job, cause, ids = job.targets ?? Object.keys(job.prompt)) {
   for (const id of ids) {
-    const saves = job.prompt[id]?.class_type.startsWith("WeightloomSave");
+    const saves = job.prompt[id]?.class_type?.startsWith("WeightloomSave");
     if (saves && !job.done.has(id)) record(job, id, { failure: `Not saved. ${cause}` });
   }
 }

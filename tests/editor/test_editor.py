@@ -176,3 +176,33 @@ def test_a_pasted_subgraph_shows_its_own_blocks_where_inner_ids_repeat(browser, 
         expect(page.locator(".wl-strip button[aria-pressed=false]:visible")).to_have_text(["0"])
         page.locator(".wl-strip button:visible").last.click()
         assert [it["keep"] for it in editor.inputs().values() if "keep" in it] == ["0-1", "1-2"]
+
+
+def test_only_a_run_sets_other_nodes_widgets_working(files, editor):
+    page, graph = editor.page, Graph()
+    load = graph.load(files[0])
+    name = graph.stock("PrimitiveStringMultiline", value="ui/take")
+    saved = graph.add("Save", load, filename=name)
+    editor.show(graph)
+    with editor.requests("/upload/") as uploads:
+        camera = editor.add("WebcamCapture", (900, 0))
+        editor.click_nothing()
+        editor.press("r")
+        expect(editor.panel(load)).to_contain_text("Flux")
+    assert uploads == []
+    editor.select(camera)
+    editor.press("Delete")
+
+    editor.js(  # as other packs do
+        "window.calls = 0; widget(id, 'value').serializeValue = async () => `ui/take_${++calls}`", id=name[0]
+    )
+    for take in (1, 2):
+        assert [path.stem for path in editor.saved()] == [f"take_{take}"]
+        expect(editor.panel(saved).locator(".wl-report:not(.wl-old)")).to_contain_text(f"take_{take}")
+    page.locator("textarea:visible").fill("ui/other")
+    editor.click_nothing()
+    expect(editor.panel(saved).locator(".wl-old")).to_be_visible()
+
+    editor.js("node(id).inputs[0].link = 999", id=saved[0])  # a wire that leads nowhere
+    editor.press("r")
+    expect(editor.panel(load)).to_contain_text("ComfyUI cannot read this graph")
