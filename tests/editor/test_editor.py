@@ -206,3 +206,18 @@ def test_only_a_run_sets_other_nodes_widgets_working(files, editor):
     editor.js("node(id).inputs[0].link = 999", id=saved[0])  # a wire that leads nowhere
     editor.press("r")
     expect(editor.panel(load)).to_contain_text("ComfyUI cannot read this graph")
+
+
+def test_a_click_never_discards_a_line_with_a_mistake(files, editor):
+    page, graph = editor.page, Graph()
+    pruned = graph.add("Prune", graph.load(files[0]))
+    editor.show(graph)
+    keep, block = page.locator("textarea:visible"), page.locator(".wl-strip button").nth(2)
+    for mistake in ("double_blocks: 0-1 # my note", "double_blocks: 1,0", "double_blocks: 0-9"):
+        keep.fill(mistake)
+        block.click(force=True)
+        expect(editor.panel(pruned)).to_contain_text("Mend or empty `keep`")
+        assert editor.value(pruned, "keep") == mistake
+    keep.fill("")
+    block.click()
+    assert editor.value(pruned, "keep") == "single_blocks: 1-2"

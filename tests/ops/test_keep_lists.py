@@ -6,6 +6,7 @@ from support import models
 from support.loras import lora_of
 from support.tensors import assert_same, lazy, refused
 from weightloom import core
+from weightloom.core.ops.pruning.strips import strips
 
 FLUX = models.flux(double=3, single=4)
 NEW_NUMBERS = {"double_blocks": {0: 0, 2: 1}, "single_blocks": {1: 0, 2: 1, 3: 2}}
@@ -29,6 +30,7 @@ def test_each_line_is_for_its_stack(keep, stack):
         elif int(number) in NEW_NUMBERS[name]:
             expected[".".join([name, str(NEW_NUMBERS[name][int(number)]), *rest])] = tensor
     assert_same(core.prune(lazy(FLUX), keep, stack), expected)
+    assert strips(lazy(FLUX), keep, stack, None, "")["stands_for"] == keep
 
 
 @pytest.mark.parametrize(
@@ -39,11 +41,13 @@ def test_each_line_is_for_its_stack(keep, stack):
         ("double_block: 0", "no stack `double_block`"),
         ("0,1\nsingle_blocks: 0", "several stacks"),
         ("double_blocks: 0-3", "is numbered 0-2"),
+        ("0:2", "names no stack"),
     ],
 )
 def test_a_line_that_cannot_be_followed_stops(keep, words):
     with refused(words):
         core.prune(lazy(FLUX), keep)
+    assert strips(lazy(FLUX), keep, "", None, "")["stands_for"] is None
 
 
 def test_vace_is_judged_once_both_stacks_are_pruned():

@@ -8,15 +8,19 @@ export function stripEditor(node) {
   Object.assign(widgetOf(node, "keep").options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
   let view;
 
+  function whyLocked() {
+    if (isWired(node, "keep")) return "`keep` is wired, so the blocks only show.";
+    return view.stands_for === null && "Mend or empty `keep` to click the blocks.";
+  }
+
   function show({ report, error, waiting }) {
     view = structuredClone(report?.view.strips);
     const stacks = view?.stacks ?? [];
     const outline = stacks.map(({ name, blocks }) => [name, blocks.map((block) => block.number)]);
     redraw(strips, outline, () => outline.flatMap(strip));
-    const isLocked = view && isWired(node, "keep");
     notes.replaceChildren(
       ...[error, ...(report?.warnings ?? [])].filter(Boolean).map((text) => element("div", { class: "wl-warning" }, text)),
-      element("div", { class: "wl-faint" }, waiting, isLocked && "`keep` is wired, so the blocks only show."),
+      element("div", { class: "wl-faint" }, waiting, stacks.length > 0 && whyLocked()),
     );
     update();
   }
@@ -33,7 +37,7 @@ export function stripEditor(node) {
     strips.querySelectorAll("button").forEach((button, index) => {
       const { is_kept, bytes, influence } = blocks[index];
       button.ariaPressed = is_kept;
-      button.disabled = isWired(node, "keep");
+      button.disabled = Boolean(whyLocked());
       button.title = sizeText(bytes) + (influence === null ? "" : `, influence ${influence.toPrecision(2)}`);
       button.style.setProperty("--influence", most ? Math.sqrt((influence ?? 0) / most) : 0);
     });
@@ -46,12 +50,14 @@ export function stripEditor(node) {
   }
 
   function toggle(stack, index) {
+    if (view.stands_for !== widgetOf(node, "keep").value) return; // what was just typed has not been read yet
     const block = stack.blocks[index];
     if (!stack.blocks.some((other) => other.is_kept !== (other === block))) return; // a stack keeps at least one
     block.is_kept = !block.is_kept;
     const pruned = view.stacks.filter(({ blocks }) => blocks.some((it) => !it.is_kept));
     const line = ({ name, blocks }) => (view.needs_names ? `${name}: ` : "") + rangesText(blocks);
-    write(node, "keep", (pruned.length ? pruned : [stack]).map(line).join("\n"));
+    view.stands_for = (pruned.length ? pruned : [stack]).map(line).join("\n");
+    write(node, "keep", view.stands_for);
     update();
   }
 

@@ -17,7 +17,7 @@ from .to_target import blocks_for_target
 def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[str, Any]:
     """Whatever is wrong with the inputs, `prune` will say."""
     tensors, anatomy = state_dict.tensors, state_dict.anatomy
-    kept = _kept(state_dict, keep, stack, profile, target)
+    kept, is_understood = _kept(state_dict, keep, stack, profile, target)
     namesakes = Counter(it.bare_name for it in anatomy.stacks)
 
     def sizes(keys: Iterable[str]) -> dict[str, int]:
@@ -35,18 +35,26 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
         return {"name": stack.bare_name if namesakes[stack.bare_name] == 1 else stack.name, "blocks": blocks}
 
     shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not it.facts.fixed_because)]
-    return {"stacks": list(map(strip, shown)), "needs_names": len(anatomy.stacks) > 1, **sizes(tensors)}
+    return {
+        "stacks": list(map(strip, shown)),
+        "needs_names": len(anatomy.stacks) > 1,
+        "stands_for": keep if is_understood else None,  # a click writes all of `keep` anew, and must lose nothing
+        **sizes(tensors),
+    }
 
 
-def _kept(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[Stack, list[int]]:
-    kept = {}
+def _kept(
+    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str
+) -> tuple[dict[Stack, list[int]], bool]:
+    """What the lines that can be read keep, and whether that is all of them."""
+    kept, lines = {}, None
     with suppress(WeightloomError):
-        for name, text in keep_by_stack(keep, stack):
-            with suppress(WeightloomError):  # a mistake in one line must not lose the others at the next click
+        for name, text in (lines := keep_by_stack(keep, stack)):
+            with suppress(WeightloomError):
                 chosen = choose_stack(state_dict, name)
                 kept[chosen] = (
                     kept_blocks(text, chosen, state_dict)
                     if keep.strip()
                     else blocks_for_target(state_dict, chosen, profile, target)
                 )
-    return kept
+    return kept, not keep.strip() or (lines is not None and len(kept) == len(lines))
