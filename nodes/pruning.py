@@ -48,8 +48,9 @@ class Prune(Node):
             report.warn("`target` needs a `profile`. If Calibrate is connected, run once to see the blocks it picks.")
         else:
             try:
-                report.warnings += core.prune(state_dict, keep, stack, dropped, profile, target).report.warnings
-                report.view["strips"]["is_valid"] = True
+                pruned = core.prune(state_dict, keep, stack, dropped, profile, target)
+                report.warnings += pruned.report.warnings
+                report.view["strips"]["left"] = {"parameters": pruned.parameters, "bytes": pruned.nbytes}
             except core.WeightloomError as error:
                 report.warn(str(error))
         return report, ()

@@ -58,8 +58,10 @@ export class Panel {
   #shown() {
     const outcome = this.#outcome;
     if (this.#editor) {
-      const isSaidAbove = outcome?.failure && this.#editor.root.textContent.includes(outcome.failure);
-      return outcome && !isSaidAbove ? { ...outcome, isOld: !this.#isCurrent } : {};
+      const isSaidAbove = (text) => this.#editor.root.textContent.includes(text);
+      if (!outcome || (outcome.failure && isSaidAbove(outcome.failure))) return {};
+      const report = outcome.report && { ...outcome.report, warnings: outcome.report.warnings.filter((it) => !isSaidAbove(it)) };
+      return { ...outcome, report, isOld: !this.#isCurrent };
     }
     if (!this.wantsPreview) return outcome ? { ...outcome, isOld: !this.#isCurrent } : { waiting: "No report until it has run." };
     const { report, error, waiting } = this.#preview ?? {};

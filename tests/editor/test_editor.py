@@ -10,6 +10,7 @@ from support import models
 from support.comfy import Failure
 from support.editor import opened
 from support.graphs import Graph
+from support.loras import lora_of
 from support.tensors import assert_same, read_all, sharded
 from weightloom.cli.main import main
 from weightloom.graphs.ui_format import to_api_format
@@ -221,3 +222,21 @@ def test_a_click_never_discards_a_line_with_a_mistake(files, editor):
     keep.fill("")
     block.click()
     assert editor.value(pruned, "keep") == "single_blocks: 1-2"
+
+
+def test_a_lora_has_true_totals_and_each_warning_once(editor, comfy):
+    lora, graph = (
+        lora_of("lora", {f"diffusion_model.single_blocks.{n}.linear2": (128, 640) for n in (1, 2, 5)}),
+        Graph(),
+    )
+    keep = "double_blocks: 0\nsingle_blocks: 0-4"
+    pruned = graph.add("Prune", graph.load(comfy.add("loras/totals.safetensors", lora)), keep=keep)
+    graph.add("Save", pruned, filename="ui/lora")
+    editor.show(graph)
+    left = read_all(*editor.saved())
+    before, after = (sum(it.numel() for it in tensors.values() if it.ndim) for tensors in (lora, left))
+    panel = editor.panel(pruned)
+    expect(panel).to_contain_text(f"{before:,} -> {after:,}")
+    expect(panel.locator(".wl-totals")).to_have_text(re.compile(f"^{after / 1e3:.2f}k of {before / 1e3:.2f}k param"))
+    expect(panel.locator(".wl-warning")).to_have_text([re.compile("no double_blocks")])
+    expect(panel.locator("button")).to_have_count(0)

@@ -18,6 +18,7 @@ export function stripEditor(node) {
     const stacks = view?.stacks ?? [];
     const outline = stacks.map(({ name, blocks }) => [name, blocks.map((block) => block.number)]);
     redraw(strips, outline, () => outline.flatMap(strip));
+    totals.textContent = view?.left ? totalsText(view) : "";
     notes.replaceChildren(
       ...[error, ...(report?.warnings ?? [])].filter(Boolean).map((text) => element("div", { class: "wl-warning" }, text)),
       element("div", { class: "wl-faint" }, waiting, stacks.length > 0 && whyLocked()),
@@ -41,12 +42,6 @@ export function stripEditor(node) {
       button.title = sizeText(bytes) + (influence === null ? "" : `, influence ${influence.toPrecision(2)}`);
       button.style.setProperty("--influence", most ? Math.sqrt((influence ?? 0) / most) : 0);
     });
-    const dropped = blocks.filter((block) => !block.is_kept);
-    const left = (field) => dropped.reduce((sum, block) => sum - block[field], view[field]);
-    totals.textContent = !view?.is_valid
-      ? ""
-      : `${blocks.length - dropped.length} of ${blocks.length} blocks, ` +
-        `${countText(left("parameters"))} of ${countText(view.parameters)} parameters, ${sizeText(left("bytes"))}`;
   }
 
   function toggle(stack, index) {
@@ -62,6 +57,12 @@ export function stripEditor(node) {
   }
 
   return { root, show };
+}
+
+function totalsText({ stacks, parameters, left }) {
+  const blocks = stacks.flatMap((stack) => stack.blocks);
+  const counted = blocks.length ? `${blocks.filter((block) => block.is_kept).length} of ${blocks.length} blocks, ` : "";
+  return `${counted}${countText(left.parameters)} of ${countText(parameters)} parameters, ${sizeText(left.bytes)}`;
 }
 
 function rangesText(blocks) {

@@ -20,26 +20,31 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
     kept, is_understood = _kept(state_dict, keep, stack, profile, target)
     namesakes = Counter(it.bare_name for it in anatomy.stacks)
 
-    def sizes(keys: Iterable[str]) -> dict[str, int]:
-        learned = (tensors[key].numel for key in keys if key in anatomy.learned)
-        return {"parameters": sum(learned), "bytes": sum(tensors[key].nbytes for key in keys)}
+    def size(keys: Iterable[str]) -> int:
+        return sum(tensors[key].nbytes for key in keys)
 
     def strip(stack: Stack) -> dict[str, Any]:
         influence = {}
         with suppress(WeightloomError):
             influence = profile.block_influence(state_dict, stack) if profile else {}
         blocks = [
-            {"number": n, "is_kept": n in kept.get(stack, stack.blocks), "influence": influence.get(n), **sizes(keys)}
-            for n, keys in stack.blocks.items()
+            {
+                "number": n,
+                "is_kept": n in kept.get(stack, stack.blocks),
+                "influence": influence.get(n),
+                "bytes": size(it),
+            }
+            for n, it in stack.blocks.items()
         ]
         return {"name": stack.bare_name if namesakes[stack.bare_name] == 1 else stack.name, "blocks": blocks}
 
-    shown = [it for it in anatomy.stacks if it in kept or (it.depth > 1 and not it.facts.fixed_because)]
+    stacks = [] if anatomy.of_kind("lora") else anatomy.stacks  # a LoRA's `keep` counts its model's blocks, not its own
+    shown = [it for it in stacks if it in kept or (it.depth > 1 and not it.facts.fixed_because)]
     return {
         "stacks": list(map(strip, shown)),
         "needs_names": len(anatomy.stacks) > 1,
         "stands_for": keep if is_understood else None,  # a click writes all of `keep` anew, and must lose nothing
-        **sizes(tensors),
+        "parameters": state_dict.parameters,
     }
 
 
