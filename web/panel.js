@@ -77,7 +77,8 @@ export function shareTheWheel() {
     const content = event.target.closest?.(".wl-content");
     if (!content) return;
     event.stopPropagation();
-    if (content.scrollHeight > content.clientHeight && !event.ctrlKey && !event.metaKey) return;
+    const hasMore = (box) => box && box.scrollHeight > box.clientHeight;
+    if ([content, event.target.closest(".wl-notes")].some(hasMore) && !event.ctrlKey && !event.metaKey) return;
     event.preventDefault();
     app.canvas.canvas.dispatchEvent(new WheelEvent("wheel", event));
   };

@@ -225,3 +225,20 @@ def test_inspect_and_compare_can_be_read_whole_and_draw_a_files_text_as_text(edi
     expect(page.locator(".wl-heat strong")).to_have_text("blocks")
     expect(page.locator(".wl-heat small:not(:empty)")).to_have_text([str(n) for n in range(0, 150, 20)])
     assert editor.js("return app.graph.nodes.map((it) => [...it.size])") == sizes
+
+
+def test_many_warnings_leave_room_for_the_diffusion_models_strips(editor):
+    tensors = models.prefixed("conditioner.embedders.0.transformer.", models.clip(depth=4))
+    tensors |= models.prefixed("model.diffusion_model.", models.sdxl())
+    keep = "encoder.layers: 0-2\nmiddle_block.1.transformer_blocks: 0-3"
+    graph = Graph()
+    pruned = graph.add("Prune", graph.load(editor.server.add("checkpoints/xl.safetensors", tensors)), keep=keep)
+    editor.show(graph)
+    panel = editor.panel(pruned)
+    expect(panel.locator(".wl-stack").last).to_contain_text("encoder.layers")
+    notes = panel.locator(".wl-notes")
+    assert notes.bounding_box()["height"] < panel.bounding_box()["height"] / 3
+    editor.click_nothing()
+    notes.hover()
+    editor.page.mouse.wheel(0, 1000)
+    expect(notes.locator(".wl-warning").last).to_be_in_viewport()

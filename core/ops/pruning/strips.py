@@ -40,6 +40,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
 
     stacks = [] if anatomy.of_kind("lora") else anatomy.stacks  # a LoRA's `keep` counts its model's blocks, not its own
     shown = [it for it in stacks if it in kept or (it.depth > 1 and not it.facts.fixed_because)]
+    shown.sort(key=lambda it: it.component.kind != "diffusion")
     return {
         "stacks": list(map(strip, shown)),
         "needs_names": len(anatomy.stacks) > 1,
