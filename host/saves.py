@@ -1,5 +1,6 @@
 """Where a save goes under the output folder, and how its report names it."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -43,8 +44,10 @@ def report_of(saved: core.Saved) -> core.Report:
         f"{other} has the same name, so a loader may open that one instead. Rename one of the two."
         for other in host.current().namesakes(saved.path)
     ]
+    largest = max(filter(Path.is_file, saved.path.glob("*")), key=os.path.getsize, default=saved.path)  # of a folder
     return replace(
         saved.report,
+        view={"saved": Path(os.path.relpath(largest, host.current().output_folder())).as_posix()},
         rows=[(verb, host.current().shown(saved.path)), *rows],
         warnings=[*saved.report.warnings, *warnings],
     )

@@ -34,6 +34,10 @@ export class Panel {
     document.querySelector(`[data-node-id="${CSS.escape(this.#node.id)}"] .wl-panel`)?.replaceWith(this.#root);
   }
 
+  showGone(isGone) {
+    this.#report.classList.toggle("wl-gone", isGone);
+  }
+
   showOutcome(outcome, isCurrent) {
     [this.#outcome, this.#isCurrent] = [outcome, isCurrent];
     this.#draw();

@@ -81,10 +81,19 @@ export async function filesOf(prompt) {
   return names.length ? (await ask("files", { names }))?.files : {};
 }
 
-export async function ask(route, request) {
+/** Of a file in the output folder, which no drop-down need list. Only if the server says so. */
+export async function isGone(path) {
+  const folders = path.split("/");
+  const query = new URLSearchParams({ filename: folders.pop(), subfolder: folders.join("/") });
+  const response = await api.fetchApi(`/view?${query}`, { method: "HEAD", cache: "no-store" }).catch(() => undefined);
+  return response?.status === 404;
+}
+
+export const ask = (route, request) => answerTo(`/weightloom/${route}`, { method: "POST", body: JSON.stringify(request) });
+
+export async function answerTo(route, options) {
   try {
-    const response = await api.fetchApi(`/weightloom/${route}`, { method: "POST", body: JSON.stringify(request) });
-    return await response.json();
+    return await (await api.fetchApi(route, options)).json();
   } catch {
     return undefined;
   }

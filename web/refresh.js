@@ -2,7 +2,7 @@
 import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
 import { recipeSources } from "./dropped.js";
-import { ask, currentPrompt, filesOf, idsOf, leadingTo, parents, signature } from "./prompts.js";
+import { ask, currentPrompt, filesOf, idsOf, isGone, leadingTo, parents, signature } from "./prompts.js";
 import { outcomeOf } from "./runs.js";
 import { onNewValue } from "./widgets.js";
 
@@ -59,6 +59,8 @@ async function refresh() {
     const id = ids.find((it) => prompt[it]);
     const outcome = outcomeOf(id ?? ids[0]);
     panel.showOutcome(outcome, Boolean(id) && outcome?.signature === signature(prompt, id, files));
+    const saved = outcome?.report?.view.saved;
+    Promise.resolve(saved && isGone(saved)).then((it) => round === started && panel.showGone(Boolean(it)));
     if (!panel.wantsPreview) continue;
     const answer = id ? preview(withModelOfUser(prompt, id), id, files) : { waiting: whyAbsent };
     Promise.resolve(answer).then((it) => round === started && panel.showPreview(it));

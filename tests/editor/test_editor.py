@@ -1,7 +1,9 @@
 """In Chromium, against the real server: what does not depend on the renderer."""
 
 import json
+import os
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
@@ -240,3 +242,19 @@ def test_a_lora_has_true_totals_and_each_warning_once(editor, comfy):
     expect(panel.locator(".wl-totals")).to_have_text(re.compile(f"^{after / 1e3:.2f}k of {before / 1e3:.2f}k param"))
     expect(panel.locator(".wl-warning")).to_have_text([re.compile("no double_blocks")])
     expect(panel.locator("button")).to_have_count(0)
+
+
+def test_a_save_is_marked_once_its_file_is_gone(files, editor):
+    graph = Graph()
+    load = graph.load(files[0])
+    saves = [graph.add("Save", load, filename="gone"), graph.add("Save", load, filename="ui/gone #2", shard_size="1MB")]
+    editor.show(graph)
+    file, folder = editor.saved()
+    expect(editor.panel(saves[1])).to_contain_text("Saved")
+    for remove, path, count in ((shutil.rmtree, folder, 1), (os.remove, file, 2)):
+        remove(path)
+        editor.click_nothing()
+        editor.press("r")
+        expect(editor.page.locator(".wl-gone")).to_have_count(count)
+    assert editor.saved() == [file, folder]
+    expect(editor.page.locator(".wl-gone")).to_have_count(0)
