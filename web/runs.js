@@ -1,7 +1,7 @@
 // How each node's last run ended. ComfyUI gives results to whichever tab is open, and forgets them at an undo, so we
 // keep our own: by tab, and each with the signature that it is true of.
 import { api } from "../../scripts/api.js";
-import { currentTab, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
+import { answerTo, currentTab, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
 
 const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
 const jobs = new Map(); // by prompt id
@@ -24,25 +24,51 @@ export function watchRuns(changed) {
     return queued;
   };
 
-  const on = (event, action) =>
-    api.addEventListener(event, ({ detail }) => later(() => jobs.has(detail.prompt_id) && action(jobs.get(detail.prompt_id), detail)));
-  on("execution_cached", (job, { nodes }) => nodes.forEach((id) => job.done.add(id)));
-  on("executed", (job, { node, output }) => output?.weightloom && record(job, node, { report: output.weightloom[0] }));
-  on("execution_error", (job, { node_id, exception_message }) => {
+  for (const event of Object.keys(NEWS)) api.addEventListener(event, ({ detail }) => later(() => hear(event, detail)));
+  api.addEventListener("reconnected", () => later(() => jobs.forEach((job) => (job.missedNews = true))));
+  api.addEventListener("status", () => jobs.size && later(catchUp)); // sent on connecting, and when the queue changes
+}
+
+const NEWS = {
+  execution_cached: (job, { nodes }) => nodes.forEach((id) => job.done.add(id)),
+  executed: (job, { node, output }) => output?.weightloom && record(job, node, { report: output.weightloom[0] }),
+  execution_success: (job) => end(job),
+  execution_interrupted: (job) => end(job, "The run was cancelled."),
+  execution_error(job, { node_id, exception_message }) {
     record(job, node_id, { failure: exception_message.trim() });
-    giveUp(job, `The run stopped at ${titleOf(job, node_id)}.`);
-  });
-  on("execution_interrupted", (job) => giveUp(job, "The run was cancelled."));
-  for (const end of ["execution_success", "execution_error", "execution_interrupted"]) {
-    on(end, (job, { prompt_id }) => jobs.delete(prompt_id));
+    end(job, `The run stopped at ${titleOf(job, node_id)}.`);
+  },
+};
+
+function hear(event, detail) {
+  const job = jobs.get(detail.prompt_id);
+  if (job && (!job.missedNews || event === "executed")) NEWS[event](job, detail);
+}
+
+/** News is lost while the socket is down, so the history tells how such a job ended. A new server knows nothing of it. */
+async function catchUp() {
+  for (const job of [...jobs.values()].filter((it) => it.missedNews)) {
+    const queue = await answerTo("/queue"); // first, since a job moves from there to the history
+    if (!queue?.queue_running || [...queue.queue_running, ...queue.queue_pending].some(([, id]) => id === job.id)) continue;
+    const history = await answerTo(`/history/${job.id}`);
+    if (!history) continue;
+    const { outputs = {}, status } = history[job.id] ?? {};
+    for (const [node, output] of Object.entries(outputs)) NEWS.executed(job, { node, output });
+    for (const [event, detail] of status?.messages ?? []) NEWS[event]?.(job, detail);
+    if (!status) end(job, "ComfyUI was restarted, or its queue was cleared.");
   }
+}
+
+function end(job, cause) {
+  if (cause) giveUp(job, cause);
+  jobs.delete(job.id);
 }
 
 function accept(job, { prompt_id, node_errors }) {
   const refused = Object.entries(node_errors ?? {});
   for (const [id, { errors }] of refused) record(job, id, { failure: errors.map(reason).join(" ") });
   for (const [id, { dependent_outputs }] of refused) giveUp(job, `${titleOf(job, id)} was refused.`, dependent_outputs);
-  if (prompt_id) jobs.set(prompt_id, job);
+  if (prompt_id) jobs.set(prompt_id, { ...job, id: prompt_id });
   else giveUp(job, "The run did not start.");
 }
 

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import Failure
-from support.editor import opened
+from support.editor import opened, restart
 from support.graphs import Graph
 from support.loras import lora_of
 from support.tensors import assert_same, read_all, sharded
@@ -258,3 +258,40 @@ def test_a_save_is_marked_once_its_file_is_gone(files, editor):
         expect(editor.page.locator(".wl-gone")).to_have_count(count)
     assert editor.saved() == [file, folder]
     expect(editor.page.locator(".wl-gone")).to_have_count(0)
+
+
+def test_a_save_outlives_a_dropped_socket_but_not_the_server(editor, comfy, tmp_path, request):
+    graph = Graph()
+    load = graph.load(comfy.add("checkpoints/held.safetensors", models.wan(depth=1)))
+    held = graph.stock("ProbeWait", value=load, until="")
+    saved = graph.add("Save", held, filename="ui/held")
+    editor.show(graph)
+    panel = editor.panel(saved)
+
+    def start(name):
+        editor.set(held, "until", str(tmp_path / name))
+        editor.set(saved, "filename", f"ui/{name}")
+        return editor.start()["prompt_id"]
+
+    start("back_in_time")
+    with editor.page.expect_websocket():
+        editor.js("app.api.socket.close()")
+    editor.settle()
+    expect(panel).to_contain_text("No report")
+    (tmp_path / "back_in_time").touch()
+    expect(panel).to_contain_text("ui/back_in_time")
+
+    job = start("ended_meanwhile")
+    editor.settle()
+    editor.page.context.set_offline(True)
+    editor.js("app.api.socket.close()")
+    (tmp_path / "ended_meanwhile").touch()
+    comfy.finish(job)
+    expect(panel).not_to_contain_text("ui/ended_meanwhile")
+    editor.page.context.set_offline(False)
+    expect(panel).to_contain_text("ui/ended_meanwhile")
+
+    start("killed")
+    restart(comfy, request)
+    expect(panel).to_contain_text("Not saved. ComfyUI was restarted")
+    editor.errors[:] = [error for error in editor.errors if "net::ERR_" not in error]

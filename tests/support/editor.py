@@ -3,10 +3,13 @@
 import itertools
 import re
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
+
+from support.comfy import find_comfy
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -28,6 +31,17 @@ def opened(browser, server, vue=False, palette="dark", size=(1700, 1100)):
         editor = Editor(context.new_page(), server, vue, palette)
         yield editor
         assert editor.errors == [], editor.errors
+
+
+def restart(server, request):
+    """Kill it, and start it again at the same address, for the rest of the tests."""
+    server.process.kill()
+    server.process.wait()
+    with (server.base / "log.txt").open("a") as log:
+        server.process = subprocess.Popen(server.process.args, cwd=find_comfy(), stdout=log, stderr=log)
+    request.config.add_cleanup(server.process.wait)
+    request.config.add_cleanup(server.process.kill)
+    server.wait_until(server.is_up, seconds=180)
 
 
 class Editor:
