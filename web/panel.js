@@ -22,7 +22,7 @@ export class Panel {
     this.wantsPreview = previewsItsReport || Boolean(editor);
     const content = element("div", { class: "wl-content" }, editor?.root, this.#report);
     this.#root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
-    const options = { serialize: false, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
+    const options = { serialize: false, hideInPanel: true, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
     node.addDOMWidget("weightloom_panel", "weightloom_panel", this.#root, options).serialize = false;
     node.setSize([Math.max(node.size[0], WIDTH), node.computeSize()[1] + roomy]);
     this.#draw();

@@ -295,3 +295,16 @@ def test_a_save_outlives_a_dropped_socket_but_not_the_server(editor, comfy, tmp_
     restart(comfy, request)
     expect(panel).to_contain_text("Not saved. ComfyUI was restarted")
     editor.errors[:] = [error for error in editor.errors if "net::ERR_" not in error]
+
+
+def test_the_panel_is_no_row_in_the_side_panel(files, editor):
+    page, graph = editor.page, Graph()
+    load = graph.load(files[0])
+    editor.show(graph)
+    editor.select(load)
+    toggle = page.get_by_role("button", name="Toggle properties panel").locator("visible=true").first
+    toggle.click()
+    side = page.get_by_test_id("properties-panel")
+    expect(side).to_contain_text("checkpoint")
+    expect(side).not_to_contain_text("weightloom_panel")
+    toggle.click()
