@@ -3,7 +3,7 @@ import { element, redraw, runsOf } from "../dom.js";
 import { isWired, widgetOf, write } from "../widgets.js";
 
 export function curveEditor(node) {
-  const presets = element("select", { title: "Replace the rules with a preset" });
+  const presets = element("select", { title: "Replace all the rules and notes with a preset. Undo brings them back." });
   const status = element("span");
   const plot = element("div", { class: "wl-curve" });
   const names = element("div", { class: "wl-curve-names wl-faint" });
