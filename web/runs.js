@@ -1,6 +1,7 @@
 // How each node's last run ended. ComfyUI gives results to whichever tab is open, and forgets them at an undo, so we
 // keep our own: by tab, and each with the signature that it is true of.
 import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { answerTo, currentTab, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
 
 const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
@@ -23,6 +24,11 @@ export function watchRuns(changed) {
     later(async () => accept({ ...job, files: await files }, await answer));
     return queued;
   };
+
+  const tabs = app.extensionManager.workflow;
+  tabs.$onAction?.(({ name, args: [tab], after }) => {
+    if (name === "saveAs") after(({ path }) => outcomes.set(tabs.getWorkflowByPath(path), new Map(outcomes.get(tab))));
+  });
 
   for (const event of Object.keys(NEWS)) api.addEventListener(event, ({ detail }) => later(() => hear(event, detail)));
   api.addEventListener("reconnected", () => later(() => jobs.forEach((job) => (job.missedNews = true))));

@@ -308,3 +308,17 @@ def test_the_panel_is_no_row_in_the_side_panel(files, editor):
     expect(side).to_contain_text("checkpoint")
     expect(side).not_to_contain_text("weightloom_panel")
     toggle.click()
+
+
+def test_save_as_keeps_the_reports(files, editor):
+    page, graph = editor.page, Graph()
+    saved = graph.add("Save", graph.load(files[0]), filename="ui/kept")
+    editor.show(graph)
+    editor.queue()
+    for name in ("renamed", "copied"):  # only a workflow that has a file gets a new tab
+        editor.js("app.extensionManager.command.execute('Comfy.SaveWorkflowAs')")
+        page.get_by_role("dialog").get_by_role("textbox").fill(name)
+        editor.press("Enter")
+        page.wait_for_function("(name) => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
+        editor.settle()
+    expect(editor.panel(saved).locator(".wl-report:not(.wl-old)")).to_contain_text("Saved")
