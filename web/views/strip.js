@@ -18,6 +18,7 @@ export function stripEditor(node) {
     const stacks = view?.stacks ?? [];
     const outline = stacks.map(({ name, blocks }) => [name, blocks.map((block) => block.number)]);
     redraw(strips, outline, () => outline.flatMap(strip));
+    root.classList.toggle("wl-stale", view?.stands_for === null);
     totals.textContent = view?.left ? totalsText(view) : "";
     notes.replaceChildren(
       ...[error, ...(report?.warnings ?? [])].filter(Boolean).map((text) => element("div", { class: "wl-warning" }, text)),
