@@ -51,7 +51,7 @@ class Combine(Node):
             "`override_keys` replaces tensors of the same name. `add_keys` stops at a shared name.",
             MODES,
         ),
-        "prefix": schema.text("Where the addition goes, such as `text_encoders.t5xxl.transformer.`. Usually empty."),
+        "prefix": schema.text("Leave it empty, unless Combine asks where the addition goes."),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:

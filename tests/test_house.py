@@ -42,7 +42,7 @@ def imports(folder):
 
 
 @pytest.mark.parametrize("folder", OUTER)
-def test_a_layer_imports_only_those_below_it(folder):
+def test_a_layer_imports_only_those_before_it(folder):
     used = {name[1] for _, name in imports(folder) if name[0] == "weightloom"}
     assert used - {"__version__"} <= set(OUTER[: OUTER.index(folder) + 1])
 

@@ -11,16 +11,21 @@ export class Panel {
   #node;
   #root;
   #editor;
+  #forecast;
   #report = element("div", { class: "wl-report" });
   #outcome;
   #isCurrent = false;
   #preview;
 
-  /** A new node is made `roomy` pixels taller than it must be. After that, its size is the user's. */
-  constructor(node, { least = 44, roomy = 50, editor, previewsItsReport = false }) {
+  /**
+   * A new node is made `roomy` pixels taller than it must be. After that, its size is the user's.
+   * One that `forecasts` shows what a run would find, for as long as it has no current report.
+   */
+  constructor(node, { least = 44, roomy = 50, editor, previewsItsReport = false, forecasts = false }) {
     [this.#node, this.#editor] = [node, editor];
-    this.wantsPreview = previewsItsReport || Boolean(editor);
-    const content = element("div", { class: "wl-content" }, editor?.root, this.#report);
+    this.#forecast = forecasts ? element("div", { class: "wl-forecast" }) : undefined;
+    this.wantsPreview = previewsItsReport || forecasts || Boolean(editor);
+    const content = element("div", { class: "wl-content" }, editor?.root, this.#forecast, this.#report);
     this.#root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
     const options = { serialize: false, hideInPanel: true, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
     node.addDOMWidget("weightloom_panel", "weightloom_panel", this.#root, options).serialize = false;
@@ -57,6 +62,14 @@ export class Panel {
       waiting && element("div", { class: "wl-faint" }, waiting),
       ...(report ? reportView(report) : []),
     ]);
+    if (this.#forecast) this.#drawForecast(this.#isCurrent ? {} : (this.#preview ?? {}));
+  }
+
+  #drawForecast({ report, error }) {
+    redraw(this.#forecast, [report, error], () => [
+      error && element("div", { class: "wl-warning wl-failure" }, error),
+      ...(report ? reportView(report) : []),
+    ]);
   }
 
   #shown() {
@@ -67,7 +80,7 @@ export class Panel {
       const report = outcome.report && { ...outcome.report, warnings: outcome.report.warnings.filter((it) => !isSaidAbove(it)) };
       return { ...outcome, report, isOld: !this.#isCurrent };
     }
-    if (!this.wantsPreview) return outcome ? { ...outcome, isOld: !this.#isCurrent } : { waiting: "No report until it has run." };
+    if (!this.wantsPreview || this.#forecast) return outcome ? { ...outcome, isOld: !this.#isCurrent } : { waiting: "No report until it has run." };
     const { report, error, waiting } = this.#preview ?? {};
     const ran = this.#isCurrent ? outcome : {};
     if (ran.failure) return { failure: ran.failure };

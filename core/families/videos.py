@@ -79,8 +79,6 @@ FAMILIES = (
         counted="blocks",
         no_packing=("blocks.0.norm1.linear", "patch_embed", "ofs_embedding_linear_1"),
         latents="cogvideox",
-        encoders={"t5xxl": "text_encoders.transformer."},
-        honours_encoder_scales=False,
     ),
     Family("seedvr2", "SeedVR2", ("^positive_conditioning", "^negative_conditioning"), latents="seedvr2"),
 )

@@ -29,7 +29,7 @@ def _vace_stacks(first_block_needs: str) -> tuple[StackFacts, ...]:
     return (
         StackFacts("vace_blocks", depth_list="vace_layers", first_block_needs=first_block_needs, divides="blocks"),
         StackFacts(
-            "*blocks",
+            "blocks|vace_blocks",
             caution="ComfyUI spreads the VACE blocks evenly over the main ones. Drop whole groups: "
             "a VACE block with the main blocks that it feeds, with a line in `keep` for each stack",
         ),

@@ -48,7 +48,10 @@ class Codec:
     is_legacy: bool = False  # the legacy layout holds it, so the oldest ComfyUI loads it
 
     def quantize(self, tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
-        return replace(self.encode(tensor, rounding), is_ours=True)
+        layer = self.encode(tensor, rounding)
+        if any(part.stored.nbytes != part.nbytes for part in (layer.codes, *layer.parts.values())):
+            raise ValueError(f"{self.name} gives a part whose shape is not that of its data")
+        return replace(layer, is_ours=True)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and all(size and size % it == 0 for size, it in zip(shape, self.multiples, strict=True))

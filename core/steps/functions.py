@@ -20,7 +20,7 @@ class Chunked(Step):
         self._function = function
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.copy_(self._function(*given))
+        out.copy_(self._function(*given).reshape_as(out))  # a result of another size must fail, not broadcast
 
 
 class RowWise(Step):
@@ -93,6 +93,6 @@ class Whole(Step):
         self._function, self._device = function, device
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.copy_(call_on(self._device, self._function, given, self.origin, work).reshape(-1))
+        out.copy_(call_on(self._device, self._function, given, self.origin, work).reshape_as(out))
         if self.dtype == torch.float32:
             finite_peak(out, self.origin, work)

@@ -9,7 +9,7 @@ import pytest
 
 from support.comfy import find_comfy, python_of
 
-SUITES = ("diffusion", "checkpoint", "text", "vae")
+SUITES = ("diffusion", "checkpoint", "text", "vae", "sample")
 
 
 @pytest.fixture(scope="module")

@@ -37,8 +37,13 @@ loader.connect(0, calibrate.getOutputNodes(0)[0], "profile");
 
 PICK_MODELS = """
 const models = ["model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
+const others = {
+  "Load the LoRA": "loras/my_lora.safetensors",
+  "Load the VAE": "vae/my_vae.safetensors",
+  "Load the text encoder": "text_encoders/my_t5.safetensors",
+};
 for (const load of app.graph.findNodesByType("WeightloomLoad")) {
-  load.widgets[0].value = load.widgets[0].value === "pick a LoRA" ? "loras/my_lora.safetensors" : models.shift();
+  load.widgets[0].value = others[load.title] ?? models.shift();
 }
 """
 # For each node: whether a point just below it reaches the canvas, and whether it overlaps another.
@@ -69,6 +74,8 @@ def add_models(server):
     for seed, name in enumerate(("model_a", "model_b", "base")):
         server.add(f"diffusion_models/{name}.safetensors", models.wan(seed, depth=30))
     server.add("loras/my_lora.safetensors", wan_lora(models.wan()))
+    server.add("vae/my_vae.safetensors", models.vae())
+    server.add("text_encoders/my_t5.safetensors", models.t5())
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -49,7 +50,7 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 @contextmanager
 def without_data() -> Iterator[None]:
-    """It holds for this thread alone, which is also kept out of the host's log."""
+    """Only this thread's weights go without data, and its complaints stay out of the host's log."""
     thread = threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
@@ -57,7 +58,8 @@ def without_data() -> Iterator[None]:
 
     logging.root.addFilter(is_from_elsewhere)
     try:
-        with torch.no_grad(), _WeightsOnMeta():
+        with torch.no_grad(), _WeightsOnMeta(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
             yield
     finally:
         logging.root.removeFilter(is_from_elsewhere)

@@ -114,9 +114,7 @@ class Check:
     def _is_ruined_by(self, layers: Collection[Layer]) -> bool:
         outcome = self._attempt(layers)
         is_other_model = (outcome.taken_for, outcome.settings) != (self.outcome.taken_for, self.outcome.settings)
-        return not outcome.unchecked and bool(
-            outcome.error or outcome.misshapen or outcome.drops_scales or is_other_model
-        )
+        return is_other_model or bool(outcome.error or outcome.misshapen or outcome.drops_scales)
 
     def _attempt(self, layers: Collection[Layer]) -> Outcome:
         keys = [{key for at, key in layers if at == position} for position in range(len(self.files))]

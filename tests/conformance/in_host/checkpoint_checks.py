@@ -22,7 +22,12 @@ from weightloom.host.comfy.admission import check_checkpoint
 _OWN_VAES = ("RT-DETR", "SAM 3", "Depth Anything 3", "HiDream-O1")  # they need none, or the host makes it
 CASES = {name_of(name): name for name in reversed(diffusion_cases.CASES) if name_of(name) not in _OWN_VAES}
 _ONE_OF = {"Flux.2": ["mistral3_24b"], "SD 1/2": ["clip_l"], "ACE-Step 1.5": ["ace_qwen3_06b", "ace_qwen3_2b"]}
-_UNSTATED_CHANNELS = ("Hunyuan3D 2", "Hunyuan3D 2.1", "MiniMax H3")  # the host's VAE and latent format disagree
+_UNSTATED_CHANNELS = (
+    "Hunyuan3D 2",
+    "Hunyuan3D 2.1",
+    "MiniMax H3",
+    "HunyuanImage 2.1 Refiner",
+)  # the host's VAE and latent format disagree
 
 
 @cache
@@ -58,13 +63,13 @@ class Complaints(logging.Handler):
 
 
 def stock_load(checkpoint):
-    cpu, complaints = torch.device("cpu"), Complaints()
+    cpu, complaints, tensors = torch.device("cpu"), Complaints(), saved(checkpoint)
     options = {"initial_device": torch.device("meta"), "load_device": cpu, "offload_device": cpu}
     logging.root.addHandler(complaints)
     try:
         with torch.no_grad(), WithoutData():
             model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
-                saved(checkpoint),
+                tensors,
                 output_clip=bool(checkpoint.anatomy.of_kind("text")),
                 te_model_options=options,
                 metadata=dict(checkpoint.metadata),
@@ -89,7 +94,9 @@ def the_stock_loader_and_the_bridge_open_it_whole(name):
     assert vae.latent_channels == model.model.latent_format.latent_channels or name in _UNSTATED_CHANNELS
     if encoders:
         scaled = [it for it in clip.cond_stage_model.parameters() if isinstance(it, QuantizedTensor)]
-        assert len(scaled) == len(checkpoint.newly_quantized), (len(scaled), len(checkpoint.newly_quantized))
+        sees = any(name.endswith(".visual") for name, _ in clip.cond_stage_model.named_modules())
+        used = [key for key in checkpoint.newly_quantized if sees or ".visual." not in key]
+        assert len(scaled) == len(used), (len(scaled), len(used))
     _, kinds = check_checkpoint(checkpoint, report := core.Report())
     assert kinds == {"diffusion", "vae", *(["text"] if encoders else [])}, kinds
     assert len(report.warnings) == (not encoders), report.warnings

@@ -9,9 +9,11 @@ import json
 import logging
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 folder, module, *chosen = sys.argv[1:]
+warnings.simplefilter("ignore")
 sys.dont_write_bytecode = True
 sys.path.insert(0, folder)
 importlib.import_module("comfy.cli_args").args.cpu = True

@@ -28,15 +28,8 @@ def the_host_honours_every_scale(name):
         if result := quantized(case(name), format):
             found = load([saved(it) for it in (result, *map(case, others))], clip_type)
             assert not (found.error or found.misshapen), (format, found.error, found.misshapen)
-            unused = {
-                key
-                for key in result.newly_quantized
-                if any(it.endswith(key.removeprefix("model.")) for it in found.unexpected)
-            }
-            assert found.honoured[0] == result.newly_quantized - unused, (
-                format,
-                found.honoured[0] ^ result.newly_quantized,
-            )
+            wanted = result.newly_quantized - set(found.unexpected)
+            assert found.honoured[0] == wanted, (format, found.honoured[0] ^ wanted)
 
 
 def a_pruned_one_is_warned_of(name):

@@ -21,9 +21,9 @@ class Method:
     parameters: tuple[str, ...] = ()
     is_linear: bool = False  # a weighted sum of its tensors: it is called only to learn the weights
     is_elementwise: bool = False  # it may be given flat pieces, and so streams
-    # For an elementwise function: numbers from the whole flat tensors, which it gets as one more tensor.
-    measure: Function | None = None
-    measures: int = 1  # how many numbers that gives
+    # What an elementwise function must know of the whole flat tensors, such as an angle: its last tensor.
+    statistics: Function | None = None
+    statistics_size: int = 1
 
     takes_differences: bool = False  # Add Difference: it gets A - C and B - C
     sparsifier: Sparsifier | None = None  # Merge Deltas: thins each delta to `density` first
@@ -40,11 +40,10 @@ class Method:
             return WeightedSum([term for term in terms if term[1]] or terms, label)
         if not self.is_elementwise:
             return Whole(partial(_in_shape, function, shape), inputs, inputs[0].numel, label, copies=len(inputs) + 1)
-        if self.measure is None:
+        if self.statistics is None:
             return Chunked(function, inputs, label)
-        return Chunked(
-            function, inputs, label, [Whole(partial(self.measure, **parameters), inputs, self.measures, label)]
-        )
+        statistics = Whole(partial(self.statistics, **parameters), inputs, self.statistics_size, label)
+        return Chunked(function, inputs, label, [statistics])
 
 
 def _in_shape(function: Function, shape: tuple[int, ...], *flats: torch.Tensor) -> torch.Tensor:

@@ -31,7 +31,7 @@ MODEL_STOCK = Method(
     model_stock,
     ("weights",),
     is_elementwise=True,
-    measure=reach,
+    statistics=reach,
     least_models=2,
     averages=True,
     needs_positive_total=True,

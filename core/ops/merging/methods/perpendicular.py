@@ -15,4 +15,4 @@ def perpendicular(own: torch.Tensor, change: torch.Tensor, along: torch.Tensor) 
     return change - along * own
 
 
-PERPENDICULAR = Method("perpendicular", perpendicular, is_elementwise=True, measure=overlap, takes_differences=True)
+PERPENDICULAR = Method("perpendicular", perpendicular, is_elementwise=True, statistics=overlap, takes_differences=True)

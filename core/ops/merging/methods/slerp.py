@@ -22,4 +22,4 @@ def slerp(a: torch.Tensor, b: torch.Tensor, shares: torch.Tensor, share: float) 
     return shares[0] * a + shares[1] * b
 
 
-SLERP = Method("slerp", slerp, ("share",), is_elementwise=True, measure=arc_shares, measures=2)
+SLERP = Method("slerp", slerp, ("share",), is_elementwise=True, statistics=arc_shares, statistics_size=2)
