@@ -84,10 +84,11 @@ def test_prediction_markers_go_with_the_diffusion_model():
 
 
 def test_combine_asks_where_it_cannot_know():
+    unknown = lazy({"blocks.0.a.weight": torch.ones(2, 2)})
     with refused("Give it a `prefix`"):
-        core.combine(lazy(models.wan()), lazy(models.t5()))
-    placed = core.combine(lazy(models.wan()), lazy(models.t5()), prefix="text_encoders.umt5xxl.transformer")
-    assert "text_encoders.umt5xxl.transformer.shared.weight" in placed.tensors
+        core.combine(unknown, lazy(models.t5()))
+    placed = core.combine(unknown, lazy(models.t5()), prefix="text_encoders.mine.transformer")
+    assert "text_encoders.mine.transformer.shared.weight" in placed.tensors
     with refused("no diffusion model"):
         core.combine(lazy(models.vae()), lazy(models.wan()))
 

@@ -92,4 +92,4 @@ def test_a_layer_that_the_profile_missed_counts_as_a_typical_one(loudness):
     for budget, wide in (("32kB", [0, 3]), ("36kB", [0, 2, 3])):
         fitted = core.quantize_to_budget(model, budget, profile, ["int8_per_row"])
         assert [n for n, it in enumerate(fitted.tensors.values()) if it.encoding == "bf16"] == wide
-        assert "no measure of 1 layer" in fitted.report.warnings[0]
+        assert "no measure of 1 layer" in fitted.report.warnings[-1]

@@ -125,7 +125,7 @@ def test_each_stack_has_its_own_depth_field():
 
 
 def test_a_config_that_cannot_follow_is_warned_of():
-    assert "no field that says 3" in core.prune(configured(numbered(range(3)), {"height": 3}), "0").report.warnings[0]
+    assert "no field that says 3" in core.prune(configured(numbered(range(3)), {"height": 3}), "0").report.warnings[-1]
 
 
 def test_the_config_metadata_follows():
@@ -182,4 +182,4 @@ def test_fields_that_only_look_like_the_stacks_are_left_alone():
 
 def test_a_periodic_pattern_of_layers_is_warned_of():
     model = configured(numbered(range(6)), {"num_hidden_layers": 6, "sliding_window_pattern": 3})
-    assert "sliding_window_pattern" in core.prune(model, "0,2-5").report.warnings[0]
+    assert "sliding_window_pattern" in core.prune(model, "0,2-5").report.warnings[-1]

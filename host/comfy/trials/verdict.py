@@ -146,8 +146,6 @@ def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]
 def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
     """With `stops`, it raises if this graph's Quantize would ruin the file. All else warns: it may be for elsewhere."""
     report, layers = Report(), [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor)]
-    if comfy_warnings(state_dict):  # those say why already
-        return report
     if unread := [
         it.format
         for it in layers
@@ -156,9 +154,12 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
         report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
         return report
     checks = checks_for(state_dict, quant_layout)
-    for check in checks:
-        if stops and any(key in state_dict.newly_quantized for _, key in check.ruined_layers):
+    for check in checks if stops and state_dict.newly_quantized else ():
+        if any(key in state_dict.newly_quantized for _, key in check.ruined_layers):
             raise WeightloomError(f"{check.ruin} Nothing was written.")
+    if comfy_warnings(state_dict):  # those say why already
+        return report
+    for check in checks:
         if problem := check.fault or check.ruin or check.doubt:
             report.warn(problem)
         if check.kind == "diffusion" and not check.outcome.is_whole:

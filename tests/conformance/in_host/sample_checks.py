@@ -1,11 +1,13 @@
 """For each kind of trap, a small model with real values: saved, opened by the stock loader, and sampled."""
 
 import math
+import re
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from unittest.mock import patch
 
 import comfy.sample
 import comfy.sd
@@ -15,9 +17,7 @@ from diffusion_cases.unets import UNET, levels
 from safetensors.torch import save_file
 
 from weightloom import core
-from weightloom.core.quant import CODECS
-from weightloom.core.steps.snapping import Rounding
-from weightloom.host.comfy.trials.verdict import checks_for, verdict
+from weightloom.host.comfy.trials.verdict import verdict
 
 
 @dataclass
@@ -81,29 +81,39 @@ def sample(path, trap):
     return comfy.sample.sample(model, noise, 2, 1, "euler", "simple", prompt, prompt, 0 * noise, disable_pbar=True)
 
 
+def error_of(model, trap, expected):
+    found = sample(core.save(model, Path(FOLDER.name, "quantized")).path, trap)
+    return float((found - expected).norm() / expected.norm())
+
+
 def it_samples_as_the_unquantized_one_does(name):
     trap, (model, expected) = CASES[name], source(name)
     quantized = core.quantize(model, trap.format)
     assert "ComfyUI loads this" in str(verdict(quantized, stops=True))
-    found = sample(core.save(quantized, Path(FOLDER.name, "quantized")).path, trap)
-    error = float((found - expected).norm() / expected.norm())
+    error = error_of(quantized, trap, expected)
     print(f"{name}, {trap.format}: {error:.2%}", file=sys.stderr)
     assert 0 < error < MOST_ERROR[trap.format], error
 
 
-def the_trial_alone_finds_the_layers_to_blame(name):
-    trap, (model, _) = CASES[name], source(name)
-    bait = [key for key in model.tensors if trap.bait and key.endswith(trap.bait)]
-    if not bait:
+def were_its_family_new_to_us_the_host_would_stop_the_save(name):
+    trap, (_, expected) = CASES[name], source(name)
+    if not trap.bait:
         return
-    taken = {key: CODECS[trap.format].quantize(model.tensors[key], Rounding("auto", key, "")) for key in bait}
-    careless = replace(model, tensors={**core.quantize(model, trap.format).tensors, **taken})
-    (check,) = checks_for(careless)
-    blamed = {key for _, key in check.ruined_layers}
-    assert blamed and blamed <= set(bait), (blamed, check.outcome)
+    with patch("weightloom.core.families.FAMILIES", ()):
+        model = core.load(Path(FOLDER.name, f"{name}.safetensors"))
+        careless, message = core.quantize(model, trap.format), ""
+        assert "could not check" in str(careless.report)
+        try:
+            verdict(careless, stops=True)
+        except core.WeightloomError as error:
+            message = str(error)
+        assert trap.bait in message and "Nothing was written" in message, message
+        mended = core.quantize(model, trap.format, re.search("`(!.*?)` in `keys`", message)[1])
+        assert "ComfyUI loads this" in str(verdict(mended, stops=True))
+        assert error_of(mended, trap, expected) < MOST_ERROR[trap.format]
 
 
-CHECKS = (it_samples_as_the_unquantized_one_does, the_trial_alone_finds_the_layers_to_blame)
+CHECKS = (it_samples_as_the_unquantized_one_does, were_its_family_new_to_us_the_host_would_stop_the_save)
 
 
 def uncovered():
