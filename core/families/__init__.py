@@ -1,12 +1,12 @@
 """What is known of each architecture, as data. To add one, write its entry and list it here."""
 
 import re
-from collections.abc import Mapping
 
 from . import flux, hunyuan, images, lora, lumina, others, text, unet, vae, videos, wan
 from .family import Family, InComfy
+from .spellings.table import Shapes
 
-__all__ = ["BY_ID", "FAMILIES", "Family", "InComfy", "Shapes", "detect_family", "matching_families"]
+__all__ = ["BY_ID", "CONVERTIBLE", "FAMILIES", "Family", "InComfy", "Shapes", "detect_family", "matching_families"]
 
 _MODULES = (
     unet,
@@ -23,10 +23,10 @@ _MODULES = (
 )
 FAMILIES: tuple[Family, ...] = tuple(family for module in _MODULES for family in module.FAMILIES)
 BY_ID = {family.id: family for family in FAMILIES}
+CONVERTIBLE = tuple(sorted({family.name for family in FAMILIES if family.is_convertible}))
 
 _KINDS = ("lora", "diffusion", "vae", "text")  # by precedence: a diffusion model may hold a text encoder
 _NUMBER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def detect_family(shapes: Shapes, kind: str | None) -> Family:

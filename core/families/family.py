@@ -1,11 +1,11 @@
 """The shape of what we know about an architecture. Only what keys cannot tell belongs here."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
-from .spellings.table import Spelling
+from .spellings.table import Spelling, SpellingRule
 from .stack_facts import StackFacts, facts_for
 
 
@@ -53,8 +53,7 @@ class Family:
     no_packing: tuple[str, ...] = ()  # layers by whose width ComfyUI tells the model
     honours_scales: bool = True  # false if ComfyUI drops them on every layer
 
-    spelling: Spelling | None = None  # between diffusers' names and ComfyUI's
-    diffusers_modules: Callable[[Collection[str]], dict[str, str]] | None = None  # where no table can tell them
+    spelling: Spelling | SpellingRule | None = None  # between diffusers' names and ComfyUI's
     diffusers_names: bool = False
     in_comfy: InComfy = InComfy.LOADS
     norm_leaf: str = "weight"  # what released files call the weight of a `*_norm` module

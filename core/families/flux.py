@@ -1,7 +1,7 @@
 """Flux and its descendants."""
 
 from .family import BlockList, Family, InComfy, encoders
-from .spellings import flux
+from .spellings import chroma, flux, flux2
 from .stack_facts import StackFacts
 
 _STREAMS = "double_blocks|single_blocks"
@@ -30,6 +30,7 @@ _FLUX2 = Family(
     wins_over=("flux",),
     counted=_STREAMS,
     no_packing=("img_in", "txt_in"),
+    spelling=flux2.SPELLING,
     norm_leaf="scale",
     latents="flux2",
     encoders=encoders("mistral3_24b", "qwen3_4b", "qwen3_8b"),
@@ -42,6 +43,7 @@ _CHROMA = Family(
     stacks=(StackFacts("*", fixed_because="its modulation comes from one network, addressed by block number"),),
     spared=("distilled_guidance_layer", "nerf_blocks"),
     no_packing=("txt_in",),
+    spelling=chroma.SPELLING,
     norm_leaf="scale",
     latents="flux",
     vae_prefix="first_stage_model.",
@@ -62,6 +64,8 @@ FAMILIES = (
     ),
     _FLUX.variant("ovis", "Ovis-Image", "^txt_norm", wins_over=("qwen_image",), encoders={}),
     _FLUX2,
+    _FLUX2.in_diffusers(InComfy.FAILS, "^double_stream_modulation_img", "^x_embedder"),
     _CHROMA,
+    _CHROMA.in_diffusers(InComfy.FAILS, "^distilled_guidance_layer", "^x_embedder", wins_over=("chroma",)),
     _CHROMA.variant("chroma_radiance", "Chroma Radiance", "^nerf_blocks", latents="pixels"),
 )

@@ -16,20 +16,23 @@ _VIDEO = Family(
     spared=("txt_in", "context_embedder"),
     no_packing=("txt_in.input_embedder",),
     spelling=hunyuan_video.SPELLING,
+    norm_leaf="scale",
     latents="hunyuan_video",
     encoders=encoders("clip_l", "llama"),
+)
+_VIDEO_15 = _VIDEO.variant(
+    "hunyuan_video15",
+    "HunyuanVideo 1.5",
+    "^vision_in",
+    spelling=hunyuan_video.SPELLING_1_5,
+    latents="hunyuan_video15",
+    encoders=_QWEN_AND_BYT5,
 )
 FAMILIES = (
     _VIDEO,
     _VIDEO.in_diffusers(InComfy.FAILS, "^context_embedder.token_refiner"),
-    _VIDEO.variant(
-        "hunyuan_video15",
-        "HunyuanVideo 1.5",
-        "^vision_in",
-        spelling=None,
-        latents="hunyuan_video15",
-        encoders=_QWEN_AND_BYT5,
-    ),
+    _VIDEO_15,
+    _VIDEO_15.in_diffusers(InComfy.FAILS, "^context_embedder.token_refiner", "^cond_type_embed"),
     _VIDEO.variant(
         "hunyuan_image",
         "HunyuanImage 2.1",

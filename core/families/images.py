@@ -1,7 +1,7 @@
 """Other transformers for pictures."""
 
 from .family import Family, InComfy, encoders
-from .spellings import pixart
+from .spellings import pixart, qwen_image, sd3
 from .stack_facts import StackFacts
 
 _SD3 = Family(
@@ -10,6 +10,7 @@ _SD3 = Family(
     ("^joint_blocks.N.context_block",),
     stacks=(StackFacts("*", fixed_because="ComfyUI derives its depth from its width"),),
     no_packing=("context_embedder", "y_embedder.mlp.0"),
+    spelling=sd3.spelling,
     latents="flux",
     vae_prefix="first_stage_model.",
     encoders=encoders("clip_l", "clip_g", "t5xxl"),
@@ -31,6 +32,7 @@ _QWEN_IMAGE = Family(
     counted="transformer_blocks",
     spared=("transformer_blocks.0.img_mod.1",),
     no_packing=("img_in",),
+    spelling=qwen_image.SPELLING,
     latents="wan21",
     encoders=encoders("qwen25_7b"),
 )

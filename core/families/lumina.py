@@ -1,7 +1,7 @@
 """Lumina 2 and the models built like it."""
 
 from .family import Family, InComfy, encoders
-from .spellings import z_image
+from .spellings import lumina2, z_image
 from .stack_facts import StackFacts
 
 _REFINERS = (StackFacts("*_refiner", fixed_because="ComfyUI always builds refiners of two blocks"),)
@@ -13,6 +13,7 @@ _LUMINA = Family(
     stacks=_REFINERS,
     spared=("adaLN_modulation", "noise_refiner", "context_refiner"),
     no_packing=("cap_embedder.1",),
+    spelling=lumina2.SPELLING,
     latents="flux",
     encoders=encoders("gemma2_2b"),
 )

@@ -1,5 +1,5 @@
 from .family import BlockList, Family, InComfy, Slot, encoders
-from .spellings.unet import diffusers_names
+from .spellings import unet
 from .stack_facts import StackFacts
 
 _EACH_BLOCK, _BASE, _UNUSED = slice(None), "", ()
@@ -16,7 +16,7 @@ _SD = Family(
         ),
         StackFacts("*", fixed_because="its blocks differ in shape and are joined by skip connections"),
     ),
-    diffusers_modules=diffusers_names,
+    spelling=unet.spelling,
     no_scales=("cc_projection",),
     no_packing=("label_emb.0.0", *(f"input_blocks.{n}.1.transformer_blocks.0.attn2.to_k" for n in (1, 3, 4))),
     latents="sd",
@@ -40,7 +40,7 @@ _UNET = _SD.in_diffusers(
     id="unet.diffusers",
     name="UNet",
     image_input="conv_in.weight",
-    diffusers_modules=None,
+    spelling=None,
 )
 _SDXL = _SD.variant(
     "sdxl",
@@ -89,6 +89,13 @@ FAMILIES = (
         encoders=_CASCADE_CLIP,
     ),
     _UNET,
-    _UNET.variant("sd.diffusers", "SD 1/2", "attn2", in_comfy=InComfy.CONVERTS),
-    _UNET.variant("sdxl.diffusers", "SDXL", "^add_embedding", in_comfy=InComfy.CONVERTS, wins_over=("sd.diffusers",)),
+    _UNET.variant("sd.diffusers", "SD 1/2", "attn2", in_comfy=InComfy.CONVERTS, spelling=unet.spelling),
+    _UNET.variant(
+        "sdxl.diffusers",
+        "SDXL",
+        "^add_embedding",
+        in_comfy=InComfy.CONVERTS,
+        wins_over=("sd.diffusers",),
+        spelling=unet.spelling,
+    ),
 )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..families.spellings.table import Piece, Translation
+from ..families.spellings.translation import Piece, Translation
 from ..model.anatomy import Component
 from ..model.anatomy.lora_names import ModuleName
 from ..model.prefixes import without_wrappers
@@ -35,17 +35,17 @@ class Target:
 def targets_in(state_dict: StateDict, component: Component) -> Iterator[Target]:
     """Each tensor under its own name, then under the other library's."""
     family = component.family
-    translation = Translation(family.spelling) if family.spelling and not family.diffusers_names else None
+    shapes = {component.standalone(key): state_dict.tensors[key].shape for key in component.keys}
+    translation = Translation(family.spelling, shapes) if family.spelling and not family.diffusers_names else None
     modules = {
         key: re.sub(r"[._](weight|bias)$|(?<=norm)\.scale$", "", component.standalone(key)) for key in component.keys
     }
-    renamed = family.diffusers_modules(set(modules.values())) if family.diffusers_modules else {}
     for key, module in modules.items():
         if key not in state_dict.anatomy.learned:
             continue
         tensor = state_dict.tensors[key]
-        pieces = [Piece(name, range(tensor.rows)) for name in (module, renamed.get(module)) if name is not None]
-        for piece in pieces + (translation.pieces(module, tensor.rows) if translation else []):
+        others = translation.pieces(module, tensor.rows) if translation else []
+        for piece in (Piece(module, range(tensor.rows)), *others):
             shape = (len(piece.rows), *tensor.shape[1:]) if tensor.shape else ()
             yield Target(piece.name, key, piece.rows.start, shape, piece.swaps_halves)
 

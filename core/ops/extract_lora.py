@@ -75,7 +75,8 @@ def _modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
     """Every module under the name that the stock LoRA loader knows it by."""
     for component in state_dict.anatomy.of_kind("diffusion"):
         family = component.family
-        if family.is_convertible:
+        is_unet = any(component.bare(key).startswith("down_blocks.") for key in component.keys)
+        if family.is_convertible and not is_unet:  # the loader knows a UNet's modules under both spellings
             raise WeightloomError(f"{state_dict.name} is {family}. Put To Comfy Keys after both models.")
         for target in _first_per_key(state_dict, component):
             name = (

@@ -1,20 +1,16 @@
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, shape_text, some
-from ..engine import Step
-from ..families import FAMILIES
-from ..families.spellings.table import Place, Translation
+from ..families import CONVERTIBLE
+from ..families.spellings.translation import Place, Translation
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
 from ..model.config import CONFIG
-from ..model.dtypes import FP32
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.pieces import Pieces, halves_swapped
+from ..model.tensor import LazyTensor, QuantizedTensor
+from . import rows
 
 
 def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> StateDict:
@@ -23,14 +19,14 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
     if model and model.family.is_known and not model.family.diffusers_names:
         return state_dict.edited(Report([("Unchanged", f"{model.family} already has ComfyUI's names")]))
     if model is None or model.family.spelling is None:
-        known = dict.fromkeys(family.name for family in FAMILIES if family.is_convertible)
         found = f"is {model.family}" if model else "has no diffusion model"
         raise WeightloomError(
-            f"{state_dict.name} {found}. To Comfy Keys knows {', '.join(known)}; for others, use the model's "
+            f"{state_dict.name} {found}. To Comfy Keys knows {', '.join(CONVERTIBLE)}; for others, use the model's "
             "single-file release."
         )
 
-    translation = Translation(model.family.spelling, model.family.norm_leaf)
+    shapes = {model.bare(key): state_dict.tensors[key].shape for key in model.keys}
+    translation = Translation(model.family.spelling, shapes, model.family.norm_leaf)
     places = {key: translation.place(model.bare(key)) for key in model.keys if not is_marker(model.bare(key))}
     if strangers := [key for key, place in places.items() if place is None]:
         raise WeightloomError(
@@ -70,22 +66,6 @@ def _assemble(state_dict: StateDict, name: str, members: list[tuple[Place | None
             f"{name} is made of {counted(place.pieces if place else 1, 'tensor')} of one width, but "
             f"{state_dict.name} has {found}. Load the complete model."
         )
-    swap = place is not None and place.swaps_halves
-    return _joined(pieces, swap, label) if swap or len(pieces) > 1 else pieces[0]
-
-
-def _joined(pieces: Sequence[LazyTensor], swap: bool, label: str) -> LazyTensor:
-    def rearranged(steps: Sequence[Step]) -> Step:
-        return halves_swapped(steps[0]) if swap else Pieces([(step, 0, step.numel) for step in steps], label)
-
-    shape = (sum(piece.rows for piece in pieces), *pieces[0].shape[1:])
-    plain = [piece for piece in pieces if isinstance(piece, PlainTensor)]
-    if len(plain) == len(pieces) and len({(piece.dtype, piece.is_rounded) for piece in plain}) == 1:
-        joined = replace(plain[0], shape=shape, data=rearranged([piece.data for piece in plain]))
-    else:
-        widest = max(pieces, key=lambda piece: piece.nbytes / max(piece.numel, 1))
-        joined = replace(widest.with_values(rearranged([piece.values for piece in pieces])), shape=shape)
-    if joined.dtype.bits <= 8 or not any(piece.narrow_source for piece in pieces):
-        return joined
-    before = PlainTensor(shape, FP32, rearranged([piece.unedited or piece.values for piece in pieces]))
-    return replace(joined, made_from=before, is_edited=True)
+    if place and place.swaps_halves:
+        return rows.swapped(pieces[0])
+    return rows.joined(pieces, label) if len(pieces) > 1 else pieces[0]

@@ -1,17 +1,20 @@
 from .table import Spelling, qkv, within
 
 EMBEDDER = {"in_layer": "linear_1", "out_layer": "linear_2"}
-_QK_NORMS = {"query_norm": "norm_q", "key_norm": "norm_k"}
+QK_NORMS = {"query_norm": "norm_q", "key_norm": "norm_k"}
 _MLP = {"0": "net.0.proj", "2": "net.2"}
-_DOUBLE_BLOCK = {
-    "img_mod.lin": "norm1.linear",
-    "txt_mod.lin": "norm1_context.linear",
+JOINT_ATTENTION = {
     "img_attn.qkv": qkv("attn"),
     "txt_attn.qkv": ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"),
     "img_attn.proj": "attn.to_out.0",
     "txt_attn.proj": "attn.to_add_out",
-    **within("img_attn.norm", "attn", _QK_NORMS),
+    **within("img_attn.norm", "attn", QK_NORMS),
     **within("txt_attn.norm", "attn", {"query_norm": "norm_added_q", "key_norm": "norm_added_k"}),
+}
+_DOUBLE_BLOCK = {
+    **JOINT_ATTENTION,
+    "img_mod.lin": "norm1.linear",
+    "txt_mod.lin": "norm1_context.linear",
     **within("img_mlp", "ff", _MLP),
     **within("txt_mlp", "ff_context", _MLP),
 }
@@ -19,7 +22,7 @@ _SINGLE_BLOCK = {
     "modulation.lin": "norm.linear",
     "linear1": (*qkv("attn"), "proj_mlp"),
     "linear2": "proj_out",
-    **within("norm", "attn", _QK_NORMS),
+    **within("norm", "attn", QK_NORMS),
 }
 # HunyuanVideo has the same trunk.
 TRUNK = {

@@ -26,5 +26,6 @@ SPELLING = Spelling(
         **within("blocks.N", "transformer_blocks.N", _BLOCK),
         "final_layer.linear": "proj_out",
         "final_layer.scale_shift_table": "scale_shift_table",
-    }
+    },
+    unused=("pos_embed",),
 )

@@ -13,5 +13,6 @@ SPELLING = Spelling(
         **within("layers.N", "layers.N", _BLOCK),
         **within("noise_refiner.N", "noise_refiner.N", _BLOCK),
         **within("context_refiner.N", "context_refiner.N", _BLOCK),
-    }
+    },
+    unused=("norm_final.weight",),
 )
