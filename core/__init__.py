@@ -26,6 +26,7 @@ from .ops.quantize import quantize
 from .ops.rename import rename
 from .ops.select import select
 from .ops.to_comfy_keys import to_comfy_keys
+from .ops.to_diffusers_keys import to_diffusers_keys
 from .ratios import BlockWeights
 
 __all__ = [
@@ -61,5 +62,6 @@ __all__ = [
     "select",
     "select_keys",
     "to_comfy_keys",
+    "to_diffusers_keys",
     "to_tensors",
 ]

@@ -6,6 +6,7 @@ from .basics.printable import printable
 from .basics.source_file import SourceFile
 from .basics.wording import counted, require_choice, shape_text, size_text, some, suggestion
 from .engine import Progress, Step, Workspace
+from .families import CONVERTIBLE
 from .files.containers import CONTAINERS, read_file
 from .files.layers.spell import QUANT_LAYOUTS, spell_out
 from .files.listing import is_weights, walk
@@ -50,6 +51,7 @@ __all__ = [
     "CAST_DTYPES",
     "CODECS",
     "CONTAINERS",
+    "CONVERTIBLE",
     "DEFAULT_FORMATS",
     "DELTAS",
     "DEVICES",

@@ -2,7 +2,7 @@
 
 from .block_weights import BlockWeights
 from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae
-from .editing import Combine, Metadata, Rename, Select, ToComfyKeys
+from .editing import Combine, Metadata, Rename, Select, ToComfyKeys, ToDiffusersKeys
 from .load import Load
 from .loras import BakeLora, ExtractLora
 from .merging import AddDifference, Blend, Merge, MergeDeltas
@@ -18,7 +18,7 @@ NODES: tuple[type[Node], ...] = (
     *(Cast, Quantize, QuantizeToBudget, Prune),
     *(Calibrate, AddProfiles, SaveProfile, LoadProfile),
     *(Merge, Blend, AddDifference, MergeDeltas, BlockWeights, BakeLora, ExtractLora),
-    *(Select, Rename, Combine, Metadata, ToComfyKeys),
+    *(Select, Rename, Combine, Metadata, ToComfyKeys, ToDiffusersKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}

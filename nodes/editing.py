@@ -2,7 +2,7 @@ import re
 from typing import Any
 
 from .. import core
-from ..core.toolkit import MATCHES, MODES
+from ..core.toolkit import CONVERTIBLE, MATCHES, MODES
 from . import schema
 from .node import Node
 
@@ -85,10 +85,22 @@ class Metadata(Node):
 class ToComfyKeys(Node):
     TITLE = "To Comfy Keys"
     DESCRIPTION = (
-        "Gives Wan, Flux, HunyuanVideo, LTXV, PixArt or Z-Image under diffusers names the names that ComfyUI "
-        "loads, fusing q, k and v where it must. No value changes."
+        "Gives a model from a diffusers folder the names that ComfyUI loads, fusing q, k and v where it must. "
+        f"No value changes. It knows {', '.join(CONVERTIBLE)}."
     )
     INPUTS = {"state_dict": schema.state_dict("A diffusion model from a diffusers folder.")}
 
     def run(self, state_dict: core.StateDict) -> core.StateDict:
         return core.to_comfy_keys(state_dict, label=self.label)
+
+
+class ToDiffusersKeys(Node):
+    TITLE = "To Diffusers Keys"
+    DESCRIPTION = (
+        "Gives a diffusion model the names that diffusers and its trainers load. It makes no config.json. "
+        f"It knows {', '.join(CONVERTIBLE)}."
+    )
+    INPUTS = {"state_dict": schema.state_dict("A diffusion model, or a checkpoint to take it from.")}
+
+    def run(self, state_dict: core.StateDict) -> core.StateDict:
+        return core.to_diffusers_keys(state_dict)

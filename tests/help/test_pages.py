@@ -5,7 +5,8 @@ import re
 import pytest
 
 from weightloom.core.ratios.curves import PRESETS
-from weightloom.nodes import BlockWeights
+from weightloom.core.toolkit import CONVERTIBLE
+from weightloom.nodes import BlockWeights, ToComfyKeys, ToDiffusersKeys
 
 from .pages import EXAMPLES, FOLDER, PAGES, prose
 
@@ -65,6 +66,11 @@ def test_the_templates_that_a_page_names_exist_and_hold_its_node(node, page):
     for name in re.findall(r'template "([^"]+)"', page):
         template = FOLDER.parents[1] / "example_workflows" / f"{name}.json"
         assert f'"Weightloom{node.__name__}"' in template.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("node", [ToComfyKeys, ToDiffusersKeys])
+def test_a_converter_names_the_families_that_it_knows(node):
+    assert f"It knows {', '.join(CONVERTIBLE)}." in re.sub(r" \(.+? too\)", "", PAGES[node]).replace(" and ", ", ")
 
 
 def test_the_presets_are_counted_rightly():

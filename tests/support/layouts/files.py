@@ -123,7 +123,7 @@ FILES = {
     "flux1_dev_comfy_saved": lambda: typed("BF16", from_comfy("flux"), DIFFUSION),
     "flux1_dev_diffusers": lambda: typed("BF16", networks.flux_diffusers()),
     "flux1_dev_fp8_comfy_quant": lambda: _tagged_fp8("BF16", networks.flux(), "_blocks"),
-    "hunyuanvideo_comfy": lambda: typed("BF16", from_comfy("hunyuanvideo")),
+    "hunyuanvideo_comfy": lambda: typed("BF16", networks.with_scales("hunyuanvideo")),
     "hunyuanvideo_diffusers": lambda: typed("BF16", from_diffusers("HunyuanVideoTransformer3DModel")),
     "llama31_8b": lambda: typed("BF16", networks.llama()),
     "ltxv_2b_comfy": lambda: typed("BF16", from_comfy("ltxv"), DIFFUSION),

@@ -13,7 +13,7 @@ from support.comfy import find_comfy, python_of
 from support.models import layers
 
 # ComfyUI looks for a GPU when it is imported, unless it has been told to read its flags.
-_LAUNCH = "import comfy.options, runpy, sys; comfy.options.enable_args_parsing(); runpy.run_path(sys.argv.pop(1))"
+LAUNCH = "import comfy.options, runpy, sys; comfy.options.enable_args_parsing(); runpy.run_path(sys.argv.pop(1))"
 
 
 @cache
@@ -21,7 +21,7 @@ def _comfy_networks():
     if (comfy := find_comfy()) is None:
         pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
     script = Path(__file__).with_name("in_comfy.py")
-    command = [python_of(comfy), "-c", _LAUNCH, script, "--cpu", "--disable-api-nodes"]
+    command = [python_of(comfy), "-c", LAUNCH, script, "--cpu", "--disable-api-nodes"]
     done = subprocess.run(command, cwd=comfy, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
@@ -52,9 +52,13 @@ def without(shapes, part):
     return {key: shape for key, shape in shapes.items() if part not in key}
 
 
-def flux():
+def with_scales(name):
     """As released. ComfyUI renames the norms' `scale` when it loads them."""
-    return {key.replace("_norm.weight", "_norm.scale"): shape for key, shape in from_comfy("flux").items()}
+    return {key.replace("_norm.weight", "_norm.scale"): shape for key, shape in from_comfy(name).items()}
+
+
+def flux():
+    return with_scales("flux")
 
 
 def flux_diffusers():
