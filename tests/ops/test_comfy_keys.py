@@ -2,6 +2,7 @@ import torch
 
 from support import models
 from support.tensors import assert_same, lazy, real_values, refused
+from support.twins.in_diffusers import twin
 from weightloom import core
 
 PIXART = models.pixart_diffusers(d=8)
@@ -36,3 +37,13 @@ def test_what_cannot_be_placed_stops():
         core.to_comfy_keys(lazy({key: tensor for key, tensor in PIXART.items() if key != QKV[2]}))
     with refused("has no diffusion model", "Flux", "Wan", "Z-Image"):
         core.to_comfy_keys(lazy(models.t5()))
+
+
+def test_a_unet_without_a_prompt_is_not_taken_for_sd():
+    with refused("is UNet (diffusers names)"):
+        core.to_comfy_keys(lazy({key: it for key, it in twin("sd1").weights.items() if ".attentions." not in key}))
+
+
+def test_a_lora_is_still_extracted_from_unets_under_diffusers_names():
+    unet = lazy(twin("sd1").weights)
+    assert "lora_unet_conv_in.lora_up.weight" in core.extract_lora(unet, unet).tensors
