@@ -18,8 +18,9 @@ NODES: tuple[type[Node], ...] = (
     *(Cast, Quantize, QuantizeToBudget, Prune),
     *(Calibrate, AddProfiles, SaveProfile, LoadProfile),
     *(Merge, Blend, AddDifference, MergeDeltas, BlockWeights, BakeLora, ExtractLora),
-    *(Select, Rename, Combine, Metadata, ToComfyKeys, ToDiffusersKeys),
+    *(Select, Rename, Combine, Metadata, ToComfyKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
+    ToDiffusersKeys,
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

@@ -1,7 +1,7 @@
 """Flux and its descendants."""
 
 from .family import BlockList, Family, InComfy, encoders
-from .spellings import chroma, flux, flux2
+from .spellings import chroma, flux, flux2, longcat
 from .stack_facts import StackFacts
 
 _STREAMS = "double_blocks|single_blocks"
@@ -22,6 +22,14 @@ _FLUX = Family(
     latents="flux",
     encoders=encoders("clip_l", "t5xxl"),
     block_lists=_LISTS,
+)
+_LONGCAT = _FLUX.variant(
+    "longcat_image",
+    "LongCat-Image",
+    shapes={"txt_in.weight": (None, 3584)},
+    spelling=longcat.SPELLING,
+    norm_leaf="weight",
+    encoders=encoders("qwen25_7b"),
 )
 _FLUX2 = Family(
     "flux2",
@@ -59,8 +67,13 @@ FAMILIES = (
         "^transformer_blocks.N.attn.add_q_proj",
         "^time_text_embed",
     ),
-    _FLUX.variant(
-        "longcat_image", "LongCat-Image", shapes={"txt_in.weight": (None, 3584)}, encoders=encoders("qwen25_7b")
+    _LONGCAT,
+    _LONGCAT.in_diffusers(
+        InComfy.FAILS,
+        "^x_embedder.weight",
+        "^single_transformer_blocks",
+        "^time_embed.timestep_embedder",
+        shapes={"context_embedder.weight": (None, 3584)},
     ),
     _FLUX.variant("ovis", "Ovis-Image", "^txt_norm", wins_over=("qwen_image",), encoders={}),
     _FLUX2,

@@ -9,6 +9,7 @@ from ..model.matching import pair_components
 from ..model.prefixes import DIFFUSION, tokenizer_prefix, with_start_replaced
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
+from .clip_names import with_open_clip_names, with_transformers_names
 from .select import standalone
 
 
@@ -101,15 +102,20 @@ def _usual_prefix(checkpoint: StateDict, addition: StateDict, component: Compone
 
 def _placed(source: StateDict, component: Component, destination: str) -> dict[str, LazyTensor]:
     family, beside = component.family, set(source.anatomy.beside_diffusion)
-    wrapped = {component.standalone(key) for key in component.keys if key.startswith(component.model_prefix)}
+    alone = standalone(source, component)
+    tensors = dict(alone.tensors)
+    unwrapped = {component.standalone(key) for key in component.keys if not key.startswith(component.model_prefix)}
+    if family.is_a("clip") and destination.endswith((".model.", ".transformer.")):
+        tensors = with_open_clip_names(alone) if destination.endswith(".model.") else with_transformers_names(alone)
+        unwrapped.add("logit_scale")
 
     def place(name: str) -> str:
         if name in beside:
             return name
         if name == family.tokenizer:
             return tokenizer_prefix(destination) + name
-        if name not in wrapped:  # such as `logit_scale`
+        if name in unwrapped:
             return destination.removesuffix("transformer.") + name
         return destination + with_start_replaced(name, family.in_checkpoints)
 
-    return {place(name): tensor for name, tensor in standalone(source, component).tensors.items()}
+    return {place(name): tensor for name, tensor in tensors.items()}

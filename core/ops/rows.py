@@ -1,4 +1,4 @@
-"""Moving whole rows between tensors. Plain tensors keep their bits, and quantized ones give their real values."""
+"""Joining, cutting and turning rows. Plain tensors keep their bits, and quantized ones give their real values."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..engine import Step
 from ..model.dtypes import FP32
 from ..model.tensor import LazyTensor, PlainTensor
-from ..steps.pieces import Pieces, halves_swapped, part_of
+from ..steps.pieces import Pieces, Transposed, halves_swapped, part_of
 
 
 def joined(pieces: Sequence[LazyTensor], label: str) -> PlainTensor:
@@ -23,6 +23,10 @@ def part(tensor: LazyTensor, rows: range) -> PlainTensor:
     width = math.prod(tensor.shape[1:])
     shape = (len(rows), *tensor.shape[1:])
     return _arranged([tensor], shape, lambda steps: part_of(steps[0], rows.start * width, rows.stop * width))
+
+
+def transposed(matrix: LazyTensor) -> PlainTensor:
+    return _arranged([matrix], matrix.shape[::-1], lambda steps: Transposed(steps[0], matrix.rows))
 
 
 def _arranged(

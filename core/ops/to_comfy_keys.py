@@ -38,7 +38,7 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
         place = places.get(key)
         groups[_prefix(model) + place.name if place else key].append((place, key))
 
-    tensors = {name: _assemble(state_dict, name, members, label) for name, members in groups.items()}
+    tensors = {name: assembled(state_dict, name, members, label) for name, members in groups.items()}
     report = Report(
         [("Converted", f"{model.family.name}: {counted(len(state_dict.tensors), 'tensor')} to {len(tensors):,}")]
     )
@@ -57,7 +57,8 @@ def _prefix(model: Component) -> str:
     return model.prefix if model.prefix.startswith("model.") else ""
 
 
-def _assemble(state_dict: StateDict, name: str, members: list[tuple[Place | None, str]], label: str) -> LazyTensor:
+def assembled(state_dict: StateDict, name: str, members: list[tuple[Place | None, str]], label: str) -> LazyTensor:
+    """One tensor from the keys that share its place."""
     members.sort(key=lambda member: member[0].position if member[0] else 0)
     place, pieces = members[0][0], [state_dict.tensors[key] for _, key in members]
     if len(pieces) != (place.pieces if place else 1) or len({piece.shape[1:] for piece in pieces}) > 1:

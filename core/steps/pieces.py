@@ -29,6 +29,18 @@ class Pieces(Step):
         torch.cat([as_integers(piece) for piece in given], out=as_integers(out))
 
 
+class Transposed(Step):
+    is_arithmetic = False
+    is_whole = True
+
+    def __init__(self, matrix: Step, rows: int) -> None:
+        super().__init__(matrix.numel, matrix.dtype, matrix.origin, whole_inputs=[matrix])
+        self._rows = rows
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        as_integers(out).view(-1, self._rows).copy_(as_integers(given[0]).view(self._rows, -1).T)
+
+
 def part_of(step: Step, start: int, stop: int) -> Step:
     return step if (start, stop) == (0, step.numel) else Pieces([(step, start, stop)], step.origin)
 

@@ -1,8 +1,6 @@
 """Every table, by values. Shapes alone would not show two layers that changed places."""
 
-import os
 import re
-import subprocess
 from functools import cache
 
 import pytest
@@ -10,13 +8,12 @@ import torch
 from diffusers.loaders import single_file_utils
 
 from support import models
-from support.comfy import find_comfy, find_oldest_comfy, python_of
-from support.layouts.networks import LAUNCH
+from support.comfy import find_comfy, find_oldest_comfy
 from support.tensors import assert_same, lazy, relative_error
-from support.twins import IN_COMFY
+from support.twins import answers_of
 from support.twins.in_diffusers import TWINS, twin
 from weightloom import core
-from weightloom.core.families import FAMILIES
+from weightloom.core.families import FAMILIES, matching_families
 
 each_twin = pytest.mark.parametrize("name", TWINS)
 # What ComfyUI builds and never reads, and diffusers does not have.
@@ -29,6 +26,9 @@ CONVERTERS = {
     "ltxv": single_file_utils.convert_ltx_transformer_checkpoint_to_diffusers,
     "sd3_5_medium": single_file_utils.convert_sd3_transformer_checkpoint_to_diffusers,
 }
+# The width of its embedding is enough to make it a CLIP-G.
+_OF_G = {"text_model.embeddings.token_embedding.weight": (4, 1280), "text_projection.weight": (6, 8), "logit_scale": ()}
+CLIP = models.clip() | models.random_tensors(_OF_G, 2, torch.float16)
 
 
 @cache
@@ -36,20 +36,29 @@ def native(name):
     return core.to_tensors(core.to_comfy_keys(lazy(twin(name).weights)))
 
 
-def answers_of(comfy, names, folder):
-    if comfy is None:
-        pytest.skip("this ComfyUI was not found")
-    for name in names:
-        torch.save({"weights": native(name), "inputs": twin(name).inputs}, folder / f"{name}.given")
-    command = [python_of(comfy), "-c", LAUNCH, IN_COMFY, "--cpu", "--disable-api-nodes"]
-    done = subprocess.run(command, cwd=comfy, env={**os.environ, "TWINS": str(folder)}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return {name: torch.load(folder / f"{name}.answer") for name in names}
+def forward_passes(names):
+    return {name: {"weights": native(name), "inputs": twin(name).inputs} for name in names}
+
+
+@cache
+def checkpoints():
+    """CLIP, put into OpenCLIP's places, and from there into the others. They go by ComfyUI's classes."""
+    sdxl = core.combine(lazy(native("sdxl")), lazy(CLIP))
+    open_clip = core.select(sdxl, "conditioner.embedders.1.*", strip_prefix=False)
+    places = {
+        "SD20": ("sd2_unclip", lazy(CLIP), "cond_stage_model.model."),
+        "SDXLRefiner": ("sdxl", open_clip, "conditioner.embedders.0.model."),
+        "SD3": ("sd3", open_clip, ""),
+        "Stable_Cascade_C": ("sd3", core.select(sdxl, "conditioner.embedders.1.*"), "text_encoder.clip_g.transformer."),
+    }
+    others = {name: core.combine(lazy(native(model)), it, prefix=at) for name, (model, it, at) in places.items()}
+    return {name: core.to_tensors(it) for name, it in ({"SDXL": sdxl} | others).items()}
 
 
 @pytest.fixture(scope="module")
 def answers(tmp_path_factory):
-    return answers_of(find_comfy(), TWINS, tmp_path_factory.mktemp("twins"))
+    questions = forward_passes(TWINS) | {name: {"checkpoint": it} for name, it in checkpoints().items()}
+    return answers_of(find_comfy(), questions, tmp_path_factory.mktemp("twins"))
 
 
 def assert_agrees(name, answer):
@@ -63,12 +72,22 @@ def test_every_table_has_a_twin():
 
 
 @each_twin
+def test_each_side_is_of_one_family_with_the_same_table(name):
+    (theirs,), (ours,) = (
+        matching_families({key: it.shape for key, it in weights.items()}, None)
+        for weights in (twin(name).weights, native(name))
+    )
+    assert theirs.spelling is ours.spelling and not ours.diffusers_names
+    assert theirs.diffusers_names or sorted(native(name)) == sorted(twin(name).weights)
+
+
+@each_twin
 def test_comfyui_computes_what_diffusers_does(name, answers):
     assert_agrees(name, answers[name])
 
 
 def test_so_does_the_oldest_comfyui(tmp_path):
-    for name, answer in answers_of(find_oldest_comfy(), WITH_SCALES, tmp_path).items():
+    for name, answer in answers_of(find_oldest_comfy(), forward_passes(WITH_SCALES), tmp_path).items():
         assert_agrees(name, answer)
 
 
@@ -96,3 +115,11 @@ def test_a_lora_under_diffusers_names_lands_on_the_right_rows(name):
             lora |= {f"{module}.lora_B.weight": up, f"{module}.lora_A.weight": down}
             weights[key] = weight + (up @ down.flatten(1)).view(weight.shape)
     assert_same(core.bake_lora(lazy(native(name)), lazy(lora)), core.to_tensors(core.to_comfy_keys(lazy(weights))))
+
+
+@pytest.mark.parametrize("model", ["SDXL", "SDXLRefiner", "SD20", "SD3", "Stable_Cascade_C"])
+def test_comfyui_finds_the_clip_that_combine_was_given(model, answers):
+    name = "clip_h." if model == "SD20" else "clip_g."
+    inside = {key: it for key, it in CLIP.items() if key.endswith((".weight", ".bias"))}
+    expected = models.prefixed(f"{name}transformer.", inside) | {f"{name}logit_scale": CLIP["logit_scale"]}
+    assert_same(answers[model], expected)

@@ -7,4 +7,11 @@ _OPEN_CLIP_BLOCK = {
     "ln_1": "layer_norm1",
     "ln_2": "layer_norm2",
 }
-SPELLING = Spelling(within("transformer.resblocks.N", "text_model.encoder.layers.N", _OPEN_CLIP_BLOCK))
+SPELLING = Spelling(
+    {
+        "token_embedding": "text_model.embeddings.token_embedding",
+        "positional_embedding": "text_model.embeddings.position_embedding.weight",
+        **within("transformer.resblocks.N", "text_model.encoder.layers.N", _OPEN_CLIP_BLOCK),
+        "ln_final": "text_model.final_layer_norm",
+    }
+)

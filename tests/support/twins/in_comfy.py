@@ -1,4 +1,4 @@
-"""ComfyUI's side, run with its own Python. It answers each file of weights and inputs in the folder `TWINS`."""
+"""ComfyUI's side, run with its own Python. It answers the questions in the folder `TWINS`."""
 
 import os
 from importlib import import_module
@@ -15,6 +15,7 @@ STREAMS = {"in_channels": 16, "out_channels": 16, "vec_in_dim": 20, "context_in_
            "depth": 2, "depth_single_blocks": 2, "theta": 10_000, "patch_size": 2, "txt_ids_dims": []}
 FLUX2 = dict(STREAMS, in_channels=128, out_channels=128, vec_in_dim=None, mlp_ratio=3, axes_dim=[4] * 4, theta=2000,
              patch_size=1, txt_ids_dims=[3], qkv_bias=False, ops_bias=False, global_modulation=True, mlp_silu_act=True)
+LONGCAT = dict(STREAMS, context_in_dim=3584, vec_in_dim=None, guidance_embed=False)
 CHROMA = dict(STREAMS, in_channels=64, out_channels=64, in_dim=64, out_dim=32, hidden_dim=40, n_layers=2, depth=28)
 HUNYUAN = dict(STREAMS, theta=256, patch_size=[1, 2, 2], byt5=False, meanflow=False, use_cond_type_embedding=False,
                vision_in_dim=None, meanflow_sum=False)
@@ -49,6 +50,7 @@ NETWORKS = {
     "wan": ("WAN21_I2V", "wan.model.WanModel", dict(WAN, model_type="i2v", flf_pos_embed_token_number=6)),
     "wan_vace": ("WAN21_Vace", "wan.model.VaceWanModel", dict(WAN, vace_layers=2, vace_in_dim=96)),
     "flux": ("Flux", "flux.model.Flux", STREAMS),
+    "longcat_image": ("LongCatImage", "flux.model.Flux", LONGCAT),
     "flux2": ("Flux2", "flux.model.Flux", FLUX2),
     "chroma": ("Chroma", "chroma.model.Chroma", CHROMA),
     "hunyuan_video": ("HunyuanVideo", "hunyuan_video.model.HunyuanVideo", HUNYUAN),
@@ -76,11 +78,20 @@ def build(name):
 
 
 @torch.no_grad()
-def answer(name, network, weights, inputs):
+def forward(name, weights, inputs):
+    network = build(name)
     weights = getattr(supported_models, NETWORKS[name][0]).process_unet_state_dict(None, weights)
     missing, unexpected = network.load_state_dict(weights, strict=False)
     return {"missing": missing, "unexpected": unexpected, "output": network(**inputs)}
 
 
-for path in Path(os.environ["TWINS"]).glob("*.given"):
-    torch.save(answer(path.stem, build(path.stem), **torch.load(path)), path.with_suffix(".answer"))
+def text_encoders(model, checkpoint):
+    """The tensors that the loader hands to the encoders, under the names that they then have."""
+    supported = getattr(supported_models, model)
+    return supported.process_clip_state_dict(supported, checkpoint)
+
+
+folder = Path(os.environ["TWINS"])
+questions = torch.load(folder / "questions")
+answers = {name: (forward if name in NETWORKS else text_encoders)(name, **it) for name, it in questions.items()}
+torch.save(answers, folder / "answers")

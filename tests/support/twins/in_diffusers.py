@@ -88,6 +88,14 @@ def flux():
 
 
 @_pair
+def longcat_image():
+    network = _network("LongCatImageTransformer2DModel", axes_dims_rope=(4, 6, 6), **_STREAMS)
+    x, t, context = randn(1, 16, 8, 8), tensor([0.5]), randn(1, 8, 3584)
+    output = network(_tokens(x), context, t, _grid(1, 4, 4), zeros(8, 3)).sample
+    return Twin(network, {"x": x, "timestep": t, "context": context}, _image(output))
+
+
+@_pair
 def flux2():
     network = _network("Flux2Transformer2DModel", joint_attention_dim=24, axes_dims_rope=(4, 4, 4, 4), **_STREAMS)
     x, t, context, guidance = randn(1, 128, 4, 4), tensor([0.5]), randn(1, 8, 24), tensor([0.35])
