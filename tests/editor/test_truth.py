@@ -242,3 +242,15 @@ def test_many_warnings_leave_room_for_the_diffusion_models_strips(editor):
     notes.hover()
     editor.page.mouse.wheel(0, 1000)
     expect(notes.locator(".wl-warning").last).to_be_in_viewport()
+
+
+def test_save_gives_the_verdict_before_a_run_and_follows_the_graph(editor):
+    graph = Graph()
+    model = graph.load(editor.server.add("diffusion_models/forecast.safetensors", models.wan()))
+    chosen = graph.add("Select", model, keys="*")
+    save = graph.add("Save", chosen, filename="forecast_out")
+    editor.show(graph)
+    expect(editor.panel(save)).to_contain_text("ComfyUI loads this as Wan 2.1, 4 blocks")
+    editor.set(chosen, "keys", "!blocks.3.ffn.2.bias")
+    expect(editor.panel(save)).to_contain_text("lacks 1 weight: blocks.3.ffn.2.bias")
+    expect(editor.panel(save)).not_to_contain_text("ComfyUI loads this")

@@ -87,16 +87,15 @@ def test_a_text_encoder_lora_is_baked_and_extracted_as_the_stock_loader_applies_
     assert all(float(run.text(it).split("error ")[1].split("%")[0]) < 1e-3 for it in comparisons)
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_to_clip_with_t5(any_comfy, quantized):
+def test_to_clip_with_t5_in_plain_fp8(any_comfy):
     graph = Graph()
     t5 = graph.load(any_comfy.add("text_encoders/t5.safetensors", models.t5(depth=12, d=768, words=32128, heads=12)))
-    t5 = graph.add("Quantize", t5) if quantized else t5
-    graph.add("Save", t5, filename=f"t5_{quantized}")
+    t5 = graph.add("Cast", t5, dtype="fp8_e4m3fn")
+    graph.add("Save", t5, filename="t5_fp8")
     any_comfy.run(graph)
     clips = (
         graph.add("ToClip", t5, type="stable_audio"),
-        graph.stock("CLIPLoader", clip_name=f"t5_{quantized}.safetensors", type="stable_audio"),
+        graph.stock("CLIPLoader", clip_name="t5_fp8.safetensors", type="stable_audio"),
     )
     assert_equal_outputs(
         any_comfy,
@@ -119,7 +118,7 @@ def test_to_clip_with_t5(any_comfy, quantized):
             (bridge, "cond_stage_model.transformer.text_model.encoder.layers.5.mlp.fc2.bias", None, "lacks 1 weight")
             for bridge in ("ToClip", "ToCheckpoint")
         ),
-        ("ToClip", "cond_stage_model.transformer.text_model.encoder.layers.5.mlp.fc2.weight", (3, 3), "size mismatch"),
+        ("ToClip", "cond_stage_model.transformer.text_model.encoder.layers.5.mlp.fc2.weight", (3, 3), r"is \[3, 3\]"),
         *(
             (bridge, "first_stage_model.decoder.conv_out.bias", None, "lacks 1 weight")
             for bridge in ("ToVae", "ToCheckpoint")

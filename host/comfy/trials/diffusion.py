@@ -18,7 +18,7 @@ def try_diffusion_model(metadata: Mapping[str, str], files: list[Tensors], outco
     name = re.sub(r"^WAN(\d)(\d)", r"Wan \1.\2", type(config).__name__)
     outcome.taken_for, outcome.settings = name.replace("_", " ").removesuffix(" T2V"), dict(config.unet_config)
     config.set_inference_dtype(torch.float32, None)
-    network = config.get_model(others | own, "", device=torch.device("cpu")).diffusion_model
+    network = config.get_model(others | own, "").diffusion_model
     outcome.note(network, *network.load_state_dict(config.process_unet_state_dict(own), strict=False))
 
 

@@ -43,10 +43,10 @@ class Check:
     def fault(self) -> str:
         outcome = self.outcome
         if outcome.faults:
-            remedy = "Check `type`, and that it is complete" if self.kind == "text" else "Start from the complete model"
+            remedy = "Check `type`, start" if self.kind == "text" else "Start"
             return (
-                f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. {remedy}, and check "
-                "each edit."
+                f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. {remedy} from the "
+                "complete model, and check each edit."
             )
         if outcome.error:
             return (
@@ -66,29 +66,22 @@ class Check:
 
     @property
     def doubt(self) -> str:
-        if self.outcome.unchecked:
-            return (
-                f"{self.name} could not be checked without its data ({self.outcome.unchecked}). Only loading it will "
-                "tell."
-            )
+        if cause := self.outcome.unchecked or self._as_stored.unchecked:
+            return f"{self.name} could not be checked without its data ({cause}). Only loading it will tell."
         halves = " or ".join(self.outcome.absent_halves)
         return halves and f"{self.name} has no {halves}, so that half of it gives noise."
 
     @cached_property
     def ruined_layers(self) -> list[Layer]:
         """The quantized layers that would make the host load something else than their values."""
-        layers = [
-            (position, key)
-            for position, file in enumerate(self.files)
-            for key, tensor in file.tensors.items()
-            if isinstance(tensor, QuantizedTensor) and self._is_ours_to_check(file, key)
-        ]
-        if not (layers and self.outcome.is_whole and self._is_ruined_by(layers)):
+        layers = self._quantized_layers
+        if not (self.outcome.is_whole and self._is_ruined(self._as_stored)):
             return []
         alike: dict[tuple[int, str], list[Layer]] = defaultdict(list)
         for position, key in layers:
             alike[position, _without_numbers(key)].append((position, key))
-        return [layer for group in alike.values() if self._is_ruined_by(group) for layer in group] or layers
+        blamed = (group for group in alike.values() if self._is_ruined(self._attempt(group)))
+        return [layer for group in blamed for layer in group] or layers
 
     @property
     def ruin(self) -> str:
@@ -108,11 +101,21 @@ class Check:
         if self.doubt:
             report.warn(self.doubt)
 
-    def _is_ours_to_check(self, file: StateDict, key: str) -> bool:
-        return len(file.anatomy.components) == 1 or file.anatomy.component_of[key].kind == self.kind
+    @cached_property
+    def _quantized_layers(self) -> list[Layer]:
+        return [
+            (position, key)
+            for position, file in enumerate(self.files)
+            for key, tensor in file.tensors.items()
+            if isinstance(tensor, QuantizedTensor)
+            and (len(file.anatomy.components) == 1 or file.anatomy.component_of[key].kind == self.kind)
+        ]
 
-    def _is_ruined_by(self, layers: Collection[Layer]) -> bool:
-        outcome = self._attempt(layers)
+    @cached_property
+    def _as_stored(self) -> Outcome:
+        return self._attempt(self._quantized_layers) if self._quantized_layers else self.outcome
+
+    def _is_ruined(self, outcome: Outcome) -> bool:
         is_other_model = (outcome.taken_for, outcome.settings) != (self.outcome.taken_for, self.outcome.settings)
         return is_other_model or bool(outcome.error or outcome.misshapen or outcome.drops_scales)
 
