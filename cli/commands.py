@@ -57,7 +57,7 @@ def merge(arguments: Namespace) -> None:
     inputs |= {f"weight_{n}": ratio for n, ratio in enumerate(ratios or (), 1)}
     keys = "@diffusion" if arguments.unet_only else ""
     merged = job.add("Merge", **inputs, normalize=not ratios, keys=keys, on_mismatch="keep_first")
-    job.save(_as_dtype(job, merged, arguments.saving_precision), arguments.output, arguments.force)
+    job.save(as_dtype(job, merged, arguments.saving_precision), arguments.output, arguments.force)
     job.run(arguments.dry_run, details=arguments.show_skipped)
 
 
@@ -76,7 +76,7 @@ def convert(arguments: Namespace) -> None:
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
         model = job.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     if arguments.dtype:
-        model = _as_dtype(job, model, arguments.dtype, arguments.rounding)
+        model = as_dtype(job, model, arguments.dtype, arguments.rounding)
     if arguments.inspect or not arguments.convert:
         job.add("Inspect", state_dict=model)
     if arguments.convert:
@@ -101,7 +101,7 @@ def prune(arguments: Namespace) -> None:
     job.run(arguments.dry_run)
 
 
-def _as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto") -> list[Any]:
+def as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto") -> list[Any]:
     if DTYPE_NAMES[name] in CODECS:
         return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding)
     return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)

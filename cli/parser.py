@@ -4,7 +4,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..core.toolkit import CONTAINERS, DROPPED, ROUNDINGS
-from . import commands
+from . import commands, lora
 from .demo import demo
 from .host import default_base
 
@@ -81,4 +81,6 @@ def build_parser() -> ArgumentParser:
     add("--stack", default="", help="needed if the model has several")
     add("--dropped", choices=DROPPED, default="remove", help="default: %(default)s")
     add("--size", default="", help="write shards of this size")
+
+    lora.add_commands(subparsers.add_parser("lora", help="bake, extract, merge, resize or convert LoRAs"))
     return parser

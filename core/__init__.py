@@ -11,11 +11,14 @@ from .measure.budget import quantize_to_budget
 from .measure.compare import Comparison, compare
 from .model.selector import select_keys
 from .model.state_dict import StateDict
-from .ops.bake_lora import bake_lora
 from .ops.cast import cast
 from .ops.combine import combine
-from .ops.extract_lora import extract_lora
 from .ops.inspect import inspect
+from .ops.loras.bake import bake_lora
+from .ops.loras.convert import convert_lora
+from .ops.loras.extract import extract_lora
+from .ops.loras.merge import merge_loras
+from .ops.loras.resize import resize_lora
 from .ops.merging.blend import blend
 from .ops.merging.deltas import merge_deltas
 from .ops.merging.difference import add_difference
@@ -43,6 +46,7 @@ __all__ = [
     "cast",
     "combine",
     "compare",
+    "convert_lora",
     "edit_metadata",
     "extract_lora",
     "find_models",
@@ -53,10 +57,12 @@ __all__ = [
     "load_profile",
     "merge",
     "merge_deltas",
+    "merge_loras",
     "prune",
     "quantize",
     "quantize_to_budget",
     "rename",
+    "resize_lora",
     "save",
     "save_profile",
     "select",

@@ -24,7 +24,9 @@ from .model.tensor import PlainTensor, QuantizedTensor
 from .ops.cast import CAST_DTYPES
 from .ops.checkpoints import as_checkpoint
 from .ops.combine import MODES
-from .ops.extract_lora import LORA_DTYPES
+from .ops.loras.convert import LORA_FAMILIES, SPELLINGS
+from .ops.loras.extract import LORA_DTYPES
+from .ops.loras.resize import MEASURES
 from .ops.merging.lineup import ON_MISMATCH
 from .ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
 from .ops.pruning.prune import DROPPED
@@ -65,13 +67,16 @@ __all__ = [
     "LEGACY_PARTS",
     "LIMIT",
     "LORA_DTYPES",
+    "LORA_FAMILIES",
     "MARKER",
     "MATCHES",
+    "MEASURES",
     "MODES",
     "ON_MISMATCH",
     "QUANT_LAYOUTS",
     "ROUNDINGS",
     "SCALE_NAMES",
+    "SPELLINGS",
     "TAG",
     "Pieces",
     "PlainTensor",

@@ -4,7 +4,7 @@ from .block_weights import BlockWeights
 from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae
 from .editing import Combine, Metadata, Rename, Select, ToComfyKeys, ToDiffusersKeys
 from .load import Load
-from .loras import BakeLora, ExtractLora
+from .loras import BakeLora, ConvertLora, ExtractLora, MergeLoras, ResizeLora
 from .merging import AddDifference, Blend, Merge, MergeDeltas
 from .node import Node
 from .precision import Cast, Quantize, QuantizeToBudget
@@ -20,7 +20,7 @@ NODES: tuple[type[Node], ...] = (
     *(Merge, Blend, AddDifference, MergeDeltas, BlockWeights, BakeLora, ExtractLora),
     *(Select, Rename, Combine, Metadata, ToComfyKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
-    ToDiffusersKeys,
+    *(ToDiffusersKeys, MergeLoras, ResizeLora, ConvertLora),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

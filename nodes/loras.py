@@ -1,16 +1,18 @@
 from typing import Any
 
-from .. import core
-from ..core.toolkit import LORA_DTYPES
+from .. import core, host
+from ..core.toolkit import LORA_DTYPES, LORA_FAMILIES, MEASURES, SPELLINGS
 from . import schema
 from .node import Node
 from .schema import STATE_DICT, Output
+
+_NUMBERS = range(1, 9)
 
 
 class BakeLora(Node):
     TITLE = "Bake LoRA"
     DESCRIPTION = (
-        "Adds a LoRA, LoHa, LoKr or DoRA to a model's real values, also on a quantized model. "
+        "Applies whatever the LoRA loader would to a model's real values, also on a quantized model. "
         "It stops if any part of the LoRA matches no layer of the model."
     )
     INPUTS = {
@@ -18,7 +20,7 @@ class BakeLora(Node):
         "lora": schema.state_dict("The LoRA, from a Load node, in kohya's, PEFT's, diffusers' or ComfyUI's spelling."),
         "strength": schema.weight("1 is as trained, 0 is nothing, below 0 takes it away.", 1.0),
         "allow_unmatched": schema.switch(
-            "Bake what fits and report the rest, such as text encoder modules for a model that has none.", False
+            "Bake what fits and report the rest, such as the image layers of a LoRA on a model without them.", False
         ),
     }
 
@@ -44,4 +46,63 @@ class ExtractLora(Node):
     OUTPUTS = (Output("state_dict", STATE_DICT, "The LoRA, which the stock LoRA loader reads once it is saved."),)
 
     def run(self, **inputs: Any) -> core.StateDict:
+        with host.current().progress(self.label) as progress:
+            return core.extract_lora(**inputs, label=self.label, skip_unchanged=True, progress=progress)
+
+    def plan(self, **inputs: Any) -> core.StateDict:
         return core.extract_lora(**inputs, label=self.label)
+
+
+class MergeLoras(Node):
+    TITLE = "Merge LoRAs"
+    DESCRIPTION = "One LoRA that does exactly what up to 8 do together. It needs no model, and keeps the trigger words."
+    INPUTS = {
+        "lora_1": schema.state_dict("The first LoRA. It gives the title and the other metadata."),
+        **{f"lora_{n}": schema.state_dict("Another LoRA.", is_required=False) for n in _NUMBERS[1:]},
+        **{f"weight_{n}": schema.weight(f"The strength of lora_{n}, as in the LoRA loader.", 1.0) for n in _NUMBERS},
+    }
+    OUTPUTS = (Output("state_dict", STATE_DICT, "The LoRA. Its rank is the sum of theirs."),)
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        used = [n for n in _NUMBERS if inputs[f"lora_{n}"] is not None]
+        loras = {f"lora_{n}": inputs[f"lora_{n}"] for n in used}
+        return core.merge_loras(loras, [inputs[f"weight_{n}"] for n in used], label=self.label)
+
+
+class ResizeLora(Node):
+    TITLE = "Resize LoRA"
+    DESCRIPTION = "The best LoRA of at most the given rank. Save reports how much of the original it captured."
+    INPUTS = {
+        "lora": schema.state_dict("The LoRA to shrink."),
+        "rank": schema.number("The highest rank. Half the rank is half the file.", 32, 1, 4096),
+        "keep": schema.number("Below 1, each layer gets the lowest rank that keeps this share of it.", 1.0, 0.0001, 1),
+        "measure": schema.choice(
+            "What `keep` is a share of. The last two are kohya's sv_cumulative and sv_ratio.", MEASURES
+        ),
+        "conv_rank": schema.number("The highest rank for the convolutions of SD and SDXL. 0 means `rank`.", 0, 0, 4096),
+    }
+    OUTPUTS = (Output("state_dict", STATE_DICT, "The smaller LoRA."),)
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        with host.current().progress(self.label) as progress:
+            return core.resize_lora(**inputs, label=self.label, progress=progress)
+
+    def plan(self, keep: float, **inputs: Any) -> core.StateDict:
+        largest = core.resize_lora(**inputs, label=self.label)
+        if keep < 1:
+            largest.report.add("At most", "`keep` lowers these ranks further in a real run")
+        return largest
+
+
+class ConvertLora(Node):
+    TITLE = "Convert LoRA"
+    DESCRIPTION = "The same LoRA under the names that ComfyUI, kohya's programs or diffusers read."
+    INPUTS = {
+        "lora": schema.state_dict("The LoRA, in any spelling."),
+        "spelling": schema.choice("The program that is to read it.", SPELLINGS),
+        "family": schema.choice("The model that the LoRA is for. Leave it, unless the node asks.", LORA_FAMILIES),
+    }
+    OUTPUTS = (Output("state_dict", STATE_DICT, "The LoRA under its new names."),)
+
+    def run(self, **inputs: Any) -> core.StateDict:
+        return core.convert_lora(**inputs, label=self.label)

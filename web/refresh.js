@@ -84,6 +84,6 @@ function preview(prompt, id, files) {
 function withModelOfUser(prompt, id) {
   if (prompt[id].class_type !== "WeightloomBlockWeights" || prompt[id].inputs.state_dict) return prompt;
   const user = Object.values(prompt).find((node) => parents(node).includes(id));
-  const model = ["base", "state_dict", "state_dict_a", "state_dict_1"].map((name) => user?.inputs[name]).find(Boolean);
+  const model = ["base", "state_dict", "state_dict_a", "state_dict_1", "lora_1"].map((name) => user?.inputs[name]).find(Boolean);
   return model ? { ...prompt, [id]: { ...prompt[id], inputs: { ...prompt[id].inputs, state_dict: model } } } : prompt;
 }

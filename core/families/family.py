@@ -54,6 +54,11 @@ class Family:
     honours_scales: bool = True  # false if ComfyUI drops them on every layer
 
     spelling: Spelling | SpellingRule | None = None  # between diffusers' names and ComfyUI's
+    lora_spellings: tuple[Spelling, ...] = ()  # further tables, for the names in LoRAs only
+    renamed_on_load: Mapping[str, str] = field(
+        default_factory=dict
+    )  # parts of its maker's names, and ComfyUI's for them
+    lora_root: str = ""  # a part of the model within which some trainers name its layers
     diffusers_names: bool = False
     in_comfy: InComfy = InComfy.LOADS
     norm_leaf: str = "weight"  # what released files call the weight of a `*_norm` module
@@ -87,6 +92,11 @@ class Family:
     def is_a(self, id: str) -> bool:
         return id == self.id or id in self.variant_of
 
+    def as_loaded(self, key: str) -> str:
+        for old, new in self.renamed_on_load.items():
+            key = key.replace(old, new)
+        return key
+
     def spares(self, key: str) -> bool:
         return _names_any(key, self.spared + self.no_scales)
 
@@ -116,6 +126,7 @@ class Family:
             "counted": self.counted and "*",
             "shapes": {},
             "variant_of": (),
+            "lora_spellings": (),
         }
         return replace(self, marks=marks, diffusers_names=True, in_comfy=in_comfy, block_lists=(), **usual | changes)
 

@@ -1,7 +1,7 @@
 """Flux and its descendants."""
 
 from .family import BlockList, Family, InComfy, encoders
-from .spellings import chroma, flux, flux2, longcat
+from .spellings import chroma, flux, flux2, longcat, trainers
 from .stack_facts import StackFacts
 
 _STREAMS = "double_blocks|single_blocks"
@@ -18,6 +18,7 @@ _FLUX = Family(
     counted=_STREAMS,
     no_packing=("img_in", "txt_in", "vector_in.in_layer"),
     spelling=flux.SPELLING,
+    lora_spellings=trainers.FLUX,
     norm_leaf="scale",
     latents="flux",
     encoders=encoders("clip_l", "t5xxl"),
@@ -39,6 +40,7 @@ _FLUX2 = Family(
     counted=_STREAMS,
     no_packing=("img_in", "txt_in"),
     spelling=flux2.SPELLING,
+    lora_spellings=trainers.FLUX2,
     norm_leaf="scale",
     latents="flux2",
     encoders=encoders("mistral3_24b", "qwen3_4b", "qwen3_8b"),
@@ -52,6 +54,7 @@ _CHROMA = Family(
     spared=("distilled_guidance_layer", "nerf_blocks"),
     no_packing=("txt_in",),
     spelling=chroma.SPELLING,
+    lora_spellings=trainers.FLUX,
     norm_leaf="scale",
     latents="flux",
     vae_prefix="first_stage_model.",
@@ -75,7 +78,15 @@ FAMILIES = (
         "^time_embed.timestep_embedder",
         shapes={"context_embedder.weight": (None, 3584)},
     ),
-    _FLUX.variant("ovis", "Ovis-Image", "^txt_norm", wins_over=("qwen_image",), encoders={}),
+    _FLUX.variant(
+        "ovis",
+        "Ovis-Image",
+        "^txt_norm",
+        wins_over=("qwen_image",),
+        spelling=None,
+        lora_spellings=trainers.OVIS,
+        encoders={},
+    ),
     _FLUX2,
     _FLUX2.in_diffusers(InComfy.FAILS, "^double_stream_modulation_img", "^x_embedder"),
     _CHROMA,

@@ -1,7 +1,7 @@
 """Tencent's models for pictures, video and meshes."""
 
 from .family import Family, InComfy, encoders
-from .spellings import hunyuan_video
+from .spellings import hunyuan_video, trainers
 from .stack_facts import StackFacts
 
 _SKIPS = (StackFacts("*", fixed_because="its two halves are joined by skip connections"),)
@@ -16,6 +16,8 @@ _VIDEO = Family(
     spared=("txt_in", "context_embedder"),
     no_packing=("txt_in.input_embedder",),
     spelling=hunyuan_video.SPELLING,
+    lora_spellings=trainers.HUNYUAN_VIDEO,
+    renamed_on_load=hunyuan_video.FROM_TENCENT,
     norm_leaf="scale",
     latents="hunyuan_video",
     encoders=encoders("clip_l", "llama"),

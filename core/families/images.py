@@ -1,7 +1,7 @@
 """Other transformers for pictures."""
 
 from .family import Family, InComfy, encoders
-from .spellings import pixart, qwen_image, sd3
+from .spellings import pixart, qwen_image, sd3, trainers
 from .stack_facts import StackFacts
 
 _SD3 = Family(
@@ -43,6 +43,7 @@ _PIXEL_DIT = Family(
     spared=("pixel_blocks", "gate_modules"),
     no_scales=("adaLN_modulation.0",),
     no_packing=("content_proj",),
+    renamed_on_load={"core.": ""},
     latents="pixels",
     encoders=encoders("gemma2_2b"),
     honours_encoder_scales=False,
@@ -69,6 +70,7 @@ FAMILIES = (
         ("^double_layers.N.attn.w1q",),
         counted="double_layers|single_layers",
         no_packing=("cond_seq_linear",),
+        lora_spellings=trainers.AURAFLOW,
         latents="sd",
         encoders=encoders("pile_t5xl"),
     ),
@@ -99,6 +101,7 @@ FAMILIES = (
         ("^txtfusion.projector",),
         counted="blocks",
         no_packing=("first", "txtfusion.projector"),
+        lora_spellings=trainers.KREA2,
         latents="wan21",
         encoders=encoders("qwen3vl_4b"),
     ),

@@ -1,5 +1,7 @@
 """Lumina 2 and the models built like it."""
 
+from dataclasses import replace
+
 from .family import Family, InComfy, encoders
 from .spellings import lumina2, z_image
 from .stack_facts import StackFacts
@@ -14,11 +16,12 @@ _LUMINA = Family(
     spared=("adaLN_modulation", "noise_refiner", "context_refiner"),
     no_packing=("cap_embedder.1",),
     spelling=lumina2.SPELLING,
+    lora_spellings=(replace(z_image.SPELLING, row_shares=lumina2.SPELLING.row_shares),),
     latents="flux",
     encoders=encoders("gemma2_2b"),
 )
 _Z_IMAGE = _LUMINA.variant(
-    "z_image", "Z-Image", "^cap_pad_token", spelling=z_image.SPELLING, encoders=encoders("qwen3_4b")
+    "z_image", "Z-Image", "^cap_pad_token", spelling=z_image.SPELLING, lora_spellings=(), encoders=encoders("qwen3_4b")
 )
 FAMILIES = (
     _LUMINA,
@@ -30,6 +33,7 @@ FAMILIES = (
         "z_image_pixels",
         "Z-Image in pixel space",
         "^dec_net",
+        lora_spellings=(z_image.SPELLING,),
         counted="layers|dec_net.res_blocks",
         spelling=None,
         no_packing=("cap_embedder.1", "x_embedder", "input_embedder"),

@@ -41,6 +41,7 @@ FAMILIES = (
         ("^encoder.lyric_encoder",),
         stacks=(StackFacts("decoder.layers", caution=_ALTERNATING),),
         spared=("tokenizer",),
+        lora_root="decoder.",
         latents="stable_audio",
         encoders=encoders(ace_qwen3_06b="qwen3_06b", ace_qwen3_2b="qwen3_2b", ace_qwen3_4b="qwen3_4b"),
     ),

@@ -1,9 +1,10 @@
 from .family import BlockList, Family, InComfy, Slot, encoders
-from .spellings import unet
+from .spellings import trainers, unet
 from .stack_facts import StackFacts
 
 _EACH_BLOCK, _BASE, _UNUSED = slice(None), "", ()
 _AS_SD15: tuple[Slot, ...] = (slice(9), *[_UNUSED] * 3, slice(9, None), *[_UNUSED] * 3)
+_SD15_ATTENTION = (slice(1, 3), slice(4, 6), slice(7, 9), slice(12, 13), slice(16, None))
 _SD = Family(
     "sd",
     "SD 1/2",
@@ -17,6 +18,7 @@ _SD = Family(
         StackFacts("*", fixed_because="its blocks differ in shape and are joined by skip connections"),
     ),
     spelling=unet.spelling,
+    lora_spellings=trainers.UNET,
     no_scales=("cc_projection",),
     no_packing=("label_emb.0.0", *(f"input_blocks.{n}.1.transformer_blocks.0.attn2.to_k" for n in (1, 3, 4))),
     latents="sd",
@@ -28,6 +30,8 @@ _SD = Family(
         BlockList("BASE, then one number a block", None, (_BASE, _EACH_BLOCK)),
         BlockList("SD 1.5's blocks, less IN09-11 and OUT09-11", 19, _AS_SD15),
         BlockList("BASE, then SD 1.5's blocks, less IN09-11 and OUT09-11", 19, (_BASE, *_AS_SD15)),
+        BlockList("BASE, then the blocks with attention", 25, (_BASE, *_SD15_ATTENTION)),
+        BlockList("BASE, then the blocks with attention", 19, (_BASE, slice(4, 6), slice(7, 16))),
     ),
     with_first_block=("time_embed.", "label_emb."),
     with_last_block=("out.",),

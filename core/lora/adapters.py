@@ -2,25 +2,30 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from ..basics.errors import WeightloomError
-from ..basics.json_text import parse_object
-from ..basics.report import Report
+import torch
+
+from ..engine import Step
 from ..model.anatomy.lora_names import ModuleName, split_part
-from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor
+from ..model.tensor import LazyTensor, PlainTensor
+from ..steps.rounding import widened
 from .kinds import KINDS, Kind
 
-# How ComfyUI and kohya end a part's key, where that is not the part's own name.
+# How ComfyUI and kohya end a part's key, where that is not the part's own name; and how PEFT does.
 _ENDINGS = {
     "up": "lora_up.weight",
     "down": "lora_down.weight",
     "mid": "lora_mid.weight",
     "magnitude": "lora_magnitude_vector",
+    **{name: f"{name}.weight" for name in ("a1", "a2", "b1", "b2")},
 }
+_PEFT_ENDINGS = _ENDINGS | {"up": "lora_B.weight", "down": "lora_A.weight"}
+_DORA = frozenset({"dora_scale", "magnitude"})
+BESIDE_FACTORS = _DORA | {"reshape_weight"}  # parts that say what to do with the base
 
 
 @dataclass(frozen=True)
@@ -28,56 +33,97 @@ class Adapter:
     module: ModuleName
     parts: Mapping[str, LazyTensor]
     is_for_bias: bool = False
+    scale: float = 1.0  # of its change, beyond what its own alpha says
+    is_peft: bool = False  # its factors are called `lora_A` and `lora_B`
+    keys: tuple[str, ...] = ()  # that it was made from
+
+    @cached_property
+    def kind(self) -> Kind | None:
+        def shows(kind: Kind, name: str, part: LazyTensor) -> bool:
+            return name.startswith(kind.sign) and kind.dimensions in (None, len(part.shape))
+
+        return next((kind for kind in KINDS if any(shows(kind, *part) for part in self.parts.items())), None)
 
     @property
-    def kind(self) -> Kind | None:
-        return next((kind for kind in KINDS if any(part.startswith(kind.sign) for part in self.parts)), None)
+    def kind_name(self) -> str:
+        return "DoRA" if self.parts.keys() & _DORA else self.kind.name if self.kind else "unknown"
 
     @property
     def is_plain(self) -> bool:
         """Two factors, and perhaps an alpha."""
         return self.parts.keys() - {"alpha"} == {"up", "down"}
 
+    @property
+    def needs_base(self) -> bool:
+        """What it adds depends on the weight."""
+        return bool(self.parts.keys() & BESIDE_FACTORS or (self.kind and self.kind.needs_base))
+
+    @property
+    def rank(self) -> int | None:
+        factors = (self.parts[name] for name in ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b") if name in self.parts)
+        return next((factor.rows for factor in factors), None)
+
+    @cached_property
+    def shape(self) -> tuple[int, ...] | None:
+        """Of its change, though LyCORIS flattens kernels. None if its parts do not fit, or only the base can tell."""
+        if "alpha" in self.parts and self.parts["alpha"].numel != 1:
+            return None
+        if {"up", "down"} <= self.parts.keys() and "mid" not in self.parts:  # meta tensors are slow
+            up, down = self.parts["up"].shape, self.parts["down"].shape
+            return (up[0], *down[1:]) if min(len(up), len(down)) > 1 and math.prod(up[1:]) == down[0] > 0 else None
+        try:
+            return tuple(self.kind.delta(self.hollow_parts).shape) if self.kind else None
+        except (RuntimeError, LookupError, TypeError, ValueError):
+            return None
+
+    @property
+    def hollow_parts(self) -> dict[str, torch.Tensor]:
+        return {name: torch.empty(part.shape, device="meta") for name, part in self.parts.items()}
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Its parts in fp32. An alpha may be an integer."""
+        return [widened(it.data) if isinstance(it, PlainTensor) else it.values for it in self.parts.values()]
+
+    def shaped(self, flats: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Its parts by name, from what `steps` gave."""
+        return {name: flat.view(part.shape) for (name, part), flat in zip(self.parts.items(), flats, strict=True)}
+
+    @property
+    def delta(self) -> Callable[[Mapping[str, torch.Tensor]], torch.Tensor]:
+        assert self.kind
+        return self.kind.delta
+
 
 def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
     """The adapters, and the keys that belong to none that we know."""
-    groups: dict[tuple[str, str], dict[str, LazyTensor]] = defaultdict(dict)
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     unknown = []
-    for key, tensor in lora.tensors.items():
+    for key in lora.tensors:
         if not (found := split_part(key)):
             unknown.append(key)
             continue
         module, part = found
-        parts = groups[module, part if part in ("diff", "bias") else "factors"]
-        if parts.setdefault("diff" if part == "bias" else part, tensor) is not tensor:
+        keys = groups[module, part if part in ("diff", "bias", "set_weight") else "factors"]
+        if keys.setdefault("diff" if part == "bias" else part, key) != key:
             unknown.append(f"{key} (a second one for its module)")
-    adapters = [Adapter(ModuleName.of(module), parts, role == "bias") for (module, role), parts in groups.items()]
+    adapters = [
+        Adapter(
+            ModuleName.of(module),
+            {part: lora.tensors[key] for part, key in keys.items()},
+            is_for_bias=role == "bias",
+            is_peft=any(".lora_B" in key for key in keys.values()),
+            keys=tuple(keys.values()),
+        )
+        for (module, role), keys in groups.items()
+    ]
     return [adapter for adapter in adapters if adapter.parts.keys() != {"alpha"}], unknown
 
 
 def spell_lora(adapters: Iterable[Adapter]) -> dict[str, LazyTensor]:
-    """The inverse of `read_lora`, with the endings that the stock loader reads."""
-    return {
-        f"{adapter.module.spelled}.{'diff_b' if adapter.is_for_bias else _ENDINGS.get(part, part)}": tensor
-        for adapter in adapters
-        for part, tensor in adapter.parts.items()
-    }
+    """The inverse of `read_lora`, with endings that the stock loader reads."""
 
+    def ending(adapter: Adapter, part: str) -> str:
+        return "diff_b" if adapter.is_for_bias else (_PEFT_ENDINGS if adapter.is_peft else _ENDINGS).get(part, part)
 
-def peft_scale(lora: StateDict, report: Report) -> float:
-    """PEFT keeps alpha in a file beside the weights."""
-    if PEFT_CONFIG not in lora.side_files or any(key.endswith(".alpha") for key in lora.tensors):
-        if "lora_adapter_metadata" in lora.metadata:
-            report.warn("As in ComfyUI, the alpha in this LoRA's metadata is not used. Set `strength` to alpha / rank.")
-        return 1.0
-    config = parse_object(lora.side_file(PEFT_CONFIG), f"{PEFT_CONFIG} of {lora.name}")
-    alpha, rank = config.get("lora_alpha"), config.get("r")
-    unusual = [name for name in ("alpha_pattern", "rank_pattern", "fan_in_fan_out") if config.get(name)]
-    if unusual or not isinstance(alpha, int | float) or not isinstance(rank, int) or rank < 1:
-        raise WeightloomError(
-            f"{PEFT_CONFIG} of {lora.name} {f'sets {unusual[0]}' if unusual else 'has no `lora_alpha` and `r`'}, "
-            "which Bake LoRA cannot follow. Merge this adapter with PEFT itself."
-        )
-    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    report.add("Alpha", f"{scale:.4g} times, from {PEFT_CONFIG}")
-    return scale
+    return {f"{it.module.spelled}.{ending(it, part)}": tensor for it in adapters for part, tensor in it.parts.items()}

@@ -1,4 +1,7 @@
-"""What each kind of adapter adds to a weight. Each is a plain function of the adapter's parts, by name."""
+"""What each kind of adapter adds to a weight. Each is a plain function of the adapter's parts, by name.
+
+A kind that needs the base also finds the weight among them, as `base`, and the strength.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -42,18 +45,81 @@ def diff(parts: Parts) -> torch.Tensor:
     return parts["diff"]
 
 
+def glora(parts: Parts) -> torch.Tensor:
+    """`base @ A + B`. Old files apply the factors of each in the other order."""
+    a1, a2, b1, b2 = (parts[name].flatten(1) for name in ("a1", "a2", "b1", "b2"))
+    base = parts["base"]
+    fits_old = b2.shape[1] == len(b1) == len(a1) == a2.shape[1]
+    fits_new = len(b2) == b1.shape[1] == a1.shape[1] == len(a2)
+    if fits_old and (not fits_new or len(a2) == len(base) == base.shape[1]):
+        return (b2 @ b1 + base.flatten(1) @ a2 @ a1) * _alpha(parts, len(a1))
+    mixed = (base.movedim(1, -1) @ a1 @ a2).movedim(-1, 1)
+    return (b1 @ b2 + mixed.flatten(1)) * _alpha(parts, len(a2))
+
+
+def oft(parts: Parts) -> torch.Tensor:
+    """It turns groups of rows. As in ComfyUI, the strength counts here and once more when this is added."""
+    turns, base = _rotations(parts), parts["base"]
+    groups = base.reshape(*turns.shape[:2], -1)
+    return _with_dora(parts) * parts["strength"] * (turns.mT @ groups - groups).reshape(base.shape)
+
+
+def boft(parts: Parts) -> torch.Tensor:
+    """Stages of OFT, each among rows that lie twice as far apart. The strength counts twice, as in `oft`."""
+    base, stages = parts["base"], _rotations(parts)
+    rows, size = base.flatten(1).clone(), stages.shape[-1]
+    for stage, turns in enumerate(stages):
+        order = torch.arange(len(base), device=base.device).view(-1, 2, size // 2 << stage).mT.flatten()
+        eased = torch.lerp(torch.eye(size, device=base.device), turns, parts["strength"])
+        rows[order] = (eased @ rows[order].view(len(turns), size, -1)).flatten(0, 1)
+    return _with_dora(parts) * (rows.view(base.shape) * parts.get("rescale", 1.0) - base)
+
+
+def _rotations(parts: Parts) -> torch.Tensor:
+    """Cayley's transform. Here `alpha` is the most that the norm of the skew matrices may be."""
+    skew = parts["oft_blocks"] - parts["oft_blocks"].mT
+    if "alpha" in parts:
+        limit = parts["alpha"].reshape(())
+        skew = skew * torch.where(limit > 0, (limit / (skew.norm() + 1e-8)).clamp(max=1), 1)
+    identity = torch.eye(skew.shape[-1], device=skew.device)
+    rotations: torch.Tensor = (identity + skew) @ torch.linalg.inv(identity - skew)
+    return rotations
+
+
+def _with_dora(parts: Parts) -> torch.Tensor | float:
+    """ComfyUI then takes that limit for a scale as well."""
+    return parts.get("alpha", torch.zeros(())).reshape(()) if "dora_scale" in parts else 1.0
+
+
+def replacement(parts: Parts) -> torch.Tensor:
+    return parts["set_weight"] - parts["base"]
+
+
 @dataclass(frozen=True)
 class Kind:
     name: str
     sign: str  # the start of a part's name that gives it away
     delta: Callable[[Parts], torch.Tensor]
+    needs_base: bool = False
+    dimensions: int | None = None  # of that part, where two kinds share it
 
 
-KINDS = (Kind("LoRA", "up", lora), Kind("LoHa", "hada", loha), Kind("LoKr", "lokr", lokr), Kind("diff", "diff", diff))
+KINDS = (
+    Kind("LoRA", "up", lora),
+    Kind("LoHa", "hada", loha),
+    Kind("LoKr", "lokr", lokr),
+    Kind("diff", "diff", diff),
+    Kind("GLoRA", "a1", glora, needs_base=True),
+    Kind("OFT", "oft_blocks", oft, needs_base=True, dimensions=3),
+    Kind("BOFT", "oft_blocks", boft, needs_base=True, dimensions=4),
+    Kind("replacement", "set_weight", replacement, needs_base=True),
+)
 
 
 def applied(weight: torch.Tensor, delta: torch.Tensor, parts: Parts, strength: float) -> torch.Tensor:
-    """The weight with the delta added. DoRA then sets the length of each row or column."""
+    """With the delta added. DoRA then sets the length of each row or column. A replacement has no strength."""
+    if "set_weight" in parts:
+        return parts["set_weight"].reshape(weight.shape)
     if "magnitude" not in parts and "dora_scale" not in parts:
         return weight + strength * delta
     tuned, lengths = weight + delta, parts.get("magnitude", parts.get("dora_scale", weight))

@@ -11,6 +11,8 @@ from ..model.anatomy.lora_names import ModuleName
 from ..model.prefixes import without_wrappers
 from ..model.state_dict import StateDict
 
+_LEAF = re.compile(r"[._](weight|bias)$|((?<=_norm)|(?<=norms\.[0-9]))\.scale$")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -21,6 +23,7 @@ class Target:
     first_row: int
     shape: tuple[int, ...]
     swaps_halves: bool = False
+    is_transposed: bool = False  # in the file; `shape` is as a LoRA sees it
 
     @property
     def is_bias(self) -> bool:
@@ -33,21 +36,38 @@ class Target:
 
 
 def targets_in(state_dict: StateDict, component: Component) -> Iterator[Target]:
-    """Each tensor under its own name, then under the other library's."""
+    """Each tensor under the name that ComfyUI gives it, then under all others."""
     family = component.family
     shapes = {component.standalone(key): state_dict.tensors[key].shape for key in component.keys}
-    translation = Translation(family.spelling, shapes) if family.spelling and not family.diffusers_names else None
-    modules = {
-        key: re.sub(r"[._](weight|bias)$|(?<=norm)\.scale$", "", component.standalone(key)) for key in component.keys
-    }
-    for key, module in modules.items():
-        if key not in state_dict.anatomy.learned:
+    spellings = () if family.diffusers_names else (family.spelling, *family.lora_spellings)
+    translations = [Translation(it, shapes) for it in spellings if it]
+    for key in filter(state_dict.anatomy.learned.__contains__, component.keys):
+        tensor, name = state_dict.tensors[key], component.standalone(key)
+        module, loaded = (_LEAF.sub("", it) for it in (name, family.as_loaded(name)))
+        if name == "text_projection":  # OpenCLIP multiplies from the other side
+            yield Target(module, key, 0, tensor.shape[::-1], is_transposed=True)
             continue
-        tensor = state_dict.tensors[key]
-        others = translation.pieces(module, tensor.rows) if translation else []
-        for piece in (Piece(module, range(tensor.rows)), *others):
+        aliases = dict.fromkeys(
+            [loaded, module, loaded.removeprefix(family.lora_root), *[name] * name.endswith(".scale")]
+        )
+        pieces = [Piece(alias, range(tensor.rows)) for alias in aliases]
+        pieces += [piece for translation in translations for piece in translation.pieces(loaded, tensor.rows)]
+        for piece in (*pieces, *_as_comfy_builds_it(module, tensor.rows)):
             shape = (len(piece.rows), *tensor.shape[1:]) if tensor.shape else ()
             yield Target(piece.name, key, piece.rows.start, shape, piece.swaps_halves)
+
+
+def _as_comfy_builds_it(module: str, rows: int) -> list[Piece]:
+    """It splits the fused projection of torch's attention as it loads."""
+    if not module.endswith(".in_proj") or rows % 3:
+        return []
+    thirds = [range(n * rows // 3, (n + 1) * rows // 3) for n in range(3)]
+    stem = module.removesuffix("in_proj")
+    return [
+        Piece(stem + name.format(it), third)
+        for name in ("to_{}", "{}_proj")
+        for it, third in zip("qkv", thirds, strict=True)
+    ]
 
 
 class Targets:
@@ -56,9 +76,17 @@ class Targets:
         self._models = state_dict.anatomy.of_kind("diffusion")
         self._targets: dict[tuple[Component, str, bool], Target] = {}
         for component in (*self._models, *self._texts):
-            for target in targets_in(state_dict, component):
-                name = without_wrappers(target.module.replace(".", "_"), "_")
+            own: dict[str, Target] = {}
+            targets = list(targets_in(state_dict, component))
+            for target in targets:
+                own.setdefault(target.key, target)
+            for target in (*own.values(), *targets):  # a layer's own name counts before any other layer's alias
+                name = without_wrappers(target.module.replace(".", "_").replace("_processor_", "_"), "_")
                 self._targets.setdefault((component, name, target.is_bias), target)
+
+    def has_place_for(self, module: ModuleName) -> bool:
+        """False for a text encoder's module if there is no text encoder at all."""
+        return module.text_encoder is None or bool(self._texts)
 
     def find(self, module: ModuleName, is_bias: bool) -> list[Target]:
         """The likeliest first. Trainers number text encoders in different ways, so the shape has the last word."""
@@ -66,8 +94,7 @@ class Targets:
         number = module.text_encoder or 1
         named = [it for it in components if it.prefix and module.spelled.startswith(it.prefix)]
         ordered = [*named, *components[number - 1 : number], *components]
-        name = re.sub(r"_processor_to_out$", "_to_out_0", module.canonical).replace("_processor_", "_")
-        places = ((component, without_wrappers(name, "_"), is_bias) for component in ordered)
+        places = ((component, module.layer, is_bias) for component in ordered)
         return [self._targets[place] for place in places if place in self._targets]
 
 

@@ -15,6 +15,7 @@ from ..model.matching import match_keys, pair_components
 from ..model.pairing import by_original_numbers
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
+from ..ops.loras.differences import as_differences
 
 _WORST = 10
 
@@ -85,9 +86,11 @@ def compare(
     progress: Progress | None = None,
     workers: int | None = None,
 ) -> Comparison:
-    """Measure B's real values against A's."""
-    a, b = state_dict_a, state_dict_b
-    selected, numbering = select_weights(a, keys), Report()
+    """Measure B's real values against A's. Of two LoRAs, it measures the changes that they make."""
+    a, b, numbering = state_dict_a, state_dict_b, Report()
+    if a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora"):
+        (a, b), keys = as_differences(a, b, keys, numbering, label), ""
+    selected = select_weights(a, keys)
     matches = by_original_numbers(a, b, match_keys(a, b, pair_components(a, b)), ("A", "B"), numbering)
     shared = [key for key in selected if key in matches and matches[key] in b.anatomy.learned]
     alike = {key: None for key in shared if a.tensors[key].shape == b.tensors[matches[key]].shape}

@@ -24,7 +24,7 @@ _AROUND_A_MODEL = (
     "_orig_mod.",
 )
 _AROUND_AN_ENCODER = ("transformer.", "model.")
-_WRAPPERS = "module|_orig_mod|model|diffusion_model|transformer|text_model"
+_WRAPPERS = "module|_orig_mod|model|diffusion_model|transformer|text_model|bert"
 _WRAPPED = {".": re.compile(rf"^(({_WRAPPERS})\.)+"), "_": re.compile(rf"^(({_WRAPPERS})_(?!blocks_))+")}
 _IN_LORAS = re.compile(
     r"""(base_model_model_)?(

@@ -7,6 +7,7 @@ from ..basics import limits
 from ..basics.errors import WeightloomError
 from ..basics.wording import some, suggestion
 from .anatomy.lora_names import with_dotted_numbers
+from .lora_outline import outline_of
 from .prefixes import checkpoint_prefix
 from .state_dict import StateDict
 
@@ -55,7 +56,19 @@ def select_weights(state_dict: StateDict, keys: str, default: str = "*") -> list
 
 
 def _matches(state_dict: StateDict, term: str) -> set[str]:
+    """A LoRA answers to its own names, and else to its model's."""
     limits.enforce(len(term), limits.KEY_LENGTH, "characters in a term", "`keys`")
+    try:
+        return _own_matches(state_dict, term)
+    except WeightloomError:
+        if state_dict.anatomy.of_kind("lora"):
+            outline = outline_of(state_dict)
+            if found := _own_matches(outline, term) & outline.lora_keys.keys():
+                return {outline.lora_keys[key] for key in found}
+        raise
+
+
+def _own_matches(state_dict: StateDict, term: str) -> set[str]:
     anatomy = state_dict.anatomy
     if term == "@linear":
         found, hint = set(anatomy.linear), " It has no linear layers in repeated blocks: name the tensors in `keys`."

@@ -2,9 +2,11 @@ from collections import Counter
 
 from ..basics.report import Report
 from ..basics.wording import counted, ranges_text, shape_text, size_text, some
+from ..model.lora_outline import outline_of
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
 from ..model.summary import summary
+from .loras.describe import describe_lora
 
 
 def inspect(state_dict: StateDict, keys: str = "") -> Report:
@@ -12,8 +14,15 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
     tensors = state_dict.tensors
     report = Report([("Name", state_dict.name)])
     report.extend(summary(state_dict))
-    for stack in state_dict.anatomy.stacks:
-        report.add("Stack", f"{stack.name}: {counted(stack.depth, 'block')} ({ranges_text(stack.blocks)})")
+    if state_dict.anatomy.of_kind("lora"):
+        describe_lora(state_dict, report)
+        outline = outline_of(state_dict)
+        for stack in dict.fromkeys(block.stack for block in outline.anatomy.blocks):
+            if changed := [block for block, keys in stack.blocks.items() if outline.lora_keys.keys() & keys]:
+                report.add("Stack", f"{stack.bare_name}: {counted(len(changed), 'block')} ({ranges_text(changed)})")
+    else:
+        for stack in state_dict.anatomy.stacks:
+            report.add("Stack", f"{stack.name}: {counted(stack.depth, 'block')} ({ranges_text(stack.blocks)})")
     sizes: Counter[str] = Counter()
     counts = Counter(tensor.encoding for tensor in tensors.values())
     for tensor in tensors.values():

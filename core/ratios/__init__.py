@@ -6,6 +6,7 @@ from itertools import groupby
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
+from ..model.lora_outline import outline_of
 from ..model.state_dict import StateDict
 from .block_weights import BlockWeights
 
@@ -41,6 +42,9 @@ def describe(values: Mapping[str, float], state_dict: StateDict, name: str, repo
     report.add(name, _spread(values.values()) + suffix)
     if len(set(values.values())) <= 1:
         return
+    if state_dict.anatomy.of_kind("lora"):
+        state_dict = outline = outline_of(state_dict)
+        values = {name: values[key] for name, key in outline.lora_keys.items() if key in values}
     anatomy = state_dict.anatomy
     groups: dict[str, list[float]] = {str(block): [] for block in anatomy.blocks}
     for key, value in values.items():

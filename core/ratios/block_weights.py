@@ -1,14 +1,19 @@
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted
+from ..model.lora_outline import Outline, outline_of
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
 from .curves import sample
 from .pasted_lists import Slots, conventions, note_convention, trunk_slots
 from .rules import Rule, line_error, parse_rules
+
+Select = Callable[[str], list[str]]
 
 
 class BlockWeights:
@@ -19,10 +24,28 @@ class BlockWeights:
         self.default = default
 
     def resolve(self, state_dict: StateDict, report: Report | None = None) -> dict[str, float]:
+        if not state_dict.anatomy.of_kind("lora"):
+            return self._values(state_dict, partial(select_keys, state_dict), report)
+        outline = outline_of(state_dict)
+        values = self.on_outline(state_dict, outline, report)
+        return {key: values[name] for name, key in outline.lora_keys.items()}
+
+    def on_outline(self, lora: StateDict, outline: Outline, report: Report | None = None) -> dict[str, float]:
+        """The model's names come first, so that curves run over all its blocks. The LoRA's own work too."""
+
+        def select(selector: str) -> list[str]:
+            with suppress(WeightloomError):
+                return select_keys(outline, selector)
+            chosen = set(select_keys(lora, selector))
+            return [name for name, key in outline.lora_keys.items() if key in chosen]
+
+        return self._values(outline, select, report)
+
+    def _values(self, state_dict: StateDict, select: Select, report: Report | None) -> dict[str, float]:
         values = dict.fromkeys(state_dict.tensors, self.default)
         for rule in self.rules:
             try:
-                for keys, value in _assignments(rule, state_dict, report or Report()):
+                for keys, value in _assignments(rule, state_dict, select, report or Report()):
                     values |= dict.fromkeys(keys, value)
             except WeightloomError as error:
                 raise line_error(rule.line, str(error)) from None
@@ -32,12 +55,14 @@ class BlockWeights:
         return f"<BlockWeights: {counted(len(self.rules), 'rule')}>"
 
 
-def _assignments(rule: Rule, state_dict: StateDict, report: Report) -> Iterator[tuple[Sequence[str], float]]:
+def _assignments(
+    rule: Rule, state_dict: StateDict, select: Select, report: Report
+) -> Iterator[tuple[Sequence[str], float]]:
     value = rule.value
     if isinstance(value, float | int):
-        yield select_keys(state_dict, rule.selector or ""), value
+        yield select(rule.selector or ""), value
         return
-    chains = [trunk_slots(state_dict)] if rule.selector is None else _chains(state_dict, rule.selector)
+    chains = [trunk_slots(state_dict)] if rule.selector is None else _chains(state_dict, set(select(rule.selector)))
     if not any(chains):
         raise WeightloomError(f"a curve or list needs blocks, and it covers none of {state_dict.name}. Give a number.")
     for slots in chains:
@@ -54,9 +79,9 @@ def _assignments(rule: Rule, state_dict: StateDict, report: Report) -> Iterator[
         yield from zip(known[len(value)][1], value, strict=True)
 
 
-def _chains(state_dict: StateDict, selector: str) -> list[Slots]:
+def _chains(state_dict: StateDict, selected: set[str]) -> list[Slots]:
     """The selected blocks in order. Each component and each side branch is a chain of its own."""
-    anatomy, selected = state_dict.anatomy, set(select_keys(state_dict, selector))
+    anatomy = state_dict.anatomy
     chains: dict[object, Slots] = defaultdict(list)
     for block in anatomy.blocks:
         if keys := [key for key in block.keys if key in selected]:

@@ -39,6 +39,8 @@ PICK_MODELS = """
 const models = ["model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
 const others = {
   "Load the LoRA": "loras/my_lora.safetensors",
+  "Load a LoRA": "loras/my_lora.safetensors",
+  "Load another LoRA": "loras/other_lora.safetensors",
   "Load the VAE": "vae/my_vae.safetensors",
   "Load the text encoder": "text_encoders/my_t5.safetensors",
 };
@@ -74,6 +76,7 @@ def add_models(server):
     for seed, name in enumerate(("model_a", "model_b", "base")):
         server.add(f"diffusion_models/{name}.safetensors", models.wan(seed, depth=30))
     server.add("loras/my_lora.safetensors", wan_lora(models.wan()))
+    server.add("loras/other_lora.safetensors", wan_lora(models.wan(), 100))
     server.add("vae/my_vae.safetensors", models.vae())
     server.add("text_encoders/my_t5.safetensors", models.t5())
 

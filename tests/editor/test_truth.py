@@ -13,6 +13,7 @@ from support.layouts import sparse_file
 from support.tensors import assert_same, read_all
 
 MARKUP = "<img src=x onerror='window.ran=1'>"
+SIZES = "return Object.fromEntries(app.graph.nodes.map((it) => [it.id, [...it.size]]))"
 OLD = re.compile("wl-old")
 
 
@@ -195,7 +196,7 @@ def test_inspect_and_compare_can_be_read_whole_and_draw_a_files_text_as_text(edi
     inspected = graph.add("Inspect", graph.load(name))
     graph.add("Compare", state_dict_a=["1", 0], state_dict_b=graph.load(other))
     editor.show(graph)
-    sizes = editor.js("return app.graph.nodes.map((it) => [...it.size])")
+    sizes = editor.js(SIZES)
     editor.queue()
 
     page.locator("summary", has_text="Metadata (2)").click()
@@ -224,7 +225,7 @@ def test_inspect_and_compare_can_be_read_whole_and_draw_a_files_text_as_text(edi
     expect(page.locator(".wl-heat i[style*='--heat: 1']")).to_have_attribute("title", "blocks.7 layer3: 100%")
     expect(page.locator(".wl-heat strong")).to_have_text("blocks")
     expect(page.locator(".wl-heat small:not(:empty)")).to_have_text([str(n) for n in range(0, 150, 20)])
-    assert editor.js("return app.graph.nodes.map((it) => [...it.size])") == sizes
+    assert editor.js(SIZES) == sizes
 
 
 def test_many_warnings_leave_room_for_the_diffusion_models_strips(editor):

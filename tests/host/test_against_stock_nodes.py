@@ -4,7 +4,7 @@ import torch
 from support import models
 from support.comfy import sample
 from support.graphs import Graph
-from support.loras import KINDS, lora_of, wan_lora
+from support.loras import KINDS, block_layers, lora_of, spelled, wan_lora
 from support.tensors import dequantized, lazy, read_all, real_values, relative_error, scaled
 from weightloom import core
 
@@ -56,6 +56,47 @@ def test_split_q_k_v_onto_fused_weights(comfy, kind):
     }
     swapped = {"transformer.norm_out.linear": (256, 128)}
     assert_baked_as_stock(comfy, f"flux {kind}", models.flux(), lora_of(kind, modules | swapped))
+
+
+def test_a_control_lora_widens_the_input_and_sets_the_norms(comfy):
+    lora = lora_of("peft", {"img_in": (128, 128), "single_blocks.0.linear2": (128, 640)})
+    lora |= {"img_in.lora_B.bias": torch.randn(128), "single_blocks.0.norm.key_norm.scale": torch.rand(128)}
+    assert_baked_as_stock(comfy, "control", models.flux(), lora)
+
+    graph, name = Graph(), "control converted"
+    converted = core.to_tensors(core.convert_lora(lazy(lora), family="Flux"))
+    patched = with_lora(comfy, graph, stock_loader(comfy, graph, name, models.flux()), name, converted)
+    assert_same_weights(comfy, graph, patched, core.bake_lora(lazy(models.flux()), lazy(lora), 0.7))
+
+
+@pytest.mark.parametrize("spelling", ["as merged", "comfy", "kohya", "diffusers"])
+def test_a_merged_resized_and_converted_lora_is_the_sum_of_its_inputs(comfy, spelling):
+    base, graph = models.flux(dtype=torch.float32), Graph()
+    fused, split = block_layers(base), block_layers(core.to_diffusers_keys(lazy(base)).tensors)
+    inputs = {
+        "part kohya": (lora_of("lora", spelled(fused, "lora_unet_", "_")), 0.5),
+        "part diffusers": (lora_of("peft", spelled(split | {"norm_out.linear": (256, 128)}, "transformer."), 50), -1),
+        "part loha": (lora_of("loha", spelled(split, "lycoris_", "_"), 99), 2),
+    }
+    model = chained = stock_loader(comfy, graph, "workbench", base)
+    sockets = {}
+    for number, (name, (lora, weight)) in enumerate(inputs.items(), 1):
+        chained = with_lora(comfy, graph, chained, name, lora, weight)
+        sockets |= {f"lora_{number}": graph.load(f"loras/{name}.safetensors"), f"weight_{number}": weight}
+    result = graph.add("MergeLoras", **sockets)
+    if spelling != "as merged":
+        result = graph.add(
+            "ConvertLora", lora=graph.add("ResizeLora", lora=result, rank=52), spelling=spelling, family="Flux"
+        )
+    graph.add("Save", result, filename=f"workbench {spelling}")
+    comfy.run(graph)
+
+    ours = graph.stock(
+        "LoraLoaderModelOnly", model=model, lora_name=f"workbench {spelling}.safetensors", strength_model=1
+    )
+    probes = [graph.stock("ProbePatchedWeights", model=it) for it in (ours, chained)]
+    found, expected = map(comfy.run(graph).tensors, probes)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("quantized", [False, True])

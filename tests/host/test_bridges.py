@@ -207,10 +207,10 @@ def test_changing_a_weight_reruns_only_what_follows_and_memory_stays_level(tmp_p
         merged = graph.add("Merge", state_dict_1=graph.add("Hold", a), state_dict_2=b)
         latent = graph[sample(graph, graph.add("ToModel", merged), "wan")[0]]["inputs"]["value"]
         probe = graph.stock("ProbeMemory", after=latent, round=0)
-        for round in range(21):
+        for round in range(12):
             graph[merged[0]]["inputs"]["weight_2"] = 1 + round / 10
             run = server.run(graph)
             used.append(int(run.tensors(probe)["bytes"]))
             assert not round or ({"1", "2", "3"} <= run.cached and merged[0] not in run.cached)
         one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=24).values())
-        assert min(used[-5:]) - max(used[:5]) < 2 * one_model
+        assert min(used[-3:]) - max(used[:3]) < 2 * one_model

@@ -44,11 +44,11 @@ def test_a_strength_for_each_block():
 @pytest.mark.parametrize(
     ("stray", "words"),
     [
-        (lora_of("lora", {"lora_te_text_model_encoder_layers_0_mlp_fc1": (4, 4)}), "lora_te_text_model"),
+        (lora_of("lora", {"lora_unet_blocks_0_cross_attn_k_img": (128, 128)}), "k_img"),
         (lora_of("lora", {"diffusion_model.head.head": (128, 64)}), "do not make [64, 128]"),
         (lora_of("loha", {"diffusion_model.head.head": (128, 64)}), "do not make [64, 128]"),
         ({"diffusion_model.head.head.lora_up.weight": torch.ones(64, 2)}, "do not make"),
-        ({"diffusion_model.head.head.oft_blocks": torch.ones(2, 2, 2)}, "oft_blocks"),
+        ({"diffusion_model.head.head.oft_blocks": torch.ones(3, 3, 3)}, "oft_blocks"),
     ],
 )
 def test_a_module_with_no_matching_layer_stops_unless_allowed(stray, words):
@@ -61,13 +61,23 @@ def test_a_module_with_no_matching_layer_stops_unless_allowed(stray, words):
 
 
 def test_a_lora_for_another_model_or_swapped_wires_stop():
-    with refused("no matching layer"):
+    with refused("is for Wan", "is Flux"):
         core.bake_lora(lazy(models.flux()), lazy(wan_lora(models.wan())), allow_unmatched=True)
     with refused("Check the two wires"):
         core.bake_lora(lazy(wan_lora(models.wan())), lazy(models.wan()))
 
 
-@pytest.mark.parametrize("options", [{}, {"use_rslora": True}, {"use_dora": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"use_rslora": True},
+        {"use_dora": True},
+        {"lora_bias": True},
+        {"rank_pattern": {"b": 2}, "alpha_pattern": {"a": 3}},
+        {"rank_pattern": {"^a": 5}, "alpha_pattern": {"^b": 1}, "use_rslora": True},
+    ],
+)
 def test_a_peft_folder_is_baked_as_peft_merges_it(options, tmp_path):
     network = torch.nn.ModuleDict({"a": torch.nn.Linear(8, 6), "b": torch.nn.Linear(6, 6)})
     base = {key: tensor.clone() for key, tensor in network.state_dict().items()}
@@ -168,7 +178,11 @@ def test_a_peft_alpha_counts_once_and_is_not_lost_in_silence(tmp_path):
         lora = core.load(written(tmp_path / "style.safetensors", tensors))
         assert_same(core.bake_lora(base, lora), {"a.weight": torch.full((2, 2), 8.0)})
     assert "alpha" in core.save(lora, tmp_path / "out" / "x").report.warnings[0]
-    assert "alpha" in core.bake_lora(base, lazy(factors, {"lora_adapter_metadata": "{}"})).report.warnings[0]
+    for metadata in ({"alpha": "0.5"}, {"lora_adapter_metadata": '{"lora_alpha": 0.5}'}):
+        baked = core.bake_lora(base, lazy(factors, metadata))
+        assert "0.25 times as strong" in baked.report.warnings[0]
+        assert_same(baked, {"a.weight": torch.full((2, 2), 2.0)})
+    assert not core.bake_lora(base, lazy(factors, {"alpha": "2"})).report.warnings
     with refused("a second one"):
         core.bake_lora(base, lazy(factors | {"a.lora_up.weight": torch.ones(2, 2)}))
 
@@ -186,7 +200,7 @@ def test_a_lora_that_is_read_and_spelled_again_does_the_same(kind):
     lora = lazy(lora_of(kind, {"lora_unet_a_b": (8, 8, 3, 3)}))
     again = core.StateDict(spell_lora(read_lora(lora)[0]))
     assert_same(core.bake_lora(model, again), core.to_tensors(core.bake_lora(model, lora)))
-    assert again.tensors.keys() == lora.tensors.keys() or kind == "peft"
+    assert again.tensors.keys() == lora.tensors.keys()
 
 
 @pytest.mark.parametrize("spell", ["diffusion_model.{}".format, lambda name: "lora_unet_" + name.replace(".", "_")])
@@ -195,3 +209,64 @@ def test_selectors_find_the_blocks_of_a_lora_with_or_without_dots(spell):
     lora = lazy(lora_of("lora", dict.fromkeys([*modules.values(), spell("single_blocks.1.linear1")], (4, 4))))
     for keys, blocks in (("double_blocks.1", [1]), ("double_blocks.0-2", [0, 1, 2])):
         assert core.select_keys(lora, keys) == list(lora_of("lora", {modules[n]: (4, 4) for n in blocks}))
+
+
+def test_text_modules_are_left_out_with_a_warning_where_there_is_no_text_encoder():
+    wan, lora = lazy(models.wan()), wan_lora(models.wan())
+    baked = core.bake_lora(wan, lazy(lora | lora_of("lora", {"lora_te_text_model_encoder_layers_0_mlp_fc1": (4, 4)})))
+    assert "has no text encoder: 1 module" in baked.report.warnings[0]
+    assert_same(baked, core.to_tensors(core.bake_lora(wan, lazy(lora))))
+
+
+def test_open_clip_takes_its_projection_transposed():
+    shapes = {"transformer.resblocks.0.ln_1.weight": (8,), "token_embedding.weight": (4, 8), "text_projection": (8, 8)}
+    encoder = models.prefixed("conditioner.embedders.1.model.", models.random_tensors(shapes, dtype=torch.float32))
+    lora, key = lora_of("lora", {"lora_te2_text_projection": (8, 8)}), "conditioner.embedders.1.model.text_projection"
+    baked = core.to_tensors(core.bake_lora(lazy(encoder), lazy(lora)))
+    torch.testing.assert_close(baked[key], encoder[key] + delta(lora, "lora_te2_text_projection").T)
+
+
+@pytest.mark.parametrize("method", ["pissa", "olora"])
+def test_an_adapter_that_changed_its_base_is_refused(method, tmp_path):
+    network = torch.nn.ModuleDict({"a": torch.nn.Linear(8, 6)})
+    base = lazy({key: tensor.clone() for key, tensor in network.state_dict().items()})
+    get_peft_model(network, LoraConfig(r=2, target_modules=["a"], init_lora_weights=method)).save_pretrained(tmp_path)
+    for use in (lambda it: core.bake_lora(base, it), core.resize_lora):
+        with refused(method, "path_initial_model_for_weight_conversion"):
+            use(core.load(tmp_path))
+
+
+def test_diffsynths_rows_are_put_in_order_as_diffusers_does():
+    from diffusers.loaders.lora_conversion_utils import _convert_non_diffusers_minimax_h3_lora_to_diffusers as convert
+
+    module, name = "blocks.0.attn.qkv_proj", "transformer.transformer_blocks.0.attn.to_{}.lora_{}.weight".format
+    model = lazy({f"{module}.weight": torch.zeros(3 * 4 * 128, 16)})
+    lora = {
+        f"{module}.lora_B.default.weight": torch.randn(1536, 2),
+        f"{module}.lora_A.default.weight": torch.randn(2, 16),
+    }
+    split = convert(dict(lora))
+    expected = torch.cat([split[name(it, "B")] @ split[name(it, "A")] for it in "qkv"])
+    for given in (lazy(lora), core.convert_lora(lazy(lora))):
+        torch.testing.assert_close(core.to_tensors(core.bake_lora(model, given))[f"{module}.weight"], expected)
+    as_stock = core.bake_lora(model, lazy(models.prefixed("diffusion_model.", lora)))
+    assert "DiffSynth" in as_stock.report.warnings[0]
+
+
+def test_a_lora_for_another_size_is_told_and_not_half_baked(tmp_path):
+    lora = core.load(sparse_file(tmp_path / "l.safetensors", layout("lora_wan14b_kohya")))
+    for base, words in (("wan21_t2v_1_3b", "is Wan 1.3B"), ("flux1_dev_bfl", "is Flux"), ("sdxl_single", "is SDXL")):
+        with refused("is for Wan 14B", words):
+            core.bake_lora(core.load(sparse_layout(tmp_path, base)), lora, allow_unmatched=True)
+
+
+def test_extraction_can_leave_out_what_did_not_change():
+    base = models.wan(dtype=torch.float32)
+    tuned = {key: tensor.clone() for key, tensor in base.items()}
+    tuned["blocks.1.ffn.0.weight"][-1, -1] += 1  # beyond the first glance
+    tuned["blocks.2.ffn.0.bias"][0] += 1
+    lora = core.extract_lora(lazy(tuned), lazy(base), 2, dtype="fp32", skip_unchanged=True)
+    assert len(lora.tensors) == 3
+    torch.testing.assert_close(core.to_tensors(core.bake_lora(lazy(base), lora)), tuned)
+    with refused("do not differ"):
+        core.extract_lora(lazy(base), lazy(base), skip_unchanged=True)

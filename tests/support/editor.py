@@ -85,6 +85,9 @@ class Editor:
 
     def settle(self):
         self.page.wait_for_timeout(250)
+        self.next_frame()
+
+    def next_frame(self):
         self.js("await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
 
     def open(self, workflow):
@@ -178,9 +181,13 @@ class Editor:
         self.page.wait_for_function("() => !app.extensionManager.workflow.activeWorkflow.changeTracker._restoringState")
 
     def drag(self, start, end):
+        """Vue looks at the mouse once a frame, which on a busy machine is slower than these calls."""
         self.page.mouse.move(*start)
+        self.next_frame()
         self.page.mouse.down()
+        self.next_frame()
         self.page.mouse.move(*end, steps=4)
+        self.next_frame()
         self.page.mouse.up()
         self.settle()
 

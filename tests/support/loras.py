@@ -51,7 +51,19 @@ def adapter(kind, shape, seed=0):
         "dora rows": lambda: plain | alpha | {"dora_scale": 1 + noise(rows, 1, *ones)},
         "dora columns": lambda: plain | alpha | {"dora_scale": 1 + noise(1, columns, *ones)},
         "diff": lambda: {"diff": noise(*shape), "diff_b": noise(rows)},
+        "lokr with an infinite alpha": lambda: adapter("lokr", shape, seed) | {"alpha": torch.tensor(math.inf).half()},
+        "oft": lambda: {"oft_blocks": noise(rows // 4, 4, 4)},
+        "oft with a limit": lambda: alpha | {"oft_blocks": noise(rows // 8, 8, 8)},
+        "oft dora": lambda: alpha | {"oft_blocks": noise(rows // 4, 4, 4), "dora_scale": 1 + noise(rows, 1, *ones)},
+        "boft": lambda: alpha | {"oft_blocks": noise(2, rows // 4, 4, 4), "rescale": 1 + noise(rows, 1, *ones)},
+        "glora": lambda: alpha | _glora(noise(columns, r), noise(r, columns), noise(rows, r), noise(r, width)),
+        "old glora": lambda: alpha | _glora(noise(r, width), noise(width, r), noise(r, width), noise(rows, r)),
+        "set": lambda: {"set_weight": noise(*shape)},
     }[kind]()
+
+
+def _glora(*factors):
+    return {f"{name}.weight": it for name, it in zip(("a1", "a2", "b1", "b2"), factors, strict=True)}
 
 
 KINDS = [
@@ -65,6 +77,14 @@ KINDS = [
     "dora rows",
     "dora columns",
     "diff",
+    "lokr with an infinite alpha",
+    "oft",
+    "oft with a limit",
+    "oft dora",
+    "boft",
+    "glora",
+    "old glora",
+    "set",
 ]
 
 
@@ -80,3 +100,16 @@ def lora_of(kind, modules, seed=0):
 def wan_lora(tensors, seed=0):
     shapes = {key.removesuffix(".weight"): it.shape for key, it in tensors.items() if "blocks" in key and it.ndim == 2}
     return lora_of("lora", {f"diffusion_model.{module}": shape for module, shape in shapes.items()}, seed)
+
+
+def spelled(modules, prefix, separator="."):
+    """Modules and their shapes under a trainer's names."""
+    return {prefix + name.replace(".", separator): shape for name, shape in modules.items()}
+
+
+def block_layers(tensors):
+    return {
+        key.removesuffix(".weight"): tuple(it.shape)
+        for key, it in tensors.items()
+        if "block" in key and len(it.shape) > 1 and key.endswith(".weight")
+    }

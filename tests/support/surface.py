@@ -41,8 +41,11 @@ def _commands():
             "required": action.required,
         }
 
-    commands = build_parser()._subparsers._group_actions[0].choices
-    return {name: {"flags": [described(action) for action in parser._actions[1:]]} for name, parser in commands.items()}
+    def commands(parser, before=""):
+        for name, inner in parser._subparsers._group_actions[0].choices.items():
+            yield from commands(inner, f"{name} ") if inner._subparsers else [(before + name, inner)]
+
+    return {name: {"flags": [described(it) for it in parser._actions[1:]]} for name, parser in commands(build_parser())}
 
 
 def _functions():

@@ -27,3 +27,27 @@ _VERSION_1_5 = {
 }
 SPELLING = Spelling(_VERSION_1, SWAPPED, ROW_SHARES)
 SPELLING_1_5 = Spelling(_VERSION_1_5, SWAPPED, ROW_SHARES)
+
+# Tencent's own names, which ComfyUI changes as it loads a file.
+FROM_TENCENT = {
+    "_mod.linear.": "_mod.lin.",
+    ".modulation.linear.": ".modulation.lin.",
+    "_attn_qkv.": "_attn.qkv.",
+    "_attn_proj.": "_attn.proj.",
+    **{
+        f"{before}{letter}_norm.": f"{after}norm.{name}_norm."
+        for before, after in (("_attn_", "_attn."), (".", "."))
+        for letter, name in (("q", "query"), ("k", "key"))
+    },
+    **{
+        f"{embedder}.{old}.": f"{embedder}.{new}."
+        for embedder, olds in (
+            ("_in", "mlp.0 mlp.2"),
+            ("t_embedder", "mlp.0 mlp.2"),
+            ("c_embedder", "linear_1 linear_2"),
+        )
+        for old, new in zip(olds.split(), ("in_layer", "out_layer"), strict=True)
+    },
+    "mlp.fc1.": "mlp.0.",
+    "mlp.fc2.": "mlp.2.",
+}

@@ -26,8 +26,12 @@ class Place:
 
     name: str
     position: int  # among the pieces that are joined there
-    pieces: int
+    shares: tuple[int, ...]  # of the rows, for each of those pieces
     swaps_halves: bool
+
+    @property
+    def pieces(self) -> int:
+        return len(self.shares)
 
 
 class Translation:
@@ -39,7 +43,7 @@ class Translation:
             for target, names in spelling.modules.items()
         }
         self._places = {
-            source: Place(target, position, len(sources), target in spelling.swapped_halves)
+            source: Place(target, position, self._shares(target), target in spelling.swapped_halves)
             for target, sources in self._sources.values()
             for position, source in enumerate(sources)
         }
@@ -51,7 +55,7 @@ class Translation:
             return None
         if rest == ["weight"] and _NORM.search(place.name):
             rest = [self._norm_leaf]
-        return Place(_filled(place.name, block, rest), place.position, place.pieces, place.swaps_halves)
+        return Place(_filled(place.name, block, rest), place.position, place.shares, place.swaps_halves)
 
     def pieces(self, name: str, rows: int) -> list[Piece]:
         """From ComfyUI's name of a key or a module to diffusers' one or several."""
@@ -61,7 +65,7 @@ class Translation:
         target, sources = entry
         if rest == ["scale"] and _NORM.search(target):
             rest = ["weight"]
-        shares = self._spelling.row_shares.get(target, (1,) * len(sources))
+        shares = self._shares(target)
         starts = [rows // sum(shares) * sum(shares[:position]) for position in range(len(sources))]
         return [
             Piece(_filled(source, block, rest), range(start, stop), target in self._spelling.swapped_halves)
@@ -70,6 +74,17 @@ class Translation:
 
     def is_unused(self, key: str) -> bool:
         return key in self._spelling.unused
+
+    @property
+    def words(self) -> tuple[set[str], set[str]]:
+        """The segments of ComfyUI's names, and of diffusers'."""
+        native, other = (
+            {word for name in names for word in name.split(".")} for names in (self._sources, self._places)
+        )
+        return native, other
+
+    def _shares(self, target: str) -> tuple[int, ...]:
+        return self._spelling.row_shares.get(target, (1,) * len(self._sources[target][1]))
 
 
 def _longest_entry(table: Mapping[str, Entry], name: str) -> tuple[Entry | None, str, list[str]]:

@@ -6,6 +6,7 @@ from functools import cached_property
 from ..tensor import LazyTensor
 from .blocks import Block, is_exit, outer_blocks
 from .components import Component, find_components
+from .lora_bases import Reading, likeliest_readings
 from .lora_names import lora_stacks
 from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear, is_marker
 from .stacks import Stack, find_stacks
@@ -14,8 +15,8 @@ __all__ = ["Anatomy", "Block", "Component", "Stack"]
 
 
 class Anatomy:
-    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Mapping[str, LazyTensor], components: list[Component] | None = None) -> None:
+        self._tensors, self._components = tensors, components
 
     @cached_property
     def learned(self) -> frozenset[str]:
@@ -46,7 +47,11 @@ class Anatomy:
 
     @cached_property
     def components(self) -> list[Component]:
-        return find_components({key: tensor.shape for key, tensor in self._tensors.items()}, self.learned)
+        return self._components or find_components({key: it.shape for key, it in self._tensors.items()}, self.learned)
+
+    @cached_property
+    def lora_readings(self) -> list[Reading]:
+        return likeliest_readings(self._tensors) if self.of_kind("lora") else []
 
     @cached_property
     def component_of(self) -> dict[str, Component]:

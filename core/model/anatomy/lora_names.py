@@ -5,16 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..prefixes import trainer_prefix
+from ..prefixes import trainer_prefix, without_wrappers
 
 _PART = re.compile(
-    r"""(?P<up> (\.lora_|[._]lora\.|\.lora_linear_layer\.)up\.weight | \.lora_B(\.default)?(\.weight)? )$
-      | (?P<down> (\.lora_|[._]lora\.|\.lora_linear_layer\.)down\.weight | \.lora_A(\.default)?(\.weight)? )$
+    r"""(?P<up> (\.lora_|[._]lora\.|(?<=_lora[12])\.|\.lora_linear_layer\.)up\.weight
+          | \.lora_B(\.default)?(\.weight)? )$
+      | (?P<down> (\.lora_|[._]lora\.|(?<=_lora[12])\.|\.lora_linear_layer\.)down\.weight
+          | \.lora_A(\.default)?(\.weight)? )$
       | (?P<mid> \.lora_mid\.weight )$
       | (?P<magnitude> \.lora_magnitude_vector(\.default)?(\.weight)? )$
       | (?P<diff> \.(diff|w_norm) )$
-      | (?P<bias> \.(diff_b|b_norm) )$
-      | \.(?P<named> alpha | dora_scale | hada_(w[12]_[ab]|t[12]) | lokr_(w[12](_[ab])?|t2) )$""",
+      | (?P<bias> \.(diff_b|b_norm|lora_B(\.default)?\.bias) )$
+      | (?P<set_weight> \.set_weight | (?<=_norm)\.scale )$
+      | \.(?P<glora> [ab][12] )\.weight$
+      | \.(?P<named> alpha | dora_scale | reshape_weight | oft_blocks | rescale
+          | hada_(w[12]_[ab]|t[12]) | lokr_(w[12](_[ab])?|t2) )$""",
     re.VERBOSE,
 )
 _BLOCK = re.compile(r"(?:blocks?|layers|refiner)_([0-9]{1,4})_")
@@ -32,9 +37,26 @@ class ModuleName:
         return cls(spelled, spelled[length:].replace(".", "_"), text_encoder)
 
     @property
+    def prefix(self) -> str:
+        return self.spelled[: len(self.spelled) - len(self.canonical)]
+
+    @property
+    def layer(self) -> str:
+        """`canonical`, less the wrappers and attention processors that only some trainers name."""
+        name = re.sub(r"_processor_to_out$", "_to_out_0", self.canonical).replace("_processor_", "_")
+        return without_wrappers(name, "_")
+
+    @property
+    def encoder(self) -> int | None:
+        """`text_encoder` as kohya counts: CLIP-L, CLIP-G, T5."""
+        if self.text_encoder is None:
+            return None
+        return 3 if self.layer.startswith("encoder_block_") else 2 if ".clip_g." in self.prefix else self.text_encoder
+
+    @property
     def block_numbers(self) -> dict[str, slice]:
         """For each stack that it is in, the outermost first, where in `spelled` the number stands."""
-        start = len(self.spelled) - len(self.canonical)
+        start = len(self.prefix)
         scope = "text_" if self.text_encoder is not None and not self.canonical.startswith("text_") else ""
         return {
             scope + self.canonical[: match.start(1) - 1]: slice(start + match.start(1), start + match.end(1))
@@ -45,7 +67,7 @@ class ModuleName:
 def split_part(key: str) -> tuple[str, str] | None:
     """A key's module as it is spelled, and which part of its adapter the key holds."""
     match = _PART.search(key)
-    return (key[: match.start()], match["named"] or match.lastgroup or "") if match else None
+    return (key[: match.start()], match["named"] or match["glora"] or match.lastgroup or "") if match else None
 
 
 def lora_stacks(names: Iterable[str]) -> dict[str, dict[str, slice]]:

@@ -4,6 +4,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, some
 from ...model.anatomy.lora_names import ModuleName, lora_stacks, with_number
+from ...model.lora_outline import native_stacks
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
 from .keep_list import named_twice, parse_keep
@@ -18,7 +19,7 @@ def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> St
     stacks, report, lists = list(lora.anatomy.numbers), Report(), {}
     listing = f"{lora.name} has the stacks {some(stacks, 40)}"
     for name, text in keep:
-        found = _named(stacks, name)
+        found = _named(stacks, name) or [it for it, native in native_stacks(lora).items() if native == name.strip()]
         if len(found) > 1 or not (found or name.strip()):
             raise WeightloomError(f"{listing}. Name one in `keep` or `stack`, or do not prune it.")
         if not found:

@@ -12,6 +12,7 @@ import vae_cases
 from comfy.quant_ops import QuantizedTensor
 from diffusion_oracle import WithoutData
 from files import opened, quantized, saved
+from lora_names import misplaced_in_text_encoders
 from names import DIFFUSION, name_of
 from text_oracle import lacks_tokenizer_files
 
@@ -97,6 +98,8 @@ def the_stock_loader_and_the_bridge_open_it_whole(name):
         sees = any(name.endswith(".visual") for name, _ in clip.cond_stage_model.named_modules())
         used = [key for key in checkpoint.newly_quantized if sees or ".visual." not in key]
         assert len(scaled) == len(used), (len(scaled), len(used))
+        wrong = list(misplaced_in_text_encoders(checkpoint, clip.cond_stage_model))
+        assert not wrong, (len(wrong), wrong[:2])
     _, kinds = check_checkpoint(checkpoint, report := core.Report())
     assert kinds == {"diffusion", "vae", *(["text"] if encoders else [])}, kinds
     assert len(report.warnings) == (not encoders), report.warnings

@@ -3,9 +3,11 @@ from functools import lru_cache
 
 import comfy.supported_models
 from diffusion_cases import CASES, EXCEPTIONS
+from diffusion_cases.case import blank
 from diffusion_oracle import load
 from files import FORMATS, only_family, opened, quantized, saved
-from names import name_of
+from lora_names import misplaced_in_diffusion_model
+from names import BASES, name_of
 
 from weightloom import core
 from weightloom.core.files.saving.target import folder_for
@@ -13,6 +15,8 @@ from weightloom.host.comfy.admission import check_model
 
 # These are pruned with a warning: some other depths, though not the one tried here, are those of a known model.
 ONLY_TO_KNOWN_DEPTHS = re.compile(r"input_blocks\.\d+\.1\.transformer_blocks")
+# ComfyUI rebuilds these as it loads: PixelDiT's interleaved modulation, and SAM 3's tracker. Bake calls them unmatched.
+BEYOND_OUR_LORAS = re.compile(r"pixel_blocks\.\d+\.adaLN_modulation_m|tracker\.")
 
 
 @lru_cache(1)
@@ -65,7 +69,38 @@ def the_bridge_accepts_it(name):
     assert [label for label, _ in report.rows] == ["Model"], report
 
 
+def every_name_of_the_stock_lora_loader_reaches_the_same_rows(name):
+    wrong = [it for it in misplaced_in_diffusion_model(*case(name)) if not BEYOND_OUR_LORAS.match(it[1])]
+    assert not wrong, (len(wrong), wrong[:1], sorted({re.sub(r"\d+", "N", it[0]) for it in wrong})[:6])
+
+
+def a_lora_for_it_is_read_without_it(name):
+    """In kohya's names, which have lost their dots."""
+    model, stock = case(name)
+    family = model.anatomy.components[0].family
+    if name not in BASES:
+        return
+    layers = {
+        key.removesuffix(".weight"): file_key
+        for key, file_key in stock.file_keys.items()
+        if file_key in model.anatomy.linear
+    }
+    lora = {}
+    for layer, key in layers.items():
+        (rows, columns), module = model.tensors[key].shape, f"lora_unet_{layer.replace('.', '_')}"
+        lora |= {f"{module}.lora_up.weight": blank(rows, 1), f"{module}.lora_down.weight": blank(1, columns)}
+    readings = {it.base.name: it for it in opened(lora).anatomy.lora_readings}
+    reading = readings[BASES[name]]
+    assert reading.has_its_width and family.is_a(reading.base.family_id) and len(readings) <= 2, list(readings)
+    assert {it.name for it in reading.places.values()} == layers.keys(), sorted(
+        layers.keys() - {it.name for it in reading.places.values()}
+    )[:9]
+    assert {it.bare_name: it.depth for it in model.anatomy.stacks}.items() >= reading.base.depths.items()
+
+
 CHECKS = (
+    every_name_of_the_stock_lora_loader_reaches_the_same_rows,
+    a_lora_for_it_is_read_without_it,
     it_is_known,
     the_host_honours_every_scale_and_detects_the_same,
     each_stack_is_pruned_whole_or_refused_by_name,

@@ -27,6 +27,8 @@ class Loaded:
     misshapen: dict[str, tuple] = field(default_factory=dict)  # key: (shape given, shape wanted)
     honoured: set[str] = field(default_factory=set)
     error: str | None = None
+    model: torch.nn.Module | None = field(default=None, repr=False)
+    file_keys: dict[str, str] = field(default_factory=dict, repr=False)  # by the network's, where a tensor is the same
 
     @property
     def whole(self) -> bool:
@@ -66,7 +68,7 @@ class _Watcher:
 
     def attach(self, parent, name, network):
         if isinstance(parent, comfy.model_base.BaseModel) and name == "diffusion_model":
-            self.loaded.host_class = type(parent.model_config).__name__
+            self.loaded.model, self.loaded.host_class = parent, type(parent.model_config).__name__
             # The dtype follows from the machine and the file's dtypes, and is no part of the architecture.
             self.loaded.unet_config = {k: v for k, v in parent.model_config.unet_config.items() if k != "dtype"}
             network.register_load_state_dict_pre_hook(self.before)
@@ -74,6 +76,7 @@ class _Watcher:
 
     def before(self, network, given, *_):
         self.given = dict(given)
+        self.loaded.file_keys = {key: self.file_keys[id(it)] for key, it in given.items() if id(it) in self.file_keys}
         held = [*network.named_parameters(remove_duplicate=False), *network.named_buffers(remove_duplicate=False)]
         self.wanted = {key: tuple(tensor.shape) for key, tensor in held}
 

@@ -24,6 +24,16 @@ DIFFUSION = {
     "hunyuan3d2": "Hunyuan3D 2", "triposplat": "TripoSplat", "rt_detr": "RT-DETR", "sam3": "SAM 3",
     "depth_anything3": "Depth Anything 3",
 }
+BASES = {  # the cases that are the base of a LoRA as it was published
+    "sd15": "SD 1.5", "sd21": "SD 2", "sdxl": "SDXL", "sd3_medium": "SD3 Medium", "sd35_medium": "SD3 Medium",
+    "sd35_large": "SD3.5 Large", "flux1_dev": "Flux", "chroma": "Chroma", "longcat_image": "LongCat-Image",
+    "flux2_klein_4b": "Flux.2 klein 4B", "flux2_klein_9b": "Flux.2 klein 9B", "flux2_dev": "Flux.2 dev",
+    "qwen_image": "Qwen-Image", "z_image": "Z-Image", "lumina2": "Lumina 2", "pixart_sigma": "PixArt",
+    "auraflow": "AuraFlow", "krea2": "Krea 2", "hidream_i1": "HiDream-I1", "anima": "Anima or Cosmos Predict2 2B",
+    "wan21_t2v_1b": "Wan 1.3B", "wan21_t2v_14b": "Wan 14B", "wan21_i2v": "Wan 14B", "wan22_5b": "Wan 2.2 5B",
+    "hunyuan_video": "HunyuanVideo", "hunyuan_video_15": "HunyuanVideo 1.5", "ltxv_2b": "LTXV 2B",
+    "ltxv_13b": "LTXV 13B", "ltx2": "LTX-2", "ltx23": "LTX-2", "minimax_h3": "MiniMax H3",
+}
 # fmt: on
 
 

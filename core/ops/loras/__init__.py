@@ -1,0 +1,1 @@
+"""Operations on LoRAs. Only Bake and Extract need a model."""

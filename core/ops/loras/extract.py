@@ -1,0 +1,142 @@
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from ...basics.errors import WeightloomError
+from ...basics.wording import counted, require_choice, some
+from ...engine import Progress, Step, stream
+from ...lora.adapters import Adapter, spell_lora
+from ...lora.targets import Target, targets_in, text_encoders
+from ...model.anatomy import Component
+from ...model.anatomy.lora_names import ModuleName
+from ...model.dtypes import BY_NAME, DType
+from ...model.renumbering import carried
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor, PlainTensor
+from ...steps.devices import choose_device
+from ...steps.pieces import part_of
+from ...steps.sums import difference
+from ..merging.lineup import Lineup
+from . import svd
+
+LORA_DTYPES = ("fp16", "bf16", "fp32")
+_GLANCE = 4096
+
+
+def extract_lora(
+    tuned: StateDict,
+    base: StateDict,
+    rank: int = 32,
+    keys: str = "",
+    diffs: bool = True,
+    dtype: str = "fp16",
+    device: str = "auto",
+    *,
+    label: str = "Extract LoRA",
+    skip_unchanged: bool = False,
+    progress: Progress | None = None,
+) -> StateDict:
+    """A LoRA of `tuned - base`. With `diffs`, biases and norms go in whole. The sink reports the share captured.
+
+    With `skip_unchanged`, it reads both models at once, to leave out the layers in which they agree.
+    """
+    require_choice("dtype", dtype, LORA_DTYPES)
+    if rank < 1:
+        raise WeightloomError(f"`rank` is {rank}. It must be 1 or more.")
+    lineup, where = Lineup({"tuned": tuned, "base": base}, keys, None, label), choose_device(device)
+    pairs = {key: (tuned.tensors[key], others[0]) for key, others in lineup.partners().items()}
+    deltas = {
+        key: difference(new.values, old.values, label)
+        for key, (new, old) in pairs.items()
+        if old is not None and old.numel == new.numel
+    }
+    unchanged: set[str] = set()
+    if skip_unchanged:
+        suspects = {key: delta for key, delta in deltas.items() if pairs[key][0] is not pairs[key][1]}
+        unchanged = deltas.keys() - _differing(suspects, progress)
+        if deltas and len(unchanged) == len(deltas):
+            raise WeightloomError(f"{tuned.name} and {base.name} do not differ in any selected layer. Check the wires.")
+    adapters: list[Adapter] = []
+    covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it
+    for name, target in _modules(tuned):
+        if target.key not in deltas or target.key in unchanged:
+            continue
+        delta = part_of(deltas[target.key], *target.span)
+        if target.key in tuned.anatomy.matrices or (len(target.shape) > 2 and target.key.endswith(".weight")):
+            parts = _factors(delta, target.shape, rank, BY_NAME[dtype], where, label)
+        elif diffs and (len(target.shape) < 2 or not target.key.endswith(".weight")):
+            parts = {"diff": PlainTensor(target.shape, BY_NAME[dtype], delta, is_rounded=False)}
+        else:
+            continue
+        adapters.append(Adapter(ModuleName.of(name), parts, target.is_bias))
+        covered[target.key] = next(iter(spell_lora(adapters[-1:])))
+    if not adapters:
+        raise WeightloomError(f"No selected tensor of {tuned.name} is one that a LoRA can change. Change `keys`.")
+
+    report, factored = lineup.report, sum(adapter.is_plain for adapter in adapters)
+    report.add("Factored", f"{counted(factored, 'layer')} at rank {rank}")
+    report.add("Whole diffs", counted(len(adapters) - factored, "tensor"))
+    if unchanged:
+        report.add("Unchanged", f"{counted(len(unchanged), 'tensor')}, which the LoRA does not need")
+    if left_out := [key for key in lineup.keys if key not in covered and key not in unchanged]:
+        report.add("Left out", some(left_out, 2))
+    sources = tuned.sources | base.sources
+    lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
+    return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
+
+
+def _modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
+    """Every module under the name that the stock LoRA loader knows it by."""
+    for component in state_dict.anatomy.of_kind("diffusion"):
+        family = component.family
+        is_unet = any(component.bare(key).startswith("down_blocks.") for key in component.keys)
+        if family.is_convertible and not is_unet:  # the loader knows a UNet's modules under both spellings
+            raise WeightloomError(f"{state_dict.name} is {family}. Put To Comfy Keys after both models.")
+        for target in _first_per_key(state_dict, component):
+            name = (
+                f"lora_unet_{target.module.replace('.', '_')}"
+                if family.diffusers_names
+                else f"diffusion_model.{target.module}"
+            )
+            yield name, target
+    for number, component in enumerate(text_encoders(state_dict), 1):
+        if not component.family.is_a("clip"):
+            for target in _first_per_key(state_dict, component):
+                yield f"{component.prefix or 'text_encoders.'}transformer.{target.module}", target
+            continue
+        for target in targets_in(state_dict, component):
+            module = target.module.removeprefix("text_model.")
+            if module.startswith("encoder.layers.") and "norm" not in module:
+                yield f"lora_te{number}_text_model_{module.replace('.', '_')}", target
+
+
+def _first_per_key(state_dict: StateDict, component: Component) -> Iterator[Target]:
+    seen = set()
+    for target in targets_in(state_dict, component):
+        if target.key not in seen:
+            seen.add(target.key)
+            yield target
+
+
+def _factors(
+    delta: Step, shape: tuple[int, ...], rank: int, dtype: DType, device: torch.device, label: str
+) -> dict[str, LazyTensor]:
+    rank = min(rank, shape[0], math.prod(shape[1:]))
+    return svd.truncated(
+        lambda it: svd.of_matrix(it.view(shape[0], -1), rank), [delta], shape, rank, dtype, label, device
+    )
+
+
+def _differing(deltas: dict[str, Step], progress: Progress | None) -> set[str]:
+    """Nearly all that differ show it in their first values, so only the others are read whole."""
+    found: set[str] = set()
+
+    def note(key: str, start: int, chunk: torch.Tensor) -> None:
+        if chunk.any():
+            found.add(key)
+
+    stream({key: part_of(it, 0, min(it.numel, _GLANCE)) for key, it in deltas.items()}, note)
+    stream({key: it for key, it in deltas.items() if key not in found and it.numel > _GLANCE}, note, progress)
+    return found

@@ -1,0 +1,160 @@
+"""Adding and cutting adapters. Two factors stay two factors; the other kinds go through their full difference."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ...engine import Step, Workspace
+from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...model.dtypes import BF16, FP32, DType
+from ...model.tensor import LazyTensor, PlainTensor
+from ...steps.functions import Whole
+from ...steps.sums import WeightedSum
+from .. import rows
+
+Shape = tuple[int, ...]
+_ONE = PlainTensor.of(torch.ones(()), "a constant").data
+_PROPORTIONAL = ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a", "diff")  # the change grows with each of these parts
+
+
+@dataclass(frozen=True)
+class Term:
+    adapter: Adapter
+    first_row: int = 0
+
+
+def shape_of(adapter: Adapter) -> Shape:
+    assert adapter.shape is not None
+    return adapter.shape
+
+
+def dtype_of(adapters: Sequence[Adapter]) -> DType:
+    parts = [part for it in adapters for name, part in it.parts.items() if name not in ("alpha", *BESIDE_FACTORS)]
+    dtypes = {it.dtype if isinstance(it, PlainTensor) and it.dtype.bits > 8 else BF16 for it in parts}
+    return dtypes.pop() if len(dtypes) == 1 else FP32
+
+
+def summed(terms: Sequence[Term], shape: Shape, is_linear: bool, label: str) -> Adapter:
+    """`is_linear` says that the layer has no kernel. A `.diff` needs the weight's very shape; factors do not."""
+    adapters = [term.adapter for term in terms]
+    dtype = dtype_of(adapters)
+    if all(it.is_plain for it in adapters):
+        parts = _joined(terms, shape, dtype, label)
+    elif is_linear or len(shape) != 2 or any("diff" in it.parts for it in adapters):
+        parts = {"diff": PlainTensor(shape, dtype, _added(terms, shape, label), is_rounded=False)}
+    else:
+        parts = _with_identity(_added(terms, shape, label), shape, dtype, label)
+    return replace(adapters[0], parts=parts, scale=1.0, keys=tuple(key for it in adapters for key in it.keys))
+
+
+def as_factors(adapter: Adapter, label: str) -> Adapter:
+    """Exactly, at whatever rank that takes."""
+    shape = shape_of(adapter)
+    parts = _with_identity(_added([Term(adapter)], shape, label), shape, dtype_of([adapter]), label)
+    return replace(adapter, parts=parts, scale=1.0)
+
+
+def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
+    """With its scale within its parts."""
+    extras = {name: part for name, part in adapter.parts.items() if name in BESIDE_FACTORS}
+    bare = replace(adapter, parts={name: part for name, part in adapter.parts.items() if name not in extras})
+    if bare.is_plain and (adapter.scale != 1 or (folds_alpha and "alpha" in adapter.parts)):
+        folded = summed([Term(bare)], shape_of(bare), False, label)
+        return replace(folded, parts={**folded.parts, **extras})
+    if adapter.scale == 1:
+        return adapter
+    name, part = next((name, adapter.parts[name]) for name in _PROPORTIONAL if name in adapter.parts)
+    scaled = part.with_values(WeightedSum([(part.values, adapter.scale)], label))
+    return replace(adapter, parts={**adapter.parts, name: scaled}, scale=1.0)
+
+
+def cut(adapter: Adapter, span: range, swaps_halves: bool, is_linear: bool, label: str) -> Adapter:
+    """Some of its rows, or all with the halves swapped."""
+    if not adapter.is_plain and "diff" not in adapter.parts:
+        adapter = summed([Term(adapter)], shape_of(adapter), is_linear, label)
+    name = "up" if adapter.is_plain else "diff"
+    part = rows.swapped(adapter.parts[name]) if swaps_halves else rows.part(adapter.parts[name], span)
+    return replace(adapter, parts={**adapter.parts, name: part})
+
+
+def difference_of(adapter: Adapter, label: str) -> Step:
+    """What it adds to its weight."""
+    return _Product(adapter, label) if adapter.is_plain else _added([Term(adapter)], shape_of(adapter), label)
+
+
+def factor_shapes(shape: Shape, rank: int) -> tuple[Shape, Shape]:
+    return (shape[0], rank, *[1] * (len(shape) - 2)), (rank, *shape[1:])
+
+
+def _joined(terms: Sequence[Term], shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
+    """Ranks side by side. Each factor takes the root of the scale, so that neither drowns in fp16."""
+
+    ranks = [term.adapter.parts["down"].rows for term in terms]
+
+    def factor(name: str, factor_shape: Shape) -> PlainTensor:
+        own = [replace(term, adapter=_only(term.adapter, name, "alpha")) for term in terms]
+
+        def join(*flats: torch.Tensor) -> torch.Tensor:
+            pieces = []
+            for (term, parts), rank in zip(_with_parts(own, flats), ranks, strict=True):
+                scale = term.adapter.scale * (float(parts["alpha"]) / rank if "alpha" in parts else 1)
+                piece = parts[name].flatten(1) * abs(scale) ** 0.5
+                margins = (0, 0, term.first_row, shape[0] - term.first_row - len(piece))
+                pieces.append(
+                    torch.nn.functional.pad(piece * math.copysign(1, scale), margins) if name == "up" else piece
+                )
+            return torch.cat(pieces, dim=1 if name == "up" else 0)
+
+        step = Whole(join, _steps(own), math.prod(factor_shape), label, copies=2)
+        return PlainTensor(factor_shape, dtype, step, is_rounded=False)
+
+    up, down = factor_shapes(shape, sum(ranks))
+    return {"up": factor("up", up), "down": factor("down", down)}
+
+
+def _added(terms: Sequence[Term], shape: Shape, label: str) -> Step:
+    def add(*flats: torch.Tensor) -> torch.Tensor:
+        total = torch.zeros(math.prod(shape))
+        for term, parts in _with_parts(terms, flats):
+            change = term.adapter.delta(parts).reshape(-1)
+            total[term.first_row * math.prod(shape[1:]) :][: len(change)].add_(change, alpha=term.adapter.scale)
+        return total
+
+    return Whole(add, _steps(terms), math.prod(shape), label, copies=3)
+
+
+def _with_identity(matrix: Step, shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
+    rank = min(shape[0], matrix.numel // shape[0])
+    identity = Whole(lambda one: one * torch.eye(rank), [_ONE], rank * rank, label)
+    steps = (identity, matrix) if rank == shape[0] else (matrix, identity)
+    factors = zip(("up", "down"), factor_shapes(shape, rank), steps, strict=True)
+    return {name: PlainTensor(size, dtype, step, is_rounded=False) for name, size, step in factors}
+
+
+def _only(adapter: Adapter, *names: str) -> Adapter:
+    return replace(adapter, parts={name: part for name, part in adapter.parts.items() if name in names})
+
+
+def _steps(terms: Sequence[Term]) -> list[Step]:
+    return [step for term in terms for step in term.adapter.steps]
+
+
+def _with_parts(terms: Sequence[Term], flats: Sequence[torch.Tensor]) -> Iterator[tuple[Term, dict[str, torch.Tensor]]]:
+    remaining = iter(flats)
+    for term in terms:
+        yield term, term.adapter.shaped([next(remaining) for _ in term.adapter.parts])
+
+
+class _Product(Step):
+    """Of two factors, a few rows at a time."""
+
+    def __init__(self, adapter: Adapter, label: str) -> None:
+        super().__init__(math.prod(shape_of(adapter)), torch.float32, label, whole_inputs=adapter.steps)
+        self._adapter = adapter
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        parts, width = self._adapter.shaped(given), math.prod(shape_of(self._adapter)[1:])
+        up = parts["up"][start // width : -(-(start + len(out)) // width)] * self._adapter.scale
+        out.copy_(self._adapter.delta(parts | {"up": up}).view(-1)[start % width :][: len(out)])

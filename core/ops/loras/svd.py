@@ -1,0 +1,96 @@
+"""The nearest matrix of a given rank, as a LoRA's two factors."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ...basics.report import Report
+from ...engine import Entry, Figure, Step, Workspace, totals
+from ...model.dtypes import DType
+from ...model.tensor import LazyTensor, PlainTensor
+from ...steps.devices import CPU
+from ...steps.functions import Whole
+from ...steps.pieces import part_of
+from .sums import Shape, factor_shapes
+
+_SPARE_RANKS, _ROUNDS = 16, 4  # of the randomized SVD
+
+
+@dataclass(frozen=True)
+class Svd:
+    left: torch.Tensor
+    values: torch.Tensor  # the largest ones at least
+    right: torch.Tensor
+    norm: torch.Tensor  # of the whole matrix
+
+
+def of_matrix(matrix: torch.Tensor, rank: int) -> Svd:
+    basis = None
+    if 4 * (rank + _SPARE_RANKS) < min(matrix.shape):  # find the range first (Halko, Martinsson and Tropp, 2011)
+        probe = torch.randn(matrix.shape[1], rank + _SPARE_RANKS, generator=torch.Generator().manual_seed(0))
+        basis = torch.linalg.qr(matrix @ probe.to(matrix.device)).Q
+        for _ in range(_ROUNDS):
+            basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
+    left, values, right = torch.linalg.svd(matrix if basis is None else basis.T @ matrix, full_matrices=False)
+    norm = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))  # two short sums lose less than one long
+    return Svd(left if basis is None else basis @ left, values, right, norm)
+
+
+def of_product(up: torch.Tensor, down: torch.Tensor) -> Svd:
+    """Exact, and without the product: all that is decomposed is a square of the rank's size."""
+    (outputs, upper), (inputs, lower) = torch.linalg.qr(up), torch.linalg.qr(down.T)
+    left, values, right = torch.linalg.svd(upper @ lower.T, full_matrices=False)
+    return Svd(outputs @ left, values, right @ inputs.T, torch.linalg.vector_norm(values))
+
+
+def truncated(
+    decompose: Callable[..., Svd],
+    inputs: Sequence[Step],
+    shape: Shape,
+    rank: int,
+    dtype: DType,
+    label: str,
+    device: torch.device = CPU,
+) -> dict[str, LazyTensor]:
+    """Each factor carries the root of the singular values. The sink reports the share that they capture."""
+    up, down = factor_shapes(shape, rank)
+    middle, end = math.prod(up), math.prod(up) + math.prod(down)
+
+    def factorize(*flats: torch.Tensor) -> torch.Tensor:
+        svd = decompose(*flats)
+        roots = svd.values[:rank].sqrt()
+        norms = torch.stack([torch.linalg.vector_norm(svd.values[:rank]), svd.norm])
+        return torch.cat(
+            [(svd.left[:, :rank] * roots).reshape(-1), (roots[:, None] * svd.right[:rank]).reshape(-1), norms]
+        )
+
+    both = _Factorize(factorize, inputs, end + 2, label, copies=3 if len(inputs) > 1 else 1, device=device)
+    return {
+        "up": PlainTensor(up, dtype, part_of(both, 0, middle), is_rounded=False),
+        "down": PlainTensor(down, dtype, part_of(both, middle, end), is_rounded=False),
+    }
+
+
+class _Factorize(Whole):
+    """Both factors end to end, then the norm of their product and of the matrix."""
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        super().fill(out, start, given, work)
+        work.add(_Captured(self.origin), *(norm**2 for norm in out[-2:].tolist()))
+
+
+@dataclass(frozen=True)
+class _Captured(Figure):
+    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
+        captured, total = totals(entries)
+        if total:
+            least = min(part / whole for part, whole in entries if whole)
+            report.add(
+                self.origin,
+                f"{captured / total:.1%} of the factored layers' squared difference was captured; "
+                f"{least:.1%} in the worst layer",
+            )
+        else:
+            report.add(self.origin, "the weights do not differ")
