@@ -134,8 +134,8 @@ def test_pasted_lists_follow_their_conventions(name, length, slots, tmp_path):
     values = core.BlockWeights(",".join(str(slot / 100) for slot in range(first, first + length)), -1).resolve(model)
     for selector, slot in (slots | {"@vae": -100}).items():
         assert {values[key] for key in core.select_keys(model, selector)} == {slot / 100 if slot >= first else -1}
-    with refused("has 17 numbers", str(length)):
-        core.BlockWeights("1 " * 17).resolve(model)
+    with refused("has 16 numbers", str(length)):
+        core.BlockWeights("1 " * 16).resolve(model)
 
 
 def test_they_plug_into_every_weight_share_and_strength_and_are_reported():
