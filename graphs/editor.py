@@ -25,7 +25,9 @@ def _preview(request: Json) -> Json:
     except NodeError as error:
         if error.node_id == node_id:
             return {"waiting" if error.cause == catalogue.NOT_PICKED else "error": error.cause}
-        return {"waiting": error.cause if error.cause == catalogue.NOT_PICKED else f"First mend {error}"}
+        if error.cause == catalogue.NOT_PICKED:
+            return {"waiting": error.cause}
+        return {"waiting": f"First mend {error}", "is_blocked": True}
     for loaded in (it for it in outputs if isinstance(it, StateDict)):
         for name in unlike_recipe(request.get("sources"), loaded.sources):
             report.warn(f"{name} is not the file that the dropped model was made from, so the result will differ.")

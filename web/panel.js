@@ -65,9 +65,10 @@ export class Panel {
     if (this.#forecast) this.#drawForecast(this.#isCurrent ? {} : (this.#preview ?? {}));
   }
 
-  #drawForecast({ report, error }) {
-    redraw(this.#forecast, [report, error], () => [
-      error && element("div", { class: "wl-warning wl-failure" }, error),
+  #drawForecast({ report, error, waiting, is_blocked }) {
+    const failure = error ?? (is_blocked && waiting);
+    redraw(this.#forecast, [report, failure], () => [
+      failure && element("div", { class: "wl-warning" }, failure),
       ...(report ? reportView(report) : []),
     ]);
   }

@@ -255,3 +255,5 @@ def test_save_gives_the_verdict_before_a_run_and_follows_the_graph(editor):
     editor.set(chosen, "keys", "!blocks.3.ffn.2.bias")
     expect(editor.panel(save)).to_contain_text("lacks 1 weight: blocks.3.ffn.2.bias")
     expect(editor.panel(save)).not_to_contain_text("ComfyUI loads this")
+    editor.set(chosen, "keys", "no_such_layer")
+    expect(editor.panel(save)).to_contain_text("First mend")
