@@ -6,7 +6,7 @@ from .basics.printable import printable
 from .basics.source_file import SourceFile
 from .basics.wording import counted, require_choice, shape_text, size_text, some, suggestion
 from .engine import Progress, Step, Workspace
-from .families import CONVERTIBLE
+from .families import BY_ID, CONVERTIBLE
 from .files.containers import CONTAINERS, read_file
 from .files.layers.spell import QUANT_LAYOUTS, spell_out
 from .files.listing import is_weights, walk
@@ -48,6 +48,7 @@ from .steps.sources import Source
 __all__ = [
     "BF16",
     "BLENDS",
+    "BY_ID",
     "BY_NAME",
     "BY_TORCH",
     "CAST_DTYPES",

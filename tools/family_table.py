@@ -12,7 +12,8 @@ HEADER = "| Family | Stacks that can be pruned | VAE | Text encoders in a checkp
 def table() -> str:
     names: dict[tuple[str, ...], set[str]] = defaultdict(set)
     for family in FAMILIES:
-        if family.kind == "diffusion" and not family.diffusers_names:
+        is_only_a_size = any(BY_ID[id].name == family.name for id in family.variant_of)
+        if family.kind == "diffusion" and not (family.diffusers_names or is_only_a_size):
             names[_cells(family)].add(family.name)
     rows = sorted(((", ".join(sorted(it)), *cells) for cells, it in names.items()), key=lambda row: row[0].lower())
     return "\n".join([HEADER, "|---" * 5 + "|", *(f"| {' | '.join(row)} |" for row in rows)])

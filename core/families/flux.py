@@ -88,6 +88,10 @@ FAMILIES = (
         encoders={},
     ),
     _FLUX2,
+    *(
+        _FLUX2.variant(f"flux2_{id}", "Flux.2", shapes={"txt_in.weight": (None, width)}, encoders=encoders(id))
+        for id, width in (("mistral3_24b", 15360), ("qwen3_4b", 7680), ("qwen3_8b", 12288))
+    ),
     _FLUX2.in_diffusers(InComfy.FAILS, "^double_stream_modulation_img", "^x_embedder"),
     _CHROMA,
     _CHROMA.in_diffusers(InComfy.FAILS, "^distilled_guidance_layer", "^x_embedder", wins_over=("chroma",)),

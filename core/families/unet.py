@@ -100,6 +100,7 @@ FAMILIES = (
         "^add_embedding",
         in_comfy=InComfy.CONVERTS,
         wins_over=("sd.diffusers",),
+        encoders=_SDXL.encoders,
         spelling=unet.spelling,
     ),
 )

@@ -20,6 +20,8 @@ def _by_channels(latents: str, name: str, layer: str, *shape: int | None, **fact
 
 
 _IN, _CAUSAL_IN = "decoder.conv_in", "decoder.conv_in.conv"
+_TAESD = _vae("", "TAESD", "^taesd_decoder", id="taesd")
+_TAEHV = _vae("", "TAEHV", "^decoder.N.conv.N", "^decoder.N.bias", id="taehv")
 FAMILIES = (
     _VAE,
     _by_channels("sd", "SD or SDXL VAE", _IN, 4, 3, 3),
@@ -57,6 +59,13 @@ FAMILIES = (
     _vae("minimax_h3_audio", "MiniMax H3 audio VAE", "^pre_block.attn.zero_k_bias"),
     _vae("mmaudio", "MMAudio VAE", "^vocoder.activation_post.downsample"),
     _vae("ltx_audio", "LTX-2 audio VAE", "^audio_vae.decoder", "^vocoder"),
-    _vae("", "TAESD", "^taesd_decoder", id="taesd"),
-    _vae("", "TAEHV", "^decoder.N.conv.N", "^decoder.N.bias", id="taehv"),
+    _TAESD,
+    _TAESD.variant(
+        "taesd_sd_vae", "TAESD for SD or SDXL", shapes={"taesd_decoder.1.weight": (64, 4, 3, 3)}, latents="sd"
+    ),
+    _TAESD.variant(
+        "taef1_vae", "TAESD for Flux or SD3", shapes={"taesd_decoder.1.weight": (64, 16, 3, 3)}, latents="flux"
+    ),
+    _TAEHV,
+    _TAEHV.variant("taew22_vae", "TAEHV for Wan 2.2", shapes={"decoder.1.weight": (None, 48, 3, 3)}, latents="wan22"),
 )

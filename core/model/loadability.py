@@ -12,6 +12,13 @@ from .tensor import QuantizedTensor
 
 def comfy_warnings(state_dict: StateDict) -> list[str]:
     faults = [fault for component in state_dict.anatomy.components for fault in comfy_faults(state_dict, component)]
+    parts = [it for it in state_dict.anatomy.components if it.kind in ("text", "vae")]
+    if len(parts) > 1 and not state_dict.anatomy.of_kind("diffusion"):
+        names = ", ".join(f"`{'@vae' if it.kind == 'vae' else it.family.id}`" for it in parts)
+        faults.append(
+            f"With no diffusion model, ComfyUI's loaders take only one part from a file, and this has {len(parts)}. "
+            f"To save them, use a Select for each: {names}."
+        )
     return faults + list(checkpoint_faults(state_dict))
 
 
@@ -68,9 +75,11 @@ def ruin(state_dict: StateDict, layers: list[str]) -> str:
 
 
 def checkpoint_faults(state_dict: StateDict) -> Iterator[str]:
-    """A VAE or a text encoder that belongs to another family."""
+    """A VAE or a text encoder that belongs to another family, or that ComfyUI would not look for."""
     anatomy = state_dict.anatomy
     for model in (component.family for component in anatomy.of_kind("diffusion")[:1]):
+        if model.in_comfy is InComfy.CONVERTS and (anatomy.of_kind("vae") or anatomy.of_kind("text")):
+            yield f"Load Checkpoint finds no VAE or text encoder beside {model}.{_conversion(model)}"
         for vae in (it.family for it in anatomy.of_kind("vae") if it.prefix == model.vae_prefix):
             if model.latents and vae.latents and vae.latents != model.latents:
                 right = next(it for it in FAMILIES if it.kind == "vae" and it.latents == model.latents)
@@ -85,7 +94,7 @@ def checkpoint_faults(state_dict: StateDict) -> Iterator[str]:
 
 def wrong_encoder(model: Family, text: Family) -> str:
     names = ", ".join(BY_ID[id].name for id in model.encoders)
-    return f"{text} is no text encoder of {model.name}, whose checkpoints take: {names}. Use that instead."
+    return f"{text} is no text encoder of this {model.name}, which takes: {names}. Put the right one in with Combine."
 
 
 def warn_if_unknown(state_dict: StateDict, components: set[Component], what: str, report: Report) -> None:

@@ -83,7 +83,8 @@ def _own_matches(state_dict: StateDict, term: str) -> set[str]:
             f"Unknown term `{term}` in `keys`. There are {', '.join(_COMPONENTS)}, @linear, @entry and @exit."
         )
     else:
-        found = _by_name(state_dict, term)
+        encoders = (key for it in anatomy.of_kind("text") if it.family.id == term for key in it.keys)
+        found = _by_name(state_dict, term) or set(encoders)
         hint = "" if found else _hint(state_dict, term)
     if not found:
         raise WeightloomError(f"`{term}` matches no key of {state_dict.name}.{hint}")

@@ -95,8 +95,8 @@ def _usual_prefix(checkpoint: StateDict, addition: StateDict, component: Compone
             "for a CLIP loader."
         )
     raise WeightloomError(
-        f"It is not known where a {family} checkpoint keeps {addition.name} ({component.family}). "
-        "Give it a `prefix`: a checkpoint of this family shows it in Inspect."
+        f"It is not known where a checkpoint of this family keeps {addition.name} ({component.family}). "
+        "Give it a `prefix`: Inspect shows it for one that works."
     )
 
 

@@ -29,7 +29,7 @@ def quantize(
         need = f"{format} needs rows in multiples of {codec.multiples[0]} and columns of {codec.multiples[1]}"
         if len(misfits) == len(layers):
             raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
-        report.warn(f"{counted(len(misfits), 'layer')} stay as they are, since {need}: {some(misfits, 2)}.")
+        report.warn(f"Not quantized: {counted(len(misfits), 'layer')}, since {need}: {some(misfits, 2)}.")
         layers = [key for key in layers if codec.fits(tensors[key].shape)]
     if measured := [key for key in layers if not is_allowed(codec, state_dict, key)]:
         report.add(

@@ -59,7 +59,11 @@ def _pieces(state_dict: StateDict, model: Component, report: Report) -> dict[str
     unused = [key for key in tensors if translation.is_unused(model.bare(key))]
     if unused:
         report.add("Not needed", some(unused))
-    pieces = {key: translation.pieces(model.bare(key), it.rows) for key, it in tensors.items() if key not in unused}
+    pieces = {
+        key: translation.pieces(model.family.as_loaded(model.bare(key)), it.rows)
+        for key, it in tensors.items()
+        if key not in unused
+    }
     if strangers := [key for key, own in pieces.items() if not _fit(own, tensors[key].shape)]:
         described = [f"{key} {shape_text(tensors[key].shape)}" for key in strangers]
         raise WeightloomError(

@@ -136,6 +136,7 @@ PARTS = {
     "all but the EMA copy": lacks("^model_ema"),
     "the text encoders": has(TEXT),
     "the T5 text encoder": has(r"^text_encoders\.t5xxl\."),
+    "the CLIP-G text encoder": has(r"^conditioner\.embedders\.1\."),
     "the VAE": has(VAE),
     "the entry layers": has(ENTRY),
     "the exit layers": has(EXIT),

@@ -5,6 +5,7 @@ from support import models
 from support.models import prefixed
 from support.tensors import assert_same, lazy, refused
 from weightloom import core
+from weightloom.core.toolkit import BF16, PlainTensor
 from weightloom.nodes import NODE_CLASS_MAPPINGS
 
 MARKERS = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}
@@ -157,3 +158,20 @@ def test_the_config_metadata_goes_with_its_component():
     whole = lazy(models.wan(), {"config": '{"transformer": {"num_layers": 4}, "vae": {"a": 1}}'})
     config = core.combine(whole, core.prune(whole, "0-1")).metadata["config"]
     assert config == '{"vae": {"a": 1}, "transformer": {"num_layers": 2}}'
+
+
+def test_combine_names_the_encoder_and_the_vae_that_a_model_needs():
+    def shapes(**sizes):
+        return lazy({key.replace("__", "."): torch.zeros(1).expand(size) for key, size in sizes.items()})
+
+    klein = shapes(img_in__weight=(1, 1), txt_in__weight=(1, 7680), double_stream_modulation_img__lin__weight=(1, 1))
+    qwen = core.StateDict(
+        {
+            "model.embed_tokens.weight": PlainTensor((151936, 4096), BF16, None),
+            "model.layers.0.q_norm.weight": PlainTensor((1,), BF16, None),
+        }
+    )
+    with refused("Qwen 3 8B is no text encoder of this Flux.2, which takes: Qwen 3 4B."):
+        core.combine(klein, qwen)
+    tiny = shapes(taesd_decoder__1__weight=(64, 16, 3, 3))
+    assert "needs the SD or SDXL VAE" in core.combine(lazy(models.sd15()), tiny).report.warnings[0]

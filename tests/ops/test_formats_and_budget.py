@@ -47,7 +47,7 @@ def test_zeros_stay_zeros_and_an_overflow_stops(name):
 
 
 def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():
-    assert "36 layers stay as they are" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
+    assert "Not quantized: 36 layers" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
     with refused("columns of 32"):
         core.quantize(lazy(models.t5()), "mxfp8")
 

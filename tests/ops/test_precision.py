@@ -68,8 +68,8 @@ def test_layouts():
         prefixed("model.diffusion_model.", models.wan()) | prefixed("text_encoders.t5.transformer.", models.t5())
     )
     legacy = core.to_tensors(core.quantize(wan, keys="@linear"))
-    for marker in ("model.diffusion_model.scaled_fp8", "text_encoders.t5.transformer.scaled_fp8"):
-        assert (legacy[marker].dtype, legacy[marker].shape) == (E4M3, (2,))
+    for prefix, size in (("model.diffusion_model.", 2), ("text_encoders.t5.transformer.", 0)):
+        assert (legacy[prefix + "scaled_fp8"].dtype, legacy[prefix + "scaled_fp8"].shape) == (E4M3, (size,))
 
     e5m2 = core.quantize(wan, "fp8_e5m2_scaled")
     tagged = core.to_tensors(e5m2)

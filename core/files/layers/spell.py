@@ -55,8 +55,10 @@ def _markers(state_dict: StateDict, layers: dict[str, QuantizedTensor]) -> dict[
     """One under each model's prefix."""
     sizes: dict[str, int] = {}
     for key, tensor in layers.items():
-        prefix = state_dict.anatomy.component_of[key].model_prefix
-        size = FULL_PRECISION_MARKER_SIZE if (tensor.tag or {}).get(FULL_PRECISION) else 0
+        component = state_dict.anatomy.component_of[key]
+        # Text encoders always multiply in full precision, and ComfyUI 0.3.64 loads theirs only if it is empty.
+        asks = component.kind != "text" and (tensor.tag or {}).get(FULL_PRECISION)
+        prefix, size = component.model_prefix, FULL_PRECISION_MARKER_SIZE if asks else 0
         sizes[prefix + MARKER] = max(size, sizes.get(prefix + MARKER, 0))
     return {key: {key: PlainTensor.of(torch.zeros(size, dtype=E4M3.carrier), key)} for key, size in sizes.items()}
 

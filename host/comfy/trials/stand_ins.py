@@ -34,7 +34,7 @@ def _blank(tensor: PlainTensor) -> torch.Tensor:
     if len(tensor.shape) > 1:
         return torch.empty(tensor.shape, dtype=tensor.dtype.carrier, device="meta")
     # The host looks at the values of a few vectors and scalars.
-    return torch.ones((), device="cpu").to(tensor.dtype.carrier).expand(tensor.shape)
+    return torch.ones(tensor.shape, device="cpu").to(tensor.dtype.carrier)
 
 
 class _WeightsOnMeta(TorchFunctionMode):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from ....core import Report, StateDict, WeightloomError
-from ....core.toolkit import QuantizedTensor, comfy_warnings, is_foreign, is_legacy, some
+from ....core.toolkit import BY_ID, QuantizedTensor, comfy_warnings, counted, is_foreign, is_legacy, some
 from ..versions import READS_TAGS
 from .diffusion import try_diffusion_model
 from .outcome import Outcome, Trial, attempt
@@ -42,16 +42,19 @@ class Check:
     @property
     def fault(self) -> str:
         outcome = self.outcome
+        if outcome.missing and self._absent_encoders:
+            return f"{self.files[0].name} lacks {' and '.join(self._absent_encoders)}. Add that with another Combine."
         if outcome.faults:
-            remedy = "Check `type`, start" if self.kind == "text" else "Start"
+            is_alone = self.kind == "text" and not self.files[0].anatomy.of_kind("diffusion")
             return (
-                f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. {remedy} from the "
-                "complete model, and check each edit."
+                f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. "
+                f"{'Check `type`. ' * is_alone}If no edit caused that, update ComfyUI, or use the release that was "
+                "made for ComfyUI."
             )
         if outcome.error:
             return (
-                f"ComfyUI cannot load {self.name}: {outcome.error}. It is incomplete, or its `config` metadata is "
-                "wrong: Inspect shows both."
+                f"ComfyUI cannot load {self.name}: {outcome.error.rstrip('.')}. It is incomplete, too new for this "
+                "ComfyUI, or its `config` metadata is wrong."
             )
         if outcome.taken_for or outcome.unchecked:
             return ""
@@ -100,6 +103,16 @@ class Check:
             raise WeightloomError(problem)
         if self.doubt:
             report.warn(self.doubt)
+
+    @property
+    def _absent_encoders(self) -> list[str]:
+        """Of a checkpoint whose family has two, such as SDXL and Flux. Where there are more, they are choices."""
+        anatomy = self.files[0].anatomy
+        wanted = [id for it in anatomy.of_kind("diffusion")[:1] if self.kind == "text" for id in it.family.encoders]
+        present = [it.family for it in anatomy.of_kind("text")]
+        absent = [BY_ID[id] for id in wanted if BY_ID[id] not in present]
+        has_room = len(wanted) == 2 and not any(it.family.id == "sd" for it in anatomy.components)
+        return [it.name for it in absent] if has_room and len(present) == len(absent) == 1 else []
 
     @cached_property
     def _quantized_layers(self) -> list[Layer]:
@@ -163,13 +176,26 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     if comfy_warnings(state_dict):  # those say why already
         return report
     for check in checks:
-        if problem := check.fault or check.ruin or check.doubt:
+        if problem := check.fault or check.ruin or check.doubt or _ignored_layers(check):
             report.warn(problem)
         if check.kind == "diffusion" and not check.outcome.is_whole:
             break  # it tells the host what the other parts are
     if checks and not report.warnings:
-        report.add("Verdict", f"ComfyUI loads this as {', with '.join(map(described, checks))}")
+        kinds = {check.kind for check in checks}
+        absent = [f"no {KINDS[kind]}" for kind in KINDS if len(kinds) == 2 and not state_dict.anatomy.of_kind(kind)]
+        report.add("Verdict", f"ComfyUI loads this as {', with '.join([*map(described, checks), *absent])}")
     return report
+
+
+def _ignored_layers(check: Check) -> str:
+    """An old host takes a new model for its nearest relative."""
+    layers = [key for key in unused_keys(check) if key.endswith(".weight")] if check.kind == "diffusion" else []
+    if len(layers) < 2:  # some releases have one to spare
+        return ""
+    return (
+        f"ComfyUI takes {check.name} for {check.outcome.taken_for}, and ignores {counted(len(layers), 'layer')}: "
+        f"{some(layers)}. If the model needs them, update ComfyUI."
+    )
 
 
 def described(check: Check) -> str:

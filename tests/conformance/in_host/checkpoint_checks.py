@@ -22,7 +22,7 @@ from weightloom.host.comfy.admission import check_checkpoint
 
 _OWN_VAES = ("RT-DETR", "SAM 3", "Depth Anything 3", "HiDream-O1")  # they need none, or the host makes it
 CASES = {name_of(name): name for name in reversed(diffusion_cases.CASES) if name_of(name) not in _OWN_VAES}
-_ONE_OF = {"Flux.2": ["mistral3_24b"], "SD 1/2": ["clip_l"], "ACE-Step 1.5": ["ace_qwen3_06b", "ace_qwen3_2b"]}
+_ONE_OF = {"SD 1/2": ["clip_l"], "ACE-Step 1.5": ["ace_qwen3_06b", "ace_qwen3_2b"]}
 _UNSTATED_CHANNELS = (
     "Hunyuan3D 2",
     "Hunyuan3D 2.1",

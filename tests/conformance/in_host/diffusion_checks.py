@@ -98,7 +98,17 @@ def a_lora_for_it_is_read_without_it(name):
     assert {it.bare_name: it.depth for it in model.anatomy.stacks}.items() >= reading.base.depths.items()
 
 
+def its_makers_names_convert_as_the_hosts_do(name):
+    model, stock = case(name)
+    if name in ("hunyuan_video_tencent", "hunyuan_video_15"):
+        renamed = core.StateDict({key: model.tensors[file_key] for key, file_key in stock.file_keys.items()})
+        ours, theirs = (core.to_diffusers_keys(it).tensors for it in (model, renamed))
+        assert ours.keys() == theirs.keys()
+        assert all(tensor.data.origin == theirs[key].data.origin for key, tensor in ours.items())
+
+
 CHECKS = (
+    its_makers_names_convert_as_the_hosts_do,
     every_name_of_the_stock_lora_loader_reaches_the_same_rows,
     a_lora_for_it_is_read_without_it,
     it_is_known,

@@ -3,6 +3,7 @@
 python main.py COMFYUI_FOLDER MODULE [CASE ...]
 """
 
+import gc
 import importlib
 import importlib.util
 import json
@@ -14,6 +15,7 @@ from pathlib import Path
 
 folder, module, *chosen = sys.argv[1:]
 warnings.simplefilter("ignore")
+gc.set_threshold(200_000)  # networks are very many small objects
 sys.dont_write_bytecode = True
 sys.path.insert(0, folder)
 importlib.import_module("comfy.cli_args").args.cpu = True
