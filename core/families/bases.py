@@ -14,6 +14,7 @@ class Base:
     depths: Mapping[str, int]
     words: str = ""  # the segments of its layers' names that its family's tables do not spell out
     shapes: Shapes = field(default_factory=dict)  # what a table that depends on the model must see of it
+    loads_diffusers_names: bool = True  # ComfyUI's LoRA loader does
     lacks: str = ""  # segments in its family's tables that none of its layers have
 
     @property
@@ -72,17 +73,17 @@ BASES = (
     Base("flux2", "Flux.2 dev", 6144, _streams(8, 48), lacks=_MODULATIONS),
     Base("qwen_image", "Qwen-Image", 3072, {"transformer_blocks": 60}, _QWEN),
     Base("z_image", "Z-Image", 3840, {"layers": 30}, "w1 w2 w3 mlp linear"),
-    Base("lumina2", "Lumina 2", 2304, {"layers": 26}),
+    Base("lumina2", "Lumina 2", 2304, {"layers": 26}, loads_diffusers_names=False),
     Base("pixart", "PixArt", 1152, {"blocks": 28}),
     Base("auraflow", "AuraFlow", 3072, {"double_layers": 4, "single_layers": 32}),
     Base("krea2", "Krea 2", 6144, {"blocks": 28}),
     Base("hidream", "HiDream-I1", 2560, {"double_stream_blocks": 16, "single_stream_blocks": 32}, _HIDREAM),
     Base("anima", "Anima or Cosmos Predict2 2B", 2048, {"blocks": 28}, _PREDICT2),
-    Base("wan", "Wan 1.3B", 1536, {"blocks": 30}),
-    Base("wan", "Wan 14B", 5120, {"blocks": 40}),
-    Base("wan22_5b", "Wan 2.2 5B", 3072, {"blocks": 30}),
-    Base("hunyuan_video", "HunyuanVideo", 3072, _streams(20, 40)),
-    Base("hunyuan_video15", "HunyuanVideo 1.5", 2048, {"double_blocks": 54}),
+    Base("wan", "Wan 1.3B", 1536, {"blocks": 30}, loads_diffusers_names=False),
+    Base("wan", "Wan 14B", 5120, {"blocks": 40}, loads_diffusers_names=False),
+    Base("wan22_5b", "Wan 2.2 5B", 3072, {"blocks": 30}, loads_diffusers_names=False),
+    Base("hunyuan_video", "HunyuanVideo", 3072, _streams(20, 40), loads_diffusers_names=False),
+    Base("hunyuan_video15", "HunyuanVideo 1.5", 2048, {"double_blocks": 54}, loads_diffusers_names=False),
     Base("ltxv", "LTXV 2B", 2048, {"transformer_blocks": 28}, _LTX),
     Base("ltxv", "LTXV 13B", 4096, {"transformer_blocks": 48}, _LTX),
     Base("ltx2", "LTX-2", 4096, {"transformer_blocks": 48}, _LTX2),

@@ -96,17 +96,16 @@ class Adapter:
 
 
 def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
-    """The adapters, and the keys that belong to none that we know."""
+    """The adapters, and the keys that give a part of one a second time."""
     groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
-    unknown = []
+    doubled = []
     for key in lora.tensors:
         if not (found := split_part(key)):
-            unknown.append(key)
             continue
         module, part = found
         keys = groups[module, part if part in ("diff", "bias", "set_weight") else "factors"]
         if keys.setdefault("diff" if part == "bias" else part, key) != key:
-            unknown.append(f"{key} (a second one for its module)")
+            doubled.append(f"{key} (a second one for its module)")
     adapters = [
         Adapter(
             ModuleName.of(module),
@@ -117,7 +116,12 @@ def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
         )
         for (module, role), keys in groups.items()
     ]
-    return [adapter for adapter in adapters if adapter.parts.keys() != {"alpha"}], unknown
+    return [adapter for adapter in adapters if adapter.parts.keys() != {"alpha"}], doubled
+
+
+def extra_keys(lora: StateDict) -> list[str]:
+    """Those that belong to no adapter that we or the stock loader know, such as bundled embeddings."""
+    return [key for key in lora.tensors if not split_part(key)]
 
 
 def spell_lora(adapters: Iterable[Adapter]) -> dict[str, LazyTensor]:

@@ -13,6 +13,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from ..basics.report import Report
+from ..model.anatomy.lora_names import ModuleName
 from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
@@ -25,16 +26,21 @@ ALPHA_ENTRIES = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha")
 _HEAD = 128  # rows, in MiniMax H3
 
 
-def read_as_trained(lora: StateDict, report: Report) -> tuple[list[Adapter], list[str]]:
-    adapters, unknown = read_lora(lora)
+def read_as_trained(lora: StateDict, report: Report, for_diffusers: bool = False) -> tuple[list[Adapter], list[str]]:
+    """As `read_lora`. diffusers, unlike the stock loader, reads its own metadata."""
+    adapters, doubled = read_lora(lora)
     if not any("alpha" in adapter.parts for adapter in adapters):
         if PEFT_CONFIG in lora.side_files:
             adapters = _scaled_by_peft(lora, adapters, report)
+        elif for_diffusers and DIFFUSERS_ENTRY in lora.metadata:
+            for prefix, config in _configs_in_metadata(lora):
+                scales = _scales(config, prefix, adapters)
+                adapters = [replace(it, scale=scales.get(it.module, it.scale)) for it in adapters]
         else:
             _warn_of_unused_alpha(lora, adapters, report)
     adapters = _with_heads_in_order(lora, adapters, report)
     is_control = "img_in.lora_A.weight" in lora.tensors and any("set_weight" in it.parts for it in adapters)
-    return [_widening(it) if is_control else _without_unread_alpha(it) for it in adapters], unknown
+    return [_widening(it) if is_control else _without_unread_alpha(it) for it in adapters], doubled
 
 
 def _scaled_by_peft(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
@@ -65,16 +71,24 @@ def _warn_of_unused_alpha(lora: StateDict, adapters: list[Adapter], report: Repo
                 "ComfyUI, that is not followed, so the result may be far off. Ask its maker for a plain LoRA."
             )
         try:
-            ours = (it for it in adapters if it.module.spelled.startswith(prefix))
-            scales |= {config.scale(it.module.spelled.removeprefix(prefix), it.rank) for it in ours if it.rank}
+            scales.update(_scales(config, prefix, adapters).values())
         except WeightloomError:
             report.warn(f"As in ComfyUI, the alpha in the metadata of {lora.name} is not used. It may be too strong.")
     if scales - {1.0}:
-        remedy = "Multiply the strength by that" if len(scales) == 1 else "No single strength makes up for that"
+        remedy = (
+            "Multiply the strength, or its weight in Merge LoRAs, by that"
+            if len(scales) == 1
+            else "Convert LoRA to `diffusers` follows it"
+        )
         report.warn(
             f"As in ComfyUI, the alpha in the metadata of {lora.name} is not used. Its trainer meant it "
             f"{_spread(scales)} times as strong. {remedy}."
         )
+
+
+def _scales(config: PeftConfig, prefix: str, adapters: list[Adapter]) -> dict[ModuleName, float]:
+    ours = (it for it in adapters if it.module.spelled.startswith(prefix))
+    return {it.module: config.scale(it.module.spelled.removeprefix(prefix), it.rank) for it in ours if it.rank}
 
 
 def _configs_in_metadata(lora: StateDict) -> Iterator[tuple[str, PeftConfig]]:

@@ -33,6 +33,8 @@ def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
             f"{family} lacks its tokenizer, which ComfyUI expects as `{family.tokenizer}` among the weights. Use a "
             "release made for ComfyUI, and keep that key."
         )
+    if component.kind == "lora" and _is_ignored_lora(state_dict):
+        yield "ComfyUI's LoRA loader ignores this LoRA under these names. Convert LoRA gives it names that it reads."
     if component.kind not in ("lora", "vae") and family.is_known:
         yield from _stack_faults(state_dict, component)
 
@@ -103,6 +105,15 @@ def warn_if_unknown(state_dict: StateDict, components: set[Component], what: str
             f"Weightloom does not know the family of {state_dict.name}, so it could not check {what}. "
             "In ComfyUI, Save asks ComfyUI itself. Try the result before you rely on it."
         )
+
+
+def _is_ignored_lora(lora: StateDict) -> bool:
+    keys, readings = lora.tensors, lora.anatomy.lora_readings
+    if any(key.startswith("lora_unet__") for key in keys):  # Wan Fun's names, which it knows by this one key
+        return "lora_unet__blocks_0_cross_attn_k.lora_down.weight" not in keys
+    if any(key.startswith("unet.") and ".to_" in key and ".processor." not in key for key in keys):
+        return any(it.base.family.is_a("sd") for it in readings)
+    return bool(readings) and all(it.has_diffusers_names and not it.base.loads_diffusers_names for it in readings)
 
 
 def _conversion(family: Family) -> str:

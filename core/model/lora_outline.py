@@ -39,7 +39,7 @@ def outline_of(lora: StateDict) -> Outline:
     for serial, (key, tensor) in enumerate(lora.tensors.items()):
         module = ModuleName.of((split_part(key) or [key])[0])
         place = reading.places.get(module.layer) if reading and module.encoder is None else None
-        prefix = f"text_encoders.{module.encoder}_." if module.encoder else ""
+        prefix = f"text_encoder_{module.encoder}." if module.encoder else ""
         owner = BY_ID["t5" if module.encoder == 3 else "clip"] if module.encoder else family
         name = f"{prefix}{place.name if place else with_dotted_numbers(module.spelled)}.part{serial}"
         groups[prefix, owner][name], lora_keys[name] = tensor, key

@@ -16,6 +16,8 @@ from . import rows
 def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> StateDict:
     """Give a diffusion model under diffusers names those that ComfyUI loads. No value changes."""
     model = next(iter(state_dict.anatomy.of_kind("diffusion")), None)
+    if state_dict.anatomy.of_kind("lora"):
+        raise WeightloomError(f"{state_dict.name} is a LoRA. Use Convert LoRA.")
     if model and model.family.is_known and not model.family.diffusers_names:
         return state_dict.edited(Report([("Unchanged", f"{model.family} already has ComfyUI's names")]))
     if model is None or model.family.spelling is None:

@@ -17,6 +17,8 @@ _STEM = "diffusion_pytorch_model"  # the only name that diffusers looks for in a
 def to_diffusers_keys(state_dict: StateDict) -> StateDict:
     """A model's diffusion model alone, under diffusers' names. Quantized layers give their real values."""
     model = next(iter(state_dict.anatomy.of_kind("diffusion")), None)
+    if state_dict.anatomy.of_kind("lora"):
+        raise WeightloomError(f"{state_dict.name} is a LoRA. Use Convert LoRA.")
     if model is None or not (model.family.spelling or model.family.diffusers_names):
         found = f"is {model.family}" if model else "has no diffusion model"
         raise WeightloomError(

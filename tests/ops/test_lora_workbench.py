@@ -286,3 +286,48 @@ def test_the_command_line_takes_kohyas_flags(tmp_path, monkeypatch):
         for it in ("merged", "converted", "resized")
     ]
     assert errors[0] < 1e-5 and errors[1] < 1e-3 and 0.1 < errors[2] < 0.75**0.5
+
+
+def test_models_of_one_width_are_told_apart_by_their_depth():
+    def attention(module, depth):
+        return lazy(lora_of("peft", {module.format(n): (3072, 3072) for n in range(depth)}))
+
+    flux = attention("transformer.transformer_blocks.{}.attn.to_q", 19)
+    flux = lazy(
+        core.to_tensors(flux) | core.to_tensors(attention("transformer.single_transformer_blocks.{}.attn.to_q", 38))
+    )
+    with refused("is for Qwen-Image", "is for Flux"):
+        core.merge_loras([attention("transformer.transformer_blocks.{}.attn.to_q", 60), flux])
+    few = attention("lora_unet_double_blocks_{}_img_attn_proj", 5)
+    assert not core.merge_loras([few, flux]).report.warnings
+
+
+def test_with_no_known_base_the_names_that_work_win():
+    a, b = (
+        lazy(lora_of("peft", {f"{prefix}odd.0.layer": (8, 8)})) for prefix in ("base_model.model.", "diffusion_model.")
+    )
+    assert all(key.startswith("diffusion_model.") for key in core.merge_loras([a, b]).tensors)
+    assert "no layer in common" in core.merge_loras([a, flux_lora("kohya")]).report.warnings[0]
+
+
+def test_bundled_embeddings_stop_nothing_and_are_kept():
+    bundle = {"bundle_emb.word.emb_params": torch.randn(2, 8)}
+    lora = lazy(core.to_tensors(on_it("lora", (8, 8))) | bundle)
+    assert "bundle_emb" in core.bake_lora(one_layer((8, 8)), lora).report.warnings[0]
+    assert_same(core.select(core.resize_lora(core.merge_loras([lora], [2]), 1), "bundle_emb"), bundle)
+
+
+def test_diffusers_gets_the_alpha_of_its_own_metadata():
+    plain = flux_lora("diffusers", "peft")
+    lora = core.edit_metadata(plain, {"lora_adapter_metadata": '{"transformer.lora_alpha": 6}'})
+    converted = core.convert_lora(lora, "diffusers", "Flux")
+    assert relative_error(effect(flux(), converted), effect(flux(), (plain, 2))) < 1e-5 and not converted.metadata.get(
+        "lora_adapter_metadata"
+    )
+
+
+@pytest.mark.parametrize("module", ["lora_unet__blocks_3_cross_attn_k", "transformer.blocks.3.ffn.net.2"])
+def test_names_that_the_stock_loader_ignores_are_warned_of(module):
+    lora = lazy(lora_of("lora", {module: (1536, 1536)}))
+    assert "Convert LoRA" in core.inspect(lora).warnings[0]
+    assert not core.inspect(core.convert_lora(lora)).warnings

@@ -25,6 +25,9 @@ class Reading:
     places: Mapping[str, Place]  # under ComfyUI's names; those that the base cannot have are absent
     is_mixed: bool  # it has both ComfyUI's names and diffusers', or those of a trainer's own
     has_its_width: bool
+    is_within_its_depth: bool
+    has_its_depth: bool  # in every stack
+    has_diffusers_names: bool
 
 
 def likeliest_readings(tensors: Mapping[str, LazyTensor], bases: Iterable[Base] = BASES) -> list[Reading]:
@@ -60,17 +63,18 @@ def _ranked(base: Base, widths: Mapping[str, int]) -> tuple[tuple[int, ...], Rea
         if (block := _BLOCK.match(place.name)) and block[1] in base.depths:
             depths[block[1]] = max(depths[block[1]], int(block[2]) + 1)
             has_its_width |= widths[layer] == base.width
+    is_within = all(depth <= base.depths[stack] for stack, depth in depths.items())
     rank = (
         len(places),
         has_its_width,
         sum(it.table <= _DIFFUSERS for it in found.values()),
         -sum(it.dotted.count(".") for it in found.values()),  # a chance reading falls into more, shorter words
-        all(depth <= base.depths[stack] for stack, depth in depths.items()),
+        is_within,
         sum(depth == base.depths[stack] for stack, depth in depths.items()),
     )
     tables = {it.table for it in found.values()}
     is_mixed = {_COMFY, _DIFFUSERS} <= tables or max(tables, default=0) > _DIFFUSERS
-    return rank, Reading(base, places, is_mixed, has_its_width)
+    return rank, Reading(base, places, is_mixed, has_its_width, is_within, depths == base.depths, _DIFFUSERS in tables)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from ...basics.report import Report
 from ...basics.wording import counted, shape_text, some
 from ...engine import Step
 from ...lora import kinds
-from ...lora.adapters import Adapter
+from ...lora.adapters import Adapter, extra_keys
 from ...lora.numbering import renumbered_for
 from ...lora.targets import Target, Targets
 from ...lora.trainers import read_as_trained
@@ -72,6 +72,8 @@ def bake_lora(
     for modules, cause in ((unmatched, "has no matching layer"), (for_text, "has no text encoder")):
         if modules:
             report.warn(f"Left out, since the model {cause}: {counted(len(modules), 'module')}, {some(modules)}.")
+    if extras := extra_keys(lora):
+        report.warn(f"Left out, as by ComfyUI, since they belong to no kind of LoRA: {some(extras)}.")
     return state_dict.edited(report, tensors=tensors, sources=state_dict.sources | lora.sources)
 
 

@@ -23,7 +23,7 @@ def convert_lora(
     require_choice("spelling", spelling, SPELLINGS)
     require_choice("family", family, LORA_FAMILIES)
     report = Report()
-    adapters = adapters_of(lora, "lora", report)
+    adapters = adapters_of(lora, "lora", report, for_diffusers=spelling == "diffusers")
     readings = likeliest_readings(lora.tensors, (it for it in BASES if family in ("auto", it.family.name)))
     if family != "auto" and not readings:
         raise WeightloomError(f"Most layers of {lora.name} are not those of {family}. Set `family` to `auto`.")
@@ -41,7 +41,8 @@ def convert_lora(
     if family == "auto" and readings and not readings[0].has_its_width:
         report.warn(f"Only its names say that {lora.name} is for {readings[0].base.family.name}. Try the result.")
     report.add("Ranks", f"{ranks_text(adapters)} -> {ranks_text(result)}")
-    return as_lora([replace(it, is_peft=spelling == "diffusers") for it in result], [lora], report, label)
+    result = [replace(it, is_peft=spelling == "diffusers") for it in result]
+    return as_lora(result, [lora], report, label, keeps_extras=spelling != "diffusers")
 
 
 def _for_comfy(

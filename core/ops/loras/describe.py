@@ -7,7 +7,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import some
 from ...files.memory import to_tensors
-from ...lora.adapters import Adapter
+from ...lora.adapters import Adapter, extra_keys
 from ...lora.metadata import common_tags, trigger_words
 from ...lora.trainers import read_as_trained
 from ...model.state_dict import StateDict
@@ -15,7 +15,7 @@ from ...model.state_dict import StateDict
 
 def describe_lora(lora: StateDict, report: Report) -> None:
     try:
-        adapters, unknown = read_as_trained(lora, report)
+        adapters, _ = read_as_trained(lora, report)
     except WeightloomError as error:
         report.warn(str(error))
         return
@@ -30,8 +30,8 @@ def describe_lora(lora: StateDict, report: Report) -> None:
         report.add("Trigger words", some(words, 12))
     if tags := common_tags(lora.metadata, 8):
         report.add("Common tags", ", ".join(tags))
-    if unknown:
-        report.warn(f"These keys belong to no kind of LoRA that Weightloom knows: {some(unknown)}.")
+    if extras := extra_keys(lora):
+        report.add("Ignored by ComfyUI", some(extras))
 
 
 def ranks_text(adapters: Sequence[Adapter]) -> str:

@@ -8,8 +8,8 @@ import torch
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
-from ...basics.wording import counted, size_text, some
-from ...lora.adapters import Adapter, spell_lora
+from ...basics.wording import size_text, some
+from ...lora.adapters import Adapter, extra_keys, spell_lora
 from ...lora.metadata import joint_metadata
 from ...lora.trainers import read_as_trained
 from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
@@ -19,21 +19,21 @@ from ...model.tensor import PlainTensor
 from .respelling import in_comfy_names
 from .sums import settled
 
-_USUAL_PREFIXES = ("lora_unet_", "lora_transformer_", "lycoris_", "diffusion_model.", "transformer.", "unet.")
+_NATIVE_PREFIXES = ("lora_unet_", "diffusion_model.")
+_USUAL_PREFIXES = (*_NATIVE_PREFIXES, "lora_transformer_", "lycoris_", "transformer.", "unet.")
 
 
-def adapters_of(lora: StateDict, socket: str, report: Report) -> list[Adapter]:
-    """All of it, or it stops."""
+def adapters_of(lora: StateDict, socket: str, report: Report, for_diffusers: bool = False) -> list[Adapter]:
     if not lora.anatomy.of_kind("lora"):
         raise WeightloomError(
             f"`{socket}` must be a LoRA, and {lora.name} is none. Extract LoRA makes one from a model and its base."
         )
-    adapters, unknown = read_as_trained(lora, report)
-    unknown += [it.module.spelled for it in adapters if it.shape is None and not (it.kind and it.kind.needs_base)]
-    if unknown:
+    adapters, doubled = read_as_trained(lora, report, for_diffusers)
+    broken = [it.module.spelled for it in adapters if it.shape is None and not (it.kind and it.kind.needs_base)]
+    if doubled or broken:
         raise WeightloomError(
-            f"{lora.name} has {counted(len(unknown), 'part')} that are incomplete or of no kind that Weightloom "
-            f"knows: {some(unknown)}. Leave them out with Select and `!`, or get the file again."
+            f"{lora.name} has incomplete or doubled modules: {some(doubled + broken)}. If Select took a part of them "
+            "away, change its `keys`. If not, get the file again."
         )
     return adapters
 
@@ -60,9 +60,18 @@ def aligned(
                 f"{some([it.name for it in loras])} name their layers in different ways, and could be for "
                 f"{described(readings)}. Put Convert LoRA after each, and choose its `family`."
             )
-        return list(groups), reading
+        return _with_working_prefixes(groups, label), reading
     report.add("Names", f"ComfyUI's, for {described(readings)}")
     return [[replace(it, is_peft=False) for it in in_comfy_names(group, reading, label)] for group in groups], reading
+
+
+def _with_working_prefixes(groups: Sequence[list[Adapter]], label: str) -> list[list[Adapter]]:
+    """With no base to go by: a LoRA that shares layers with one that has ComfyUI's names has those names too."""
+    native = {it.module.layer for group in groups for it in group if it.module.prefix in _NATIVE_PREFIXES}
+    return [
+        in_comfy_names(group, None, label) if any(it.module.layer in native for it in group) else group
+        for group in groups
+    ]
 
 
 def identity(adapter: Adapter) -> tuple[int | None, str, bool]:
@@ -70,21 +79,32 @@ def identity(adapter: Adapter) -> tuple[int | None, str, bool]:
     return adapter.module.encoder, adapter.module.layer, adapter.is_for_bias
 
 
-def as_lora(adapters: Sequence[Adapter], loras: Sequence[StateDict], report: Report, label: str) -> StateDict:
+def as_lora(
+    adapters: Sequence[Adapter],
+    loras: Sequence[StateDict],
+    report: Report,
+    label: str,
+    *,
+    keeps_extras: bool = True,
+    if_larger: str = "Put Resize LoRA after this.",
+) -> StateDict:
     """PEFT's endings have no alpha beside them, and kohya's always do."""
     is_peft = all(it.is_peft for it in adapters if "up" in it.parts)
     adapters = [replace(settled(it, is_peft, label), is_peft=is_peft) for it in adapters]
     metadata = joint_metadata([lora.metadata for lora in loras], adapters)
     adapters = [it if is_peft or "up" not in it.parts else _with_alpha(it) for it in adapters]
     sources = frozenset(file for lora in loras for file in lora.sources)
-    result = loras[0].edited(report, tensors=spell_lora(adapters), metadata=metadata, side_files={}, sources=sources)
+    extras = {key: lora.tensors[key] for lora in reversed(loras) for key in extra_keys(lora)}
+    if extras:
+        fate = "Copied as they are" if keeps_extras else "Left out"
+        report.warn(f"{fate}, since they belong to no layer and ComfyUI ignores them: {some(extras)}.")
+    tensors = spell_lora(adapters) | (extras if keeps_extras else {})
+    result = loras[0].edited(report, tensors=tensors, metadata=metadata, side_files={}, sources=sources)
 
     before = sum(lora.nbytes for lora in loras)
     report.add("Size", f"{size_text(before)} -> {size_text(result.nbytes)}")
     if result.nbytes > 4 * before:
-        report.warn(
-            "The result is far larger, since some layers now hold their full difference. Put Resize LoRA after this."
-        )
+        report.warn(f"The result is far larger, since a LoHa or LoKr takes more room in other forms. {if_larger}")
     new_keys = {key: next(iter(spell_lora([it]))) for it in adapters for key in it.keys}
     records = [carried(lora.renumbered, lora.anatomy, result.anatomy, new_keys) for lora in loras]
     if len(set(records)) > 1:
@@ -106,8 +126,10 @@ def _require_one_base(loras: Sequence[StateDict]) -> None:
     for (one, ours), (other, theirs) in pairwise(known):
         joint = likeliest_readings({**one.tensors, **other.tensors}, (it.base for it in (*ours, *theirs)))
         layers = {layer for it in (ours[0], theirs[0]) for layer in it.places}
-        same_width = {it.base.width for it in ours} & {it.base.width for it in theirs}
-        if not (same_width and joint and layers <= joint[0].places.keys()):
+        fits = any(it.is_within_its_depth and layers <= it.places.keys() for it in joint)
+        are_whole = ours[0].has_its_depth and theirs[0].has_its_depth
+        pairs = [(a.base, b.base) for a in ours for b in theirs]
+        if not (fits and any(a.width == b.width and (a.depths == b.depths or not are_whole) for a, b in pairs)):
             raise WeightloomError(
                 f"{one.name} is for {described(ours)}, and {other.name} is for {described(theirs)}. Pick LoRAs that "
                 "were made for one model."

@@ -43,6 +43,10 @@ def merge_loras(
     adapters = [_merged(members, is_linear(reading, members[0][1]), label) for members in layers.values()]
     shared = sum(len(members) > 1 for members in layers.values())
     report.rows.insert(0, ("Merged", f"{counted(len(adapters), 'module')}, {shared:,} of them from several LoRAs"))
+    if len(used) > 1 and not shared and not all(it.anatomy.lora_readings for it in used):
+        report.warn("These LoRAs have no layer in common, and may be for different models. Inspect tells more.")
+    if reading and reading.base.family_id in ("sd", "sd2") and any(it.module.encoder == 2 for it in adapters):
+        report.warn(f"{reading.base.name} has no second text encoder, so one of these LoRAs is for another model.")
     report.add("Ranks", ranks_text(adapters))
     result = as_lora(adapters, used, report, label)
     return replace(result, name=f"the result of {label}") if len(used) > 1 else result
@@ -51,7 +55,7 @@ def merge_loras(
 def _weighted(lora: StateDict, socket: str, weight: Weight, report: Report) -> list[Adapter]:
     adapters = adapters_of(lora, socket, report)
     first_keys = [adapter.keys[0] for adapter in adapters]
-    values = per_key(weight, lora, f"{socket.replace('lora', 'weight')} ({lora.name})", report, first_keys)
+    values = per_key(weight, lora, socket.replace("lora", "weight"), report, first_keys)
     for adapter in (it for it in adapters if it.needs_base and values[it.keys[0]] not in (0, 1)):
         raise _needs_base(lora.name, adapter, "at a weight other than 1")
     return [replace(it, scale=it.scale * values[it.keys[0]]) for it in adapters if values[it.keys[0]]]

@@ -62,7 +62,7 @@ def resize_lora(
     resized = [_resized(it, changed[n], label) if n in changed else it for n, it in enumerate(adapters)]
     report.add("Resized", f"{len(changed):,} of {counted(len(adapters), 'module')}")
     report.add("Ranks", f"{ranks_text(adapters)} -> {ranks_text(resized)}")
-    return as_lora(resized, [lora], report, label)
+    return as_lora(resized, [lora], report, label, if_larger="Lower `rank`, or keep the original.")
 
 
 def _has_kernel(adapter: Adapter) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from ...engine import Step, Workspace
 from ...lora.adapters import BESIDE_FACTORS, Adapter
-from ...model.dtypes import BF16, FP32, DType
+from ...model.dtypes import BF16, BY_NAME, FP32, DType
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.functions import Whole
 from ...steps.sums import WeightedSum
@@ -33,6 +33,8 @@ def shape_of(adapter: Adapter) -> Shape:
 def dtype_of(adapters: Sequence[Adapter]) -> DType:
     parts = [part for it in adapters for name, part in it.parts.items() if name not in ("alpha", *BESIDE_FACTORS)]
     dtypes = {it.dtype if isinstance(it, PlainTensor) and it.dtype.bits > 8 else BF16 for it in parts}
+    if dtypes == {BY_NAME["fp16"], BF16}:  # fp16 has all of bf16's digits, and a LoRA needs no more range
+        return BY_NAME["fp16"]
     return dtypes.pop() if len(dtypes) == 1 else FP32
 
 

@@ -89,8 +89,8 @@ class _Captured(Figure):
             least = min(part / whole for part, whole in entries if whole)
             report.add(
                 self.origin,
-                f"{captured / total:.1%} of the factored layers' squared difference was captured; "
-                f"{least:.1%} in the worst layer",
+                f"{captured / total:.1%} of the factored layers' change was kept, by squared norm, and {least:.1%} in "
+                "the worst layer",
             )
         else:
             report.add(self.origin, "the weights do not differ")

@@ -32,7 +32,7 @@ class Lineup:
             if model.anatomy.of_kind("lora"):
                 raise WeightloomError(
                     f"{name} ({model.name}) is a LoRA. Averaging the factors of LoRAs adds cross terms that none "
-                    "of them has: bake each into a model with Bake LoRA instead."
+                    "of them has: join them with Merge LoRAs, or put one into a model with Bake LoRA."
                 )
         (_, self.first), *others = models.items()
         self.keys = select_weights(self.first, keys)
