@@ -11,7 +11,7 @@ from ..model.anatomy.lora_names import ModuleName
 from ..model.prefixes import without_wrappers
 from ..model.state_dict import StateDict
 
-_LEAF = re.compile(r"[._](weight|bias)$|((?<=_norm)|(?<=norms\.[0-9]))\.scale$")
+_LEAF = re.compile(r"[._](weight|bias)$|((?<=[._]norm)|(?<=norms\.[0-9]))\.scale$")
 
 
 @dataclass(frozen=True)
