@@ -93,6 +93,8 @@ class Targets:
         components = (self._models or self._texts) if module.text_encoder is None else self._texts
         number = module.text_encoder or 1
         named = [it for it in components if it.prefix and module.spelled.startswith(it.prefix)]
+        if module.prefix == "text_encoders.transformer.":  # it names none: ComfyUI takes its last, the largest
+            named = components[::-1]
         ordered = [*named, *components[number - 1 : number], *components]
         places = ((component, module.layer, is_bias) for component in ordered)
         return [self._targets[place] for place in places if place in self._targets]
