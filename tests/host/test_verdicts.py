@@ -46,3 +46,12 @@ def test_diffusers_names_load_alone_but_not_in_a_checkpoint(comfy):
 def test_parts_of_an_sdxl_checkpoint(comfy, keys, words):
     graph = Graph()
     assert words in verdict(comfy, graph, graph.add("Select", load(comfy, graph, "sdxl_single"), keys=keys))
+
+
+@pytest.mark.parametrize(("dtype", "length"), [("F32", 2**34), ("U8", 2**36)])
+def test_a_vector_larger_than_memory_is_judged_without_being_made(comfy, dtype, length):
+    graph, path = Graph(), comfy.models / "checkpoints" / f"long_{dtype}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sparse_file(path, {"long": (dtype, [length]), "layer.weight": ("F32", [4, 4])})
+    assert "does not recognise" in verdict(comfy, graph, graph.load(f"checkpoints/{path.name}"))
+    path.unlink()

@@ -15,6 +15,9 @@ from ....core import Report, StateDict, to_tensors
 from ....core.toolkit import PlainTensor, QuantizedTensor, Step, spell_out
 from ..versions import Tensors
 
+_LONGEST_VECTOR = 2**16  # that is given values
+_LONGEST_TEXT = 2**27  # the largest tokenizers have about 35 MB
+
 
 def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layout: str = "auto") -> Tensors:
     """As a file would spell the model, if only those of its layers were quantized."""
@@ -26,12 +29,16 @@ def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layo
     }
     groups = spell_out(replace(state_dict, tensors=tensors), quant_layout, Report()).values()
     spelled = {name: tensor for group in groups for name, tensor in group.items()}
-    texts = {name: it for name, it in spelled.items() if it.encoding == "uint8" and len(it.shape) == 1}
+    texts = {name: it for name, it in spelled.items() if _is_text(it)}
     return {name: _blank(it) for name, it in spelled.items()} | to_tensors(StateDict(texts))  # tags and tokenizers
 
 
+def _is_text(tensor: PlainTensor) -> bool:
+    return tensor.encoding == "uint8" and len(tensor.shape) == 1 and tensor.numel <= _LONGEST_TEXT
+
+
 def _blank(tensor: PlainTensor) -> torch.Tensor:
-    if len(tensor.shape) > 1:
+    if len(tensor.shape) > 1 or tensor.numel > _LONGEST_VECTOR:
         return torch.empty(tensor.shape, dtype=tensor.dtype.carrier, device="meta")
     # The host looks at the values of a few vectors and scalars.
     return torch.ones(tensor.shape, device="cpu").to(tensor.dtype.carrier)
