@@ -139,7 +139,7 @@ def test_the_preview_route_reads_only_what_is_listed_and_writes_nothing(files, c
     assert not (comfy.output / "previewed").exists()
     hidden = comfy.add("diffusion_models/.private/x.safetensors", models.flux())
     for name in (hidden, "diffusion_models/ui/model-00002-of-00003.safetensors", "diffusion_models/../../log.txt"):
-        assert preview(name).keys() == {"waiting"}
+        assert preview(name).keys() == {"waiting", "is_blocked"}
     assert comfy.call("/weightloom/preview", {"graph": [], "node": 1}).keys() == {"error"}
 
 

@@ -39,6 +39,7 @@ def four_way_merge(editor):
     for number, load in enumerate(loads, 1):
         editor.wire(load, merged, f"state_dict_{number}")
     editor.wire(weights, merged, "weight_4")
+    editor.click_nothing()  # in Vue, ComfyUI itself notes a new wire only at the next click
     return loads, weights, merged, saved
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from support import models
+from support.layouts.networks import open_clip_g
 from support.loras import wan_lora
 from support.tensors import lazy, read_all, refused
 from weightloom import core, host, nodes
@@ -81,7 +82,9 @@ def shapes(family):
             | models.prefixed("first_stage_model.", models.vae())
             | ({} if is_xl else {"model_ema.diffusion_modelout2bias": torch.zeros(4)})
         )
-    return {key: tuple(min(size, 16) for size in it.shape) for key, it in tensors.items() if it.is_floating_point()}
+    small = {key: tuple(min(size, 16) for size in it.shape) for key, it in tensors.items() if it.is_floating_point()}
+    clip_g = open_clip_g(d=4) | {"token_embedding.weight": (16, 1280)}  # it is known by that width
+    return small | models.prefixed("conditioner.embedders.1.model.", clip_g if family == "SDXL" else {})
 
 
 @cache

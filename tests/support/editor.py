@@ -142,6 +142,8 @@ class Editor:
     def switch_to(self, tab):
         self.page.locator(".workflow-tab", has_text=re.compile(rf"{tab}(?!\d)")).click()
         self.page.wait_for_function("(name) => app.extensionManager.workflow.activeWorkflow.filename === name", arg=tab)
+        self.page.mouse.move(800, 1075)  # ComfyUI takes no keys while a hovered tab shows its picture
+        self.page.locator("[role=dialog]:visible").first.wait_for(state="hidden")
         self.settle()
 
     def panel(self, node):
@@ -204,7 +206,7 @@ class Editor:
         self.drag(self.socket(source), self.socket(target, name))
 
     def unwire(self, node, name):
-        self.drag(self.socket(node, name), (900, 1075))
+        self.drag(self.socket(node, name), (900, 1040))  # any nearer the edge, and the view scrolls
 
     def field(self, node, name, x=-100):
         y = (
