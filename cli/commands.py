@@ -6,8 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from .. import host
-from ..core import WeightloomError, find_models
-from ..core.toolkit import CODECS, find_entry, find_set, find_side_files, is_weights, read_file
+from ..core import WeightloomError, find_models, load
+from ..core.toolkit import (
+    FORMATS,
+    Mix,
+    find_entry,
+    find_set,
+    find_side_files,
+    is_gguf,
+    is_weights,
+    originals,
+    read_file,
+)
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
@@ -20,7 +30,7 @@ DTYPE_NAMES = {
     **dict.fromkeys(("fp8", "fp8_e4m3fn", "fp8_e4m3", "float8_e4m3fn"), "fp8_e4m3fn"),
     **dict.fromkeys(("fp8_e5m2", "float8_e5m2"), "fp8_e5m2"),
     "fp8_scaled": "fp8_e4m3fn_scaled",
-    **{name: name for name in CODECS},
+    **{name: name for name in FORMATS},
 }
 _MOST_MODELS = 8
 
@@ -67,7 +77,11 @@ def convert(arguments: Namespace) -> None:
             "--weights_only false changes nothing: no code in a file is ever run, and foreign objects are passed over."
         )
     job, source = Job(), arguments.input
-    paths = [source / name for name in find_models(source) if "/" not in name] if arguments.join else []
+    paths = (
+        [source / name for name in originals([it for it in find_models(source) if "/" not in it])]
+        if arguments.join
+        else []
+    )
     model, *others = (job.load(path) for path in paths or [source])
     for other in others:
         model = job.add("Combine", state_dict=model, addition=other, mode="add_keys")
@@ -75,8 +89,13 @@ def convert(arguments: Namespace) -> None:
         if any(char in ",*?" or char.isspace() for char in text):
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
         model = job.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
+    elif not paths and _is_for_gguf(arguments.dtype, arguments.convert) and _is_checkpoint(source):
+        note("a GGUF holds one model, so only the diffusion model is taken.")
+        model = job.add("Select", state_dict=model, keys="@diffusion")
+    if arguments.profile and not isinstance(FORMATS.get(arguments.dtype), Mix):
+        raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
     if arguments.dtype:
-        model = as_dtype(job, model, arguments.dtype, arguments.rounding)
+        model = as_dtype(job, model, arguments.dtype, arguments.rounding, arguments.profile)
     if arguments.inspect or not arguments.convert:
         job.add("Inspect", state_dict=model)
     if arguments.convert:
@@ -101,7 +120,17 @@ def prune(arguments: Namespace) -> None:
     job.run(arguments.dry_run)
 
 
-def as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto") -> list[Any]:
-    if DTYPE_NAMES[name] in CODECS:
-        return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding)
+def as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto", profile: Path | None = None) -> list[Any]:
+    if DTYPE_NAMES[name] in FORMATS:
+        measured = {"profile": job.load_profile(profile)} if profile else {}
+        return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
     return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)
+
+
+def _is_for_gguf(dtype: str | None, target: Path | None) -> bool:
+    return isinstance(FORMATS.get(dtype or ""), Mix) or bool(target and is_gguf(target.name))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    kinds = {component.kind for component in load(path).anatomy.components} - {"other"}
+    return "diffusion" in kinds and len(kinds) > 1

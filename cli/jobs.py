@@ -9,9 +9,20 @@ from typing import Any
 
 from .. import host
 from ..core import Report, WeightloomError
-from ..core.toolkit import CONTAINERS, candidates, find_entry, find_side_files, printable, some
+from ..core.toolkit import (
+    FORMATS,
+    Mix,
+    candidates,
+    container_for,
+    find_entry,
+    find_side_files,
+    is_weights,
+    printable,
+    some,
+)
 from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
 from ..graphs.running import run_nodes
+from ..host.catalogue import PROFILES
 from ..host.links import Graph
 from .host import FolderHost
 
@@ -51,12 +62,19 @@ class Job:
         name = next(name for name in _names_for(entry) if self._aliases.setdefault(name, entry) == entry)
         return self.add("Load", checkpoint=name)
 
+    def load_profile(self, path: Path) -> list[Any]:
+        name = f"{PROFILES}/{path.name}"
+        self._aliases[name] = path.absolute()
+        return self.add("LoadProfile", file=name)
+
     def save(self, state_dict: list[Any], target: Path, force: bool, **options: Any) -> None:
         target = Path(os.path.abspath(target))
         as_folder = bool(options.get("as_folder") or options.get("shard_size"))
         if target.is_dir() and not as_folder:
             raise WeightloomError(f"{target} is a folder. Name the file to write.")
-        final = next(candidates(target, CONTAINERS[options.get("format", "safetensors")], as_folder))
+        if not is_weights(target.name) and any(_is_in_blocks(node["inputs"]) for node in self._graph.values()):
+            options["format"] = "gguf"
+        final = next(candidates(target, container_for(target.name, options.get("format", "safetensors")), as_folder))
         if target.suffix and not as_folder and final.name != target.name:
             note(f"{target.name} becomes {final.name}, since that is the format in which it is written.")
         is_vacant = not os.path.lexists(final) or (as_folder and final.is_dir() and not any(final.iterdir()))
@@ -69,6 +87,10 @@ class Job:
     def run(self, dry_run: bool = False, details: bool = True) -> None:
         with host.using(FolderHost(None, self._output, self._aliases)):
             run_graph(self._graph, dry_run=dry_run, details=details)
+
+
+def _is_in_blocks(inputs: dict[str, Any]) -> bool:
+    return isinstance(FORMATS.get(inputs.get("format", "")), Mix)
 
 
 def _names_for(entry: Path) -> Iterator[str]:

@@ -58,11 +58,14 @@ def build_parser() -> ArgumentParser:
     add("--precision", choices=("float", "fp16", "bf16"), help="accepted; arithmetic is always fp32")
     add("--device", help="accepted; a weighted sum runs on the CPU")
 
-    add = command("convert", commands.convert, "join shards, or convert a model to one safetensors file", saves=True)
+    add = command(
+        "convert", commands.convert, "join shards, or convert a model to one safetensors or GGUF file", saves=True
+    )
     add("--input", type=Path, required=True, metavar="FILE_OR_FOLDER", help=_MODEL)
     add("--convert", type=Path, metavar="OUT", help="the file to write; without it, the model is only described")
     add("--dtype", choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
     add("--rounding", choices=ROUNDINGS, default="auto", help="as in Quantize; default: %(default)s")
+    add("--profile", type=Path, metavar="FILE", help="from Save Profile; makes GGUF's formats more exact")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
     add("--inspect", action="store_true", help="also describe the result")
     add("--join", action="store_true", help="join all the files in the folder, whatever their names")

@@ -7,9 +7,10 @@ from .basics.source_file import SourceFile
 from .basics.wording import counted, require_choice, shape_text, size_text, some, suggestion
 from .engine import Progress, Step, Workspace
 from .families import BY_ID, CONVERTIBLE
-from .files.containers import CONTAINERS, read_file
+from .files.containers import CONTAINERS, container_for, is_gguf, read_file
+from .files.containers.gguf.types import PACKED_TYPES
 from .files.layers.spell import QUANT_LAYOUTS, spell_out
-from .files.listing import is_weights, walk
+from .files.listing import is_weights, originals, walk
 from .files.load import files_of, find_entry
 from .files.paths import relative_parts, require_portable
 from .files.saving.file_plan import shard_limit
@@ -17,11 +18,12 @@ from .files.saving.target import IF_EXISTS, candidates, folder_for
 from .files.shards import find_set, is_index
 from .files.side_files import find_side_files
 from .measure.budget import DEFAULT_FORMATS
+from .measure.options import BUDGET_FORMATS
 from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
 from .model.loadability import checkpoint_faults, comfy_faults, comfy_warnings
 from .model.prefixes import DIFFUSION
-from .model.tensor import PlainTensor, QuantizedTensor
-from .ops.cast import CAST_DTYPES
+from .model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from .ops.cast import CAST_DTYPES, without_blocks
 from .ops.checkpoints import as_checkpoint
 from .ops.combine import MODES
 from .ops.loras.convert import LORA_FAMILIES, SPELLINGS
@@ -34,25 +36,27 @@ from .ops.pruning.strips import strips
 from .ops.quantize import is_foreign
 from .ops.rename import MATCHES
 from .ops.select import standalone
-from .quant import CODECS, is_legacy
+from .quant import FORMATS, Mix, is_legacy
+from .quant.gguf.blocks import block_tensor
+from .quant.gguf.plain import dtype_in_gguf
 from .quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, SCALE_NAMES, TAG
 from .ratios import per_key
 from .ratios.bars import curve_view
 from .ratios.rules import LIMIT
 from .steps.devices import DEVICES
 from .steps.functions import Whole
+from .steps.neighbours import ROUNDINGS
 from .steps.pieces import Pieces
-from .steps.snapping import ROUNDINGS
 from .steps.sources import Source
 
 __all__ = [
     "BF16",
     "BLENDS",
+    "BUDGET_FORMATS",
     "BY_ID",
     "BY_NAME",
     "BY_TORCH",
     "CAST_DTYPES",
-    "CODECS",
     "CONTAINERS",
     "CONVERTIBLE",
     "DEFAULT_FORMATS",
@@ -63,6 +67,7 @@ __all__ = [
     "DROPPED",
     "E4M3",
     "E5M2",
+    "FORMATS",
     "IF_EXISTS",
     "INPUT_SCALE",
     "LEGACY_PARTS",
@@ -74,11 +79,15 @@ __all__ = [
     "MEASURES",
     "MODES",
     "ON_MISMATCH",
+    "PACKED_TYPES",
     "QUANT_LAYOUTS",
     "ROUNDINGS",
     "SCALE_NAMES",
     "SPELLINGS",
     "TAG",
+    "BlockTensor",
+    "LazyTensor",
+    "Mix",
     "Pieces",
     "PlainTensor",
     "Progress",
@@ -89,22 +98,27 @@ __all__ = [
     "Whole",
     "Workspace",
     "as_checkpoint",
+    "block_tensor",
     "candidates",
     "checkpoint_faults",
     "comfy_faults",
     "comfy_warnings",
+    "container_for",
     "counted",
     "curve_view",
+    "dtype_in_gguf",
     "files_of",
     "find_entry",
     "find_set",
     "find_side_files",
     "folder_for",
     "is_foreign",
+    "is_gguf",
     "is_index",
     "is_legacy",
     "is_weights",
     "limits",
+    "originals",
     "parse_object",
     "per_key",
     "printable",
@@ -121,4 +135,5 @@ __all__ = [
     "strips",
     "suggestion",
     "walk",
+    "without_blocks",
 ]

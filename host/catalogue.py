@@ -16,11 +16,13 @@ from .watch import digest, stamp
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
 NOT_PICKED = "Pick a model."  # templates hold a phrase such as `pick a LoRA` in place of a name
 _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
+_SECOND_NAMES = {"unet_gguf": "diffusion_models", "clip_gguf": "text_encoders"}  # that ComfyUI-GGUF adds
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
 
 
 def model_names(profiles: bool = False) -> list[str]:
     folders = {kind: roots for kind, roots in host.current().model_folders().items() if (kind == PROFILES) == profiles}
+    folders = {kind: roots for kind, roots in folders.items() if kind not in _SECOND_NAMES}
     names = {f"{kind}/{entry}" for kind, roots in folders.items() for root in roots for entry in _models_in(root)}
     return sorted(names, key=str.casefold)
 
@@ -52,7 +54,7 @@ def locate(name: str, suggest: bool = True) -> Path:
     if name.startswith("pick ") and "/" not in name:
         raise WeightloomError(NOT_PICKED)
     kind, *rest = relative_parts(name, "The model's name", "the model folders")
-    tidy, allowed = "/".join([kind, *rest]), _allowed.get()
+    tidy, allowed = "/".join([_SECOND_NAMES.get(kind, kind), *rest]), _allowed.get()
     for root in host.current().model_folders().get(kind, ()) if allowed is None or tidy in allowed else ():
         path = root.joinpath(*rest)
         if rest and is_weights(path.name) and os.path.lexists(path):

@@ -41,7 +41,9 @@ class Host(ABC):
         """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
         return []
 
-    def verdict(self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
+    def verdict(
+        self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False
+    ) -> Report:
         """What ComfyUI would make of the saved file, where there is a ComfyUI to ask."""
         return Report()
 

@@ -9,8 +9,8 @@ from .schema import STATE_DICT, Input, Output
 class Load(Node):
     TITLE = "Load"
     DESCRIPTION = (
-        "Opens a safetensors file, a PyTorch pickle or a set of shards. No weights are loaded yet, and no code in the "
-        "file is run."
+        "Opens a safetensors file, a GGUF, a PyTorch pickle or a set of shards. No weights are loaded yet, and no code "
+        "in the file is run."
     )
     INPUTS = {
         "checkpoint": Input(

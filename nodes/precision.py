@@ -1,7 +1,7 @@
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import CAST_DTYPES, CODECS, DEFAULT_FORMATS, ROUNDINGS
+from ..core.toolkit import BUDGET_FORMATS, CAST_DTYPES, DEFAULT_FORMATS, FORMATS, ROUNDINGS
 from . import schema
 from .node import Node
 
@@ -35,18 +35,19 @@ class Cast(Node):
 class Quantize(Node):
     TITLE = "Quantize"
     DESCRIPTION = (
-        "Makes a model half the size, or less, at a small cost in quality, in a form that the stock loaders read. "
+        "Makes a model half the size, or less, at a small cost in quality: for the stock loaders, or as a GGUF. "
         "Delicate layers are left as they are."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
         "format": schema.choice(
-            "ComfyUI 0.3.64 reads only fp8_e4m3fn_scaled; 0.33 reads all. The int8 formats are far more exact "
-            "than fp8 at the same size. nvfp4 is about half as large as those, with over three times fp8's error.",
-            CODECS,
+            "Every ComfyUI reads fp8_e4m3fn_scaled. The int8 formats are far more exact at the same size. Those that "
+            "begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one for a small card.",
+            FORMATS,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,
+        "profile": schema.profile("For GGUF's formats: rounds most carefully what your prompts rely on most."),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
@@ -63,7 +64,9 @@ class QuantizeToBudget(Node):
         "state_dict": schema.state_dict("The model to quantize."),
         "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
         "profile": schema.profile("Spends the bytes on the layers that your prompts rely on most."),
-        "formats": schema.text(f"The formats to choose from, among {', '.join(CODECS)}.", ", ".join(DEFAULT_FORMATS)),
+        "formats": schema.text(
+            f"The formats to choose from, among {', '.join(BUDGET_FORMATS)}.", ", ".join(DEFAULT_FORMATS)
+        ),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,
     }

@@ -9,7 +9,7 @@ from .bridges import Bridge
 from .node import Node, Result
 from .schema import PROFILE, Input, Output
 
-_PROFILE = Output("profile", PROFILE, "Wire it into Prune or Quantize to Budget.")
+_PROFILE = Output("profile", PROFILE, "Wire it into Prune, Quantize or Quantize to Budget.")
 
 
 class Calibrate(Bridge):

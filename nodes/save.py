@@ -2,7 +2,7 @@ import os
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, comfy_warnings, shard_limit
+from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, comfy_warnings, container_for, shard_limit
 from ..host import saves
 from ..host.recipes.recipe import embedded_metadata
 from . import schema
@@ -30,7 +30,10 @@ class Save(Node):
         "as_folder": schema.switch(
             "Write a folder with config.json and the other side files. Shards always do.", False
         ),
-        "format": schema.choice("`pytorch` writes pickles, which hold no metadata.", CONTAINERS),
+        "format": schema.choice(
+            "`pytorch` writes pickles, which hold no metadata. A `filename` that ends in `.gguf` means `gguf`.",
+            CONTAINERS,
+        ),
         "quant_layout": schema.choice(
             "How scales are spelled. Every ComfyUI reads `legacy`, which holds only scaled fp8_e4m3fn. "
             "`tagged` holds all formats, and 0.3.64 cannot read it. `auto` is legacy where it can be.",
@@ -53,7 +56,7 @@ class Save(Node):
         path, current = saves.path_for(state_dict, filename), host.current()
 
         def save() -> core.Saved:
-            verdict = current.verdict(state_dict, options["quant_layout"], stops=True)
+            verdict = _verdict(state_dict, filename, options["format"], options["quant_layout"])
             with current.progress(self.label) as progress:
                 embedded = {}
                 if embed_workflow and current.embeds_workflows and self.prompt:
@@ -75,9 +78,9 @@ class Save(Node):
         path = saves.path_for(state_dict, filename)
         return _result(state_dict, core.save(state_dict, path, dry_run=True, avoid=host.current().namesakes, **options))
 
-    def preview(self, state_dict: core.StateDict, quant_layout: str, **_: Any) -> Result:
+    def preview(self, state_dict: core.StateDict, filename: str, format: str, quant_layout: str, **_: Any) -> Result:
         report = core.Report(warnings=comfy_warnings(state_dict))
-        report.extend(host.current().verdict(state_dict, quant_layout, stops=True))
+        report.extend(_verdict(state_dict, filename, format, quant_layout))
         return report, ()
 
     @classmethod
@@ -93,6 +96,12 @@ class Save(Node):
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
         return saves.changes(cls.TITLE, filename)
+
+
+def _verdict(state_dict: core.StateDict, filename: str, format: str, quant_layout: str) -> core.Report:
+    container = container_for(filename, format)
+    container.spell(state_dict, quant_layout, core.Report())  # raises if that kind of file cannot hold it
+    return host.current().verdict(state_dict, quant_layout, stops=True, is_gguf=container.name == "gguf")
 
 
 def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:

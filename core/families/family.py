@@ -52,6 +52,9 @@ class Family:
     no_scales: tuple[str, ...] = ()  # layers that ComfyUI would load wrongly with a scale
     no_packing: tuple[str, ...] = ()  # layers by whose width ComfyUI tells the model
     honours_scales: bool = True  # false if ComfyUI drops them on every layer
+    no_blocks: tuple[str, ...] = ()  # further layers that ComfyUI would use as they lie in a GGUF, without decoding
+    blocks_in_convolutions: bool = False  # every weight of four dimensions may be in GGUF's blocks
+    in_gguf: str = "flux"  # its `general.architecture`. ComfyUI-GGUF only checks that the name is one of a few
 
     spelling: Spelling | SpellingRule | None = None  # between diffusers' names and ComfyUI's
     lora_spellings: tuple[Spelling, ...] = ()  # further tables, for the names in LoRAs only
@@ -105,6 +108,10 @@ class Family:
 
     def takes_packing(self, key: str) -> bool:
         return not _names_any(key, self.no_packing)
+
+    def takes_blocks(self, key: str) -> bool:
+        """A text encoder's `no_scales` are embeddings and its head, which ComfyUI-GGUF decodes."""
+        return not _names_any(key, self.no_blocks + (() if self.kind == "text" else self.no_scales))
 
     def stack(self, name: str) -> StackFacts:
         return facts_for(name, self.stacks, self.counted if self.is_known else "*")

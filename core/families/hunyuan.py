@@ -21,6 +21,7 @@ _VIDEO = Family(
     norm_leaf="scale",
     latents="hunyuan_video",
     encoders=encoders("clip_l", "llama"),
+    in_gguf="hyvid",
 )
 _VIDEO_15 = _VIDEO.variant(
     "hunyuan_video15",
@@ -78,5 +79,6 @@ FAMILIES = (
         no_scales=("moe.gate",),
         no_packing=("x_embedder",),
         latents="hunyuan3d",
+        no_blocks=("t_embedder",),
     ),
 )

@@ -14,6 +14,7 @@ _SD3 = Family(
     latents="flux",
     vae_prefix="first_stage_model.",
     encoders=encoders("clip_l", "clip_g", "t5xxl"),
+    in_gguf="sd3",
 )
 _PIXART = Family(
     "pixart",
@@ -35,6 +36,7 @@ _QWEN_IMAGE = Family(
     spelling=qwen_image.SPELLING,
     latents="wan21",
     encoders=encoders("qwen25_7b"),
+    in_gguf="qwen_image",
 )
 _PIXEL_DIT = Family(
     "pixel_dit",
@@ -73,8 +75,16 @@ FAMILIES = (
         lora_spellings=trainers.AURAFLOW,
         latents="sd",
         encoders=encoders("pile_t5xl"),
+        in_gguf="aura",
     ),
-    Family("hidream", "HiDream-I1", ("^caption_projection.N.linear",), no_scales=("ff_i.gate",), latents="flux"),
+    Family(
+        "hidream",
+        "HiDream-I1",
+        ("^caption_projection.N.linear",),
+        no_scales=("ff_i.gate",),
+        in_gguf="hidream",
+        latents="flux",
+    ),
     Family("hidream_o1", "HiDream-O1", ("^t_embedder1", "^x_embedder.proj1"), latents="pixels"),
     Family(
         "joyimage",

@@ -19,6 +19,7 @@ _LUMINA = Family(
     lora_spellings=(replace(z_image.SPELLING, row_shares=lumina2.SPELLING.row_shares),),
     latents="flux",
     encoders=encoders("gemma2_2b"),
+    in_gguf="lumina2",
 )
 _Z_IMAGE = _LUMINA.variant(
     "z_image", "Z-Image", "^cap_pad_token", spelling=z_image.SPELLING, lora_spellings=(), encoders=encoders("qwen3_4b")
@@ -38,6 +39,7 @@ FAMILIES = (
         spelling=None,
         no_packing=("cap_embedder.1", "x_embedder", "input_embedder"),
         latents="pixels",
+        no_blocks=("cond_embed",),
     ),
     Family(
         "omnigen2",

@@ -62,6 +62,7 @@ FAMILIES = (
         spared=("repo_layers", "noise_repo_layers", "context_repo_layers"),
         latents="triposplat",
         vae_prefix="first_stage_model.",
+        no_blocks=("t_embedder",),
     ),
     Family("rt_detr", "RT-DETR", ("^encoder.pan_blocks",)),
     Family(
@@ -70,8 +71,13 @@ FAMILIES = (
         ("^detector.backbone.vision_backbone",),
         no_scales=("point_embeddings", "reference_points", "presence_token", "iou_token", "obj_score_token"),
         outside=("detector.", "tracker."),
+        no_blocks=("mask_tokens", "query_embed", "cls_embed"),
     ),
     Family(
-        "depth_anything3", "Depth Anything 3", ("^backbone.embeddings.patch_embeddings",), no_packing=("cam_dec.fc_t",)
+        "depth_anything3",
+        "Depth Anything 3",
+        ("^backbone.embeddings.patch_embeddings",),
+        no_packing=("cam_dec.fc_t",),
+        no_blocks=("pose_branch",),
     ),
 )

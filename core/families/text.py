@@ -25,6 +25,7 @@ _CLIP = Family(
     stacks=(_BY_DEPTH,),
     honours_scales=False,
     spelling=open_clip.SPELLING,
+    in_gguf="t5",
 )
 _T5 = Family(
     "t5",
@@ -34,6 +35,7 @@ _T5 = Family(
     wins_over=("language_model",),
     stacks=(_BY_DEPTH, StackFacts("*", first_block_needs="relative_attention_bias")),
     tied=_TIED,
+    in_gguf="t5encoder",
 )
 _LANGUAGE_MODEL = Family(
     "language_model",
@@ -44,6 +46,8 @@ _LANGUAGE_MODEL = Family(
     no_scales=("lm_head", "mlp.router", "embed_tokens_per_layer", "embed_tokens_prefill", "embed_tokens_audio"),
     tied=_TIED,
     in_checkpoints=_HEAD,
+    in_gguf="qwen3",
+    no_blocks=("mlp.router", "vision_model", "audio_model"),
 )
 
 
@@ -117,5 +121,7 @@ FAMILIES = (
         "text",
         honours_scales=False,
         clip_type="",
+        no_blocks=("text_embedding_projection",),
+        in_gguf="qwen3",
     ),
 )

@@ -20,6 +20,8 @@ _SD = Family(
     spelling=unet.spelling,
     lora_spellings=trainers.UNET,
     no_scales=("cc_projection",),
+    blocks_in_convolutions=True,
+    in_gguf="sd1",
     no_packing=("label_emb.0.0", *(f"input_blocks.{n}.1.transformer_blocks.0.attn2.to_k" for n in (1, 3, 4))),
     latents="sd",
     vae_prefix="first_stage_model.",
@@ -50,6 +52,7 @@ _SDXL = _SD.variant(
     "sdxl",
     "SDXL",
     "^label_emb.N",
+    in_gguf="sdxl",
     encoders={"clip_l": "conditioner.embedders.0.transformer.", "clip_g": "conditioner.embedders.1.model."},
 )
 _SVD = _SD.variant("svd", "Stable Video Diffusion", "time_stack", wins_over=("sdxl", "sd2"), encoders={})

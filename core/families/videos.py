@@ -13,6 +13,7 @@ _LTXV = Family(
     spelling=ltxv.SPELLING,
     latents="ltxv",
     encoders=encoders("t5xxl"),
+    in_gguf="ltxv",
 )
 _PREDICT2 = Family(
     "cosmos_predict2",
@@ -23,6 +24,7 @@ _PREDICT2 = Family(
     latents="wan21",
     vae_prefix="first_stage_model.",
     encoders=encoders(t5xxl_old="t5xxl", under="cond_stage_model."),
+    in_gguf="cosmos",
 )
 _H3 = Family(
     "minimax_h3",
@@ -71,6 +73,7 @@ FAMILIES = (
         no_packing=("x_embedder",),
         latents="cosmos",
         encoders=encoders(t5xxl_old="t5xxl"),
+        in_gguf="cosmos",
     ),
     Family(
         "cogvideox",
@@ -79,6 +82,7 @@ FAMILIES = (
         counted="blocks",
         no_packing=("blocks.0.norm1.linear", "patch_embed", "ofs_embedding_linear_1"),
         latents="cogvideox",
+        no_blocks=("patch_embed",),
     ),
     Family("seedvr2", "SeedVR2", ("^positive_conditioning", "^negative_conditioning"), latents="seedvr2"),
 )

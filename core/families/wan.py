@@ -20,6 +20,7 @@ _WAN = Family(
     spelling=wan.SPELLING,
     latents="wan21",
     encoders=encoders("umt5xxl"),
+    in_gguf="wan",
 )
 _DIFFUSERS = _WAN.in_diffusers(InComfy.FAILS, "^condition_embedder.time_proj", "^patch_embedding")
 _FIXED_POINTS = (StackFacts("*", fixed_because="ComfyUI injects its extra input at fixed block numbers"),)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..basics.errors import WeightloomError
 from ..basics.source_file import SourceFile
-from .containers import CONTAINERS
+from .containers import CONTAINERS, is_gguf
 from .shards import Series, is_index, read_index
 
 _EXTENSIONS = tuple(extension for container in CONTAINERS.values() for extension in container.extensions)
@@ -36,6 +36,11 @@ def models_among(folder: Path, files: Iterable[str]) -> list[str]:
     for name in names:
         models.setdefault(Series.of(name) or name, []).append(name)
     return [members[0] for members in models.values() if not indexed.issuperset(members)]
+
+
+def originals(models: list[str]) -> list[str]:
+    """A GGUF beside another model is taken for a copy of it, so the folder still stands for that one."""
+    return [name for name in models if not is_gguf(name)] or models
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:

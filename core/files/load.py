@@ -12,9 +12,9 @@ from ..model.config import CONFIG
 from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
-from .containers import CONTAINERS
+from .containers import CONTAINERS, is_gguf
 from .layers.stray_scales import find_scale_file, scales_from, warn_of_lost_scales
-from .listing import find_models, models_among
+from .listing import find_models, models_among, originals
 from .shards import find_set, is_index, read_index, read_set, stem_of
 from .side_files import find_side_files
 
@@ -33,7 +33,9 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
         config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
     scale_file = find_scale_file(entry)
     scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
-    tensors, metadata = CONTAINERS[contents.container].join(contents.tensors | scales, contents.metadata, config, entry)
+    tensors, entries = CONTAINERS[contents.container].join(contents.tensors | scales, contents.metadata, config, entry)
+    metadata = {name: value for name, value in entries.items() if isinstance(value, str)}
+    typed = {name: value for name, value in entries.items() if isinstance(value, bytes)}
 
     report = Report()
     folder = PurePosixPath(name or "").parent
@@ -41,7 +43,9 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     if scale_file and scales:
         named.append(replace(scale_file, name=str(folder / scale_file.path.name)))
     sources = frozenset([*named, files.entry, *beside.values()])
-    state_dict = StateDict(tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report)
+    state_dict = StateDict(
+        tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report, typed_metadata=typed
+    )
     report.extend(summary(state_dict))
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
@@ -65,7 +69,8 @@ def find_entry(given: str | os.PathLike[str]) -> Path:
     path = Path(os.path.abspath(given))
     if not os.path.isdir(path):
         return path
-    models = models_among(path, next(os.walk(path), ("", [], []))[2]) or find_models(path)
+    here = models_among(path, next(os.walk(path), ("", [], []))[2])
+    models = originals(here if not all(map(is_gguf, here)) else find_models(path))
     if len(models) != 1:
         for index in filter(is_index, models):  # a damaged index looks like a model apart from its shards
             read_index(SourceFile.at(path / index))

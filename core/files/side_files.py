@@ -7,7 +7,8 @@ from pathlib import Path
 from ..basics import limits
 from ..basics.source_file import SourceFile
 from ..model.config import CONFIG, PEFT_CONFIG
-from .listing import is_weights, models_among, walk
+from .containers import is_gguf
+from .listing import is_weights, models_among, originals, walk
 from .shards import stem_of
 
 STANDARD_STEMS = ("model", "diffusion_pytorch_model", "pytorch_model", "adapter_model")
@@ -29,7 +30,7 @@ GENERATED = (
     "merges.txt",
     "chat_template.jinja",
 )
-_OTHER_WEIGHTS = (".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".index.json")
+_OTHER_WEIGHTS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".index.json")
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".tmp")
 
 
@@ -37,8 +38,8 @@ def find_side_files(entry: Path) -> dict[str, SourceFile]:
     """Nothing, unless the folder is this model's own. Without a config, only well-known names."""
     folder = entry.parent
     _, _, names = next(os.walk(folder), ("", [], []))
-    is_alone = (CONFIG in names or PEFT_CONFIG in names) and len(models_among(folder, names)) == 1
-    if stem_of(entry.name) not in STANDARD_STEMS and not is_alone:
+    is_alone = (CONFIG in names or PEFT_CONFIG in names) and len(originals(models_among(folder, names))) == 1
+    if is_gguf(entry.name) or (stem_of(entry.name) not in STANDARD_STEMS and not is_alone):
         return {}
     if CONFIG not in names:
         paths = [folder / name for name in names if any(fnmatch(name, pattern) for pattern in _WELL_KNOWN)]

@@ -3,7 +3,6 @@
 import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
@@ -11,26 +10,18 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, parse_size, require_choice, size_text
 from ..engine import Figure, Progress, Step, Workspace, stream, totals
-from ..model.dtypes import BF16
 from ..model.loadability import comfy_warnings
 from ..model.profile import Profile
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..ops.cast import report_size, rounded
-from ..ops.quantize import is_allowed, is_foreign, quantizable
-from ..quant import CODECS, comfy_needed
+from ..model.tensor import LazyTensor
+from ..ops.cast import report_size
+from ..ops.quantize import quantizable, unfit_for_its_file
+from ..quant import comfy_needed
+from ..steps.neighbours import ROUNDINGS, Rounding
 from ..steps.scales import rectangles
-from ..steps.snapping import ROUNDINGS, Rounding
+from .options import BUDGET_FORMATS, Menu, Option
 
 DEFAULT_FORMATS = ("int8_per_row", "nvfp4")
-_ENTRY_BYTES = 100  # of header for one tensor, besides its key
-
-
-@dataclass
-class Option:
-    tensor: LazyTensor
-    nbytes: int
-    loss: float = 0.0
 
 
 def quantize_to_budget(
@@ -48,16 +39,19 @@ def quantize_to_budget(
 ) -> StateDict:
     """Give each layer the format that loses least for the bytes. It reads the layers once, and keeps only figures."""
     limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
-    for name in formats or [""]:
-        require_choice("format", name, CODECS)
+    menu = Menu(state_dict, formats)
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
-    options = {
-        key: _options(state_dict, key, formats, Rounding(rounding, key, label))
-        for key in quantizable(state_dict, keys, report)
-    }
-    fixed = sum(_file_bytes(key, tensor) for key, tensor in state_dict.tensors.items() if key not in options)
+    layers = quantizable(state_dict, keys, report, menu.is_for_gguf)
+    matrices = [key for key in layers if key in state_dict.anatomy.matrices]
+    energies = profile.input_energies(state_dict, matrices, report) if profile else {}
+    options = {key: menu.options(key, Rounding(rounding, key, label), energies.get(key)) for key in layers}
+    others = {key: tensor for key, tensor in state_dict.tensors.items() if key not in options}
+    if not keys.strip():
+        others |= unfit_for_its_file(state_dict, others, layers, menu.is_for_gguf, label, report)
+    fixed = sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
+    fixed += sum(map(len, state_dict.typed_metadata.values())) if menu.is_for_gguf else 0
     if (least := fixed + sum(choices[0].nbytes for choices in options.values())) > limit:
         raise WeightloomError(
             f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
@@ -66,42 +60,21 @@ def quantize_to_budget(
     if dry_run:
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
     else:
-        energies = profile.input_energies(state_dict, list(options), report) if profile else {}
         _measure(options, energies, progress, workers)
     chosen = _spend(options, limit - least)
 
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
     report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
-    if used := counts.keys() & CODECS.keys():
+    if used := counts.keys() & set(BUDGET_FORMATS):
         report.add("Needs", comfy_needed(used))
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
     sources = state_dict.sources | (profile.sources if profile else frozenset())
-    result = state_dict.edited(report, tensors={**state_dict.tensors, **chosen}, sources=sources)
+    result = state_dict.edited(report, tensors={**state_dict.tensors, **others, **chosen}, sources=sources)
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result
-
-
-def _file_bytes(key: str, tensor: LazyTensor) -> int:
-    entries = len(tensor.parts) + 3 if isinstance(tensor, QuantizedTensor) else 1
-    return tensor.nbytes + entries * (len(key) + _ENTRY_BYTES)
-
-
-def _options(state_dict: StateDict, key: str, formats: Sequence[str], rounding: Rounding) -> list[Option]:
-    """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
-    tensor = state_dict.tensors[key]
-    codecs = [CODECS[name] for name in formats if is_allowed(CODECS[name], state_dict, key)]
-    if is_foreign(tensor):
-        own = CODECS.get(tensor.encoding)
-        tensor = own.quantize(tensor, rounding) if own else rounded(tensor, BF16, rounding)
-    smaller: list[LazyTensor] = [codec.quantize(tensor, rounding) for codec in codecs if codec.fits(tensor.shape)]
-    in_bf16 = rounded(tensor, BF16, rounding)
-    has_grown = isinstance(tensor, PlainTensor) and tensor.has_grown  # then bf16 is a choice, not for Save to warn of
-    current = Option(in_bf16 if has_grown else tensor, _file_bytes(key, tensor))
-    options = [Option(it, _file_bytes(key, it)) for it in (*smaller, in_bf16)]
-    return [*sorted((it for it in options if it.nbytes < current.nbytes), key=lambda it: it.nbytes), current]
 
 
 class _Loss(Step):
@@ -110,7 +83,7 @@ class _Loss(Step):
     def __init__(self, exact: LazyTensor, lossy: LazyTensor, energy: torch.Tensor | None, figure: Figure) -> None:
         super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, lossy.values])
         self._figure = figure
-        self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.shape)
+        self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.rows, exact.numel // exact.rows)
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         def weighted(squares: torch.Tensor) -> float:
@@ -132,10 +105,11 @@ def _measure(
     for key, (*lossy, exact) in options.items():
         for option in lossy:
             name = f"{key} as {option.tensor.encoding}"
-            measured[name], steps[name] = option, _Loss(exact.tensor, option.tensor, energies.get(key), Figure(name))
+            measured[name], steps[name] = option, _Loss(exact.sample, option.sample, energies.get(key), Figure(name))
     findings = stream(steps, lambda *_: None, progress, workers)
     for name, option in measured.items():
-        error, signal = totals(findings.entries[Figure(name)])
+        share = option.sample.numel / option.tensor.numel
+        error, signal = (it / share for it in totals(findings.entries[Figure(name)]))
         # A profile tells how large a layer's output is. Large ones matter more, but not in proportion.
         option.loss = error / signal ** (0.5 if energies else 1) if signal else 0.0
 

@@ -93,6 +93,9 @@ def compare(
     selected = select_weights(a, keys)
     matches = by_original_numbers(a, b, match_keys(a, b, pair_components(a, b)), ("A", "B"), numbering)
     shared = [key for key in selected if key in matches and matches[key] in b.anatomy.learned]
+    for key in shared:
+        a.tensors[key].require_shape()
+        b.tensors[matches[key]].require_shape()
     alike = {key: None for key in shared if a.tensors[key].shape == b.tensors[matches[key]].shape}
     if not alike:
         raise WeightloomError(

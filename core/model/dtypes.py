@@ -57,5 +57,5 @@ BY_CODE = {dtype.code: dtype for dtype in DTYPES}
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BY_TORCH = {dtype.torch_dtype: dtype for dtype in DTYPES if dtype.torch_dtype is not None and dtype.bits >= 8}
 
-FP32, BF16, E4M3, E5M2 = (BY_NAME[name] for name in ("fp32", "bf16", "fp8_e4m3fn", "fp8_e5m2"))
+FP32, BF16, FP16, E4M3, E5M2 = (BY_NAME[name] for name in ("fp32", "bf16", "fp16", "fp8_e4m3fn", "fp8_e5m2"))
 INT8, UINT8 = BY_NAME["int8"], BY_NAME["uint8"]

@@ -6,8 +6,9 @@ from ..basics.report import Report
 from ..basics.wording import ranges_text, some
 from ..families import BY_ID, FAMILIES, Family, InComfy
 from .anatomy import Component
+from .anatomy.roles import is_vocabulary
 from .state_dict import StateDict
-from .tensor import QuantizedTensor
+from .tensor import BlockTensor, QuantizedTensor
 
 
 def comfy_warnings(state_dict: StateDict) -> list[str]:
@@ -53,20 +54,36 @@ def takes_packing(state_dict: StateDict, key: str) -> bool:
     return component.family.takes_packing(component.bare(key))
 
 
+def takes_blocks(state_dict: StateDict, key: str) -> bool:
+    """ComfyUI-GGUF decodes only the weights of linear layers, embeddings and 2-D convolutions. bf16 needs decoding."""
+    component, tensor = state_dict.anatomy.component_of[key], state_dict.tensors[key]
+    family = component.family
+    is_decoded = (
+        key in state_dict.anatomy.matrices
+        or is_vocabulary(key, tensor)
+        or (len(tensor.shape) == 4 and family.blocks_in_convolutions)
+    )
+    is_read = component.kind in ("diffusion", "text") and family.in_comfy is not InComfy.CONVERTS
+    return is_decoded and is_read and key.endswith(".weight") and family.takes_blocks(component.bare(key))
+
+
 def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
     """The quantized layers that make ComfyUI load something else than their values."""
-    return [
-        key
-        for key in component.keys
-        if isinstance(tensor := state_dict.tensors[key], QuantizedTensor)
-        and not (
-            takes_scale(state_dict, key) and (tensor.codes.shape == tensor.shape or takes_packing(state_dict, key))
-        )
-    ]
+
+    def is_loaded(key: str, tensor: QuantizedTensor) -> bool:
+        if isinstance(tensor, BlockTensor):
+            return takes_blocks(state_dict, key)
+        return takes_scale(state_dict, key) and (tensor.codes.shape == tensor.shape or takes_packing(state_dict, key))
+
+    tensors = ((key, state_dict.tensors[key]) for key in component.keys)
+    return [key for key, tensor in tensors if isinstance(tensor, QuantizedTensor) and not is_loaded(key, tensor)]
 
 
 def ruin(state_dict: StateDict, layers: list[str]) -> str:
     family = state_dict.anatomy.component_of[layers[0]].family
+    if isinstance(state_dict.tensors[layers[0]], BlockTensor):
+        remedy = _conversion(family) or " Cast those with `dequantize`."
+        return f"ComfyUI-GGUF would not decode {some(layers, 2)} of {family}.{remedy}"
     if takes_scale(state_dict, layers[0]):
         return (
             f"ComfyUI tells {family} by the width of {some(layers)}, which 4 bits halve. Make Quantize the last step "

@@ -12,7 +12,7 @@ from ..basics.wording import counted, size_text
 from ..engine import Step
 from .anatomy import Anatomy
 from .renumbering import ENTRY, Renumbering, carried
-from .tensor import LazyTensor, PlainTensor, QuantizedTensor
+from .tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 
 # Hashes and recipes describe the file that they came from, and no other.
 _STALE_METADATA = {
@@ -44,6 +44,7 @@ class StateDict:
     sources: frozenset[SourceFile] = frozenset()  # every file that it was made from
     report: Report = field(default_factory=Report)  # of the operation that made it
     renumbered: frozenset[Renumbering] = frozenset()  # one for each stack that was ever pruned
+    typed_metadata: Mapping[str, bytes] = field(default_factory=dict)  # what only a GGUF can hold, as it holds it
 
     def __post_init__(self) -> None:
         for name in ("tensors", "metadata", "side_files"):
@@ -73,6 +74,15 @@ class StateDict:
     @cached_property
     def newly_quantized(self) -> frozenset[str]:
         return frozenset(key for key, it in self.tensors.items() if isinstance(it, QuantizedTensor) and it.is_ours)
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(isinstance(tensor, BlockTensor) for tensor in self.tensors.values())
+
+    @property
+    def is_from_llama_cpp(self) -> bool:
+        """Then it goes back into a GGUF as it came."""
+        return any(name.endswith(".block_count") for name in self.typed_metadata)
 
     def side_file(self, name: str) -> bytes:
         content = self.side_files[name]

@@ -3,6 +3,7 @@ from ..basics.wording import counted, size_text
 from .anatomy.lora_bases import described
 from .loadability import comfy_warnings
 from .state_dict import StateDict
+from .tensor import QuantizedTensor
 
 
 def summary(state_dict: StateDict) -> Report:
@@ -16,5 +17,7 @@ def summary(state_dict: StateDict) -> Report:
         under = f", under {component.prefix}" if component.prefix else ""
         label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())
         report.add(label, f"{family}{counted(len(component.keys), 'tensor')}, {size}{under}")
-    report.add("Parameters", f"{state_dict.parameters:,}")
+    packed = [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor) and not it.has_true_shape]
+    doubt = f" or more: {counted(len(packed), 'layer')} in {packed[0].format} cannot be counted" if packed else ""
+    report.add("Parameters", f"{state_dict.parameters:,}{doubt}")
     return report

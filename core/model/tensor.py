@@ -11,8 +11,10 @@ import torch
 
 from ..basics.errors import WeightloomError
 from ..engine import Step
+from ..steps.neighbours import Rounding
+from ..steps.pieces import Viewed
 from ..steps.rounding import widened
-from ..steps.snapping import Rounding, rounded_to
+from ..steps.snapping import rounded_to
 from ..steps.sources import InMemory
 from .dtypes import BF16, BY_TORCH, DType
 
@@ -28,6 +30,14 @@ class LazyTensor(ABC):
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
+
+    @property
+    def shape_text(self) -> str:
+        return str(list(self.shape))
+
+    def require_shape(self) -> None:
+        """Raise if `shape` may not be that of its values, before anything is concluded from a difference."""
+        return
 
     @property
     @abstractmethod
@@ -87,6 +97,10 @@ class PlainTensor(LazyTensor):
         flat = tensor.detach().cpu().contiguous().view(-1)
         return cls(tuple(tensor.shape), BY_TORCH[tensor.dtype], InMemory(flat, origin))
 
+    @classmethod
+    def of_bytes(cls, data: bytes, origin: str) -> "PlainTensor":
+        return cls.of(torch.frombuffer(bytearray(data), dtype=torch.uint8), origin)
+
     @property
     def encoding(self) -> str:
         return self.dtype.name
@@ -122,6 +136,10 @@ class PlainTensor(LazyTensor):
             return self.data
         return rounded_to(self.dtype.carrier, self.data, self.unedited, Rounding("auto", "", self.data.origin))
 
+    def viewed_as(self, dtype: DType) -> "PlainTensor":
+        """The same bits, in another type of their width."""
+        return PlainTensor(self.shape, dtype, Viewed(self.stored, dtype.carrier))
+
     def with_values(self, values: Step, nearest: LazyTensor | None = None) -> "PlainTensor":
         narrow = self.dtype.bits <= 8
         return _result(self.shape, BF16 if narrow else self.dtype, values, narrow or self.has_grown, nearest or self)
@@ -140,10 +158,19 @@ class QuantizedTensor(LazyTensor):
     tag: Mapping[str, Any] | None = None  # ComfyUI's description; None for a layer in another tool's spelling
     decode: "Callable[[QuantizedTensor], Step] | None" = None  # None if we cannot read its values
     is_ours: bool = False  # quantized by this graph, and not in a file before
+    has_true_shape: bool = True  # if not, `shape` is only that of its codes, which may hold several values each
 
     @property
     def encoding(self) -> str:
         return self.format
+
+    @property
+    def shape_text(self) -> str:
+        return super().shape_text if self.has_true_shape else f"packed as {super().shape_text}"
+
+    def require_shape(self) -> None:
+        if not self.has_true_shape:
+            raise _no_arithmetic(self.codes.data.origin, self.format)
 
     @property
     def nbytes(self) -> int:
@@ -165,6 +192,18 @@ class QuantizedTensor(LazyTensor):
     def map_data(self, change: Callable[[Step], Step]) -> "QuantizedTensor":
         parts = {name: part.map_data(change) for name, part in self.parts.items()}
         return replace(self, codes=self.codes.map_data(change), parts=parts)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BlockTensor(QuantizedTensor):
+    """Runs of values, each packed with its scales into one block of bytes. Only GGUF holds these."""
+
+    block: int = 1  # values in each
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """If not, blocks run on from one row into the next."""
+        return math.prod(self.shape[1:]) % self.block == 0
 
 
 def nearest_of(first: LazyTensor, others: Iterable[tuple[LazyTensor, float]]) -> LazyTensor:

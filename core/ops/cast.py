@@ -1,13 +1,15 @@
 from collections import Counter
+from dataclasses import replace
 
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, size_text
 from ..model.config import read_config, with_config
-from ..model.dtypes import BY_NAME, DType
+from ..model.dtypes import BF16, BY_NAME, DType
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.snapping import ROUNDINGS, Rounding, rounded_to
+from ..model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from ..steps.neighbours import ROUNDINGS, Rounding
+from ..steps.snapping import rounded_to
 
 CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
 
@@ -48,6 +50,13 @@ def cast(
     result = state_dict.edited(report, tensors=tensors, side_files=with_config(state_dict, config))
     report_size(report, state_dict, result)
     return result
+
+
+def without_blocks(state_dict: StateDict, label: str) -> StateDict:
+    """GGUF's blocks decoded to bf16, for loaders that cannot keep them packed."""
+    packed = {key: it for key, it in state_dict.tensors.items() if isinstance(it, BlockTensor)}
+    decoded = {key: rounded(it, BF16, Rounding("auto", key, label)) for key, it in packed.items()}
+    return replace(state_dict, tensors={**state_dict.tensors, **decoded}) if packed else state_dict
 
 
 def rounded(tensor: LazyTensor, dtype: DType, rounding: Rounding) -> PlainTensor:

@@ -6,9 +6,9 @@ from ..basics.errors import WeightloomError
 from ..basics.wording import some
 from ..families.spellings import open_clip
 from ..families.spellings.translation import Place, Translation
+from ..model import rows
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
-from . import rows
 from .to_comfy_keys import assembled
 
 _TRANSLATION = Translation(open_clip.SPELLING, {})

@@ -1,7 +1,7 @@
 from collections import Counter
 
 from ..basics.report import Report
-from ..basics.wording import counted, ranges_text, shape_text, size_text, some
+from ..basics.wording import counted, ranges_text, size_text, some
 from ..model.lora_outline import outline_of
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
@@ -42,8 +42,10 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
     if keys.strip():
         report.add("Selected", f"{counted(len(listed), 'tensor')}, {size_text(sum(tensors[k].nbytes for k in listed))}")
     width = min(max(map(len, listed)), 80)
-    report.detail = [f"{key:<{width}}  {tensors[key].encoding}  {shape_text(tensors[key].shape)}" for key in listed]
-    report.view["tensors"] = [[key, tensors[key].encoding, tensors[key].shape, tensors[key].nbytes] for key in listed]
+    report.detail = [f"{key:<{width}}  {tensors[key].encoding}  {tensors[key].shape_text}" for key in listed]
+    report.view["tensors"] = [
+        [key, tensors[key].encoding, tensors[key].shape_text, tensors[key].nbytes] for key in listed
+    ]
     parts: Counter[tuple[str, str]] = Counter()
     for key, tensor in tensors.items():
         parts[state_dict.anatomy.component_of[key].kind, tensor.encoding] += tensor.nbytes

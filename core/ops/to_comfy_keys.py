@@ -5,12 +5,12 @@ from ..basics.report import Report
 from ..basics.wording import counted, shape_text, some
 from ..families import CONVERTIBLE
 from ..families.spellings.translation import Place, Translation
+from ..model import rows
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
 from ..model.config import CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, QuantizedTensor
-from . import rows
 
 
 def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> StateDict:

@@ -3,12 +3,12 @@ from ..basics.report import Report
 from ..basics.wording import counted, shape_text, some
 from ..families import CONVERTIBLE
 from ..families.spellings.translation import Piece, Translation
+from ..model import rows
 from ..model.anatomy import Component
 from ..model.anatomy.roles import is_marker
 from ..model.config import CONFIG
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, QuantizedTensor
-from . import rows
+from ..model.tensor import BlockTensor, LazyTensor, QuantizedTensor
 from .cast import report_size
 
 _STEM = "diffusion_pytorch_model"  # the only name that diffusers looks for in a folder
@@ -91,6 +91,8 @@ def _cut(tensor: LazyTensor, piece: Piece, model: Component) -> LazyTensor:
 
 def _must_unpack(tensor: LazyTensor, model: Component) -> bool:
     """Another tool's layers under diffusers' names were made for diffusers, and stay as they are."""
+    if isinstance(tensor, BlockTensor):
+        return False
     return isinstance(tensor, QuantizedTensor) and (tensor.tag is not None or not model.family.diffusers_names)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..engine import Step
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.snapping import Rounding
+from ..steps.neighbours import Rounding
 from .names import CODES, INPUT_SCALE
 
 

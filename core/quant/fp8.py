@@ -8,8 +8,9 @@ from ..engine import Step
 from ..model.dtypes import E4M3, E5M2, FP32, DType
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.grids import Grid
+from ..steps.neighbours import Rounding
 from ..steps.scales import ScaledCodes, TensorScale
-from ..steps.snapping import Rounding, Snap
+from ..steps.snapping import Snap
 from .codec import Codec
 from .names import FULL_PRECISION, SCALE, TAG_FORMATS
 from .scaled import recognise_scaled, times_scales

@@ -8,33 +8,34 @@ from ..engine import Step
 from ..model.dtypes import FP32, INT8
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise, Whole
-from ..steps.grids import INT8_GRID
-from ..steps.snapping import Rounding, Snap
+from ..steps.grids import INT8_GRID, Grid
+from ..steps.neighbours import Rounding
+from ..steps.snapping import Snap
 from .codec import Codec
 from .names import SCALE, TAG_FORMATS
 from .scaled import recognise_scaled, times_scales
 from .scales import TINY, narrowest, peaks, scales_of, source_of
 
-_ROW_DRIFT = (0.9, 1 + 0.5 / INT8_GRID.limit)  # within which a row keeps its scale: its peak loses half a code at most
 
+def row_scales(values: Step, rows: int, old: Step | None, least: float, label: str, grid: Grid = INT8_GRID) -> Step:
+    """A row keeps its old scale while its peak would lose half a code at most, and leave a tenth of them unused."""
 
-def row_scales(values: Step, rows: int, old: Step | None, least: float, label: str) -> Step:
     def choose(flat: torch.Tensor, *old: torch.Tensor) -> torch.Tensor:
-        needed = (peaks(flat, len(flat) // rows) / INT8_GRID.limit).clamp(min=least)
+        needed = (peaks(flat, len(flat) // rows) / grid.limit).clamp(min=least)
         if not old:
             return needed
         drift = needed / old[0]
-        return torch.where((_ROW_DRIFT[0] <= drift) & (drift <= _ROW_DRIFT[1]), old[0], needed)
+        return torch.where((drift >= 0.9) & (drift <= 1 + 0.5 / grid.limit), old[0], needed)
 
     return Whole(choose, [values, *([old] if old else [])], rows, label)
 
 
-def int8_codes(values: Step, unedited: Step | None, scales: Step, rounding: Rounding) -> Step:
+def int8_codes(values: Step, unedited: Step | None, scales: Step, rounding: Rounding, grid: Grid = INT8_GRID) -> Step:
     def nearest(rows: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return (rows / scales).round_().clamp_(-INT8_GRID.limit, INT8_GRID.limit)
+        return (rows / scales).round_().clamp_(-grid.limit, grid.limit)
 
     if unedited or rounding.mode == "stochastic":
-        return Snap(values, unedited, INT8_GRID, rounding, scales, torch.int8)
+        return Snap(values, unedited, grid, rounding, scales, torch.int8)
     return Blockwise(nearest, [values, scales], scales.numel, values.numel // scales.numel, rounding.label, torch.int8)
 
 

@@ -9,8 +9,9 @@ from ..model.dtypes import E4M3
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise, Whole
 from ..steps.grids import E4M3_GRID
+from ..steps.neighbours import Rounding
 from ..steps.rounding import widened
-from ..steps.snapping import Rounding, Snap
+from ..steps.snapping import Snap
 from .codec import Codec, StoredLayer
 from .names import CODES, SCALE
 from .scales import narrowest, peaks

@@ -1,5 +1,7 @@
 """Layers that we can copy, rename and prune, but not compute with. All they need is a name and a shape."""
 
+from dataclasses import replace
+
 from ..model.tensor import QuantizedTensor
 from .codec import StoredLayer
 from .names import TAG, TAG_FORMATS
@@ -18,7 +20,7 @@ FOREIGN_SIGNS = {
     "W_q": "HQQ",
     "qweight": "packed integers",
 }
-_TWO_VALUES_A_BYTE = ("nvfp4", "convrot_w4a4", "asym_w4a8_int8")
+_VALUES_IN_A_CODE = {"nvfp4": 2, "mxfp8": 1} | dict.fromkeys(TAG_FORMATS.values(), 1)
 _SHOWN = 80  # characters of a stranger's text
 
 
@@ -28,10 +30,15 @@ def maker_of(stored: StoredLayer) -> str:
 
 
 def as_opaque(stored: StoredLayer) -> QuantizedTensor:
-    name, shape = maker_of(stored) or _name(stored), stored.codes.shape
-    if name in _TWO_VALUES_A_BYTE and len(shape) == 2:
-        shape = (shape[0], 2 * shape[1])
-    return stored.read_as(name, shape, None)
+    """Unless we know its format's packing, or its tag gives its shape, a code may hold any number of values."""
+    layer = stored.read_as(maker_of(stored) or _name(stored), stored.codes.shape, None)
+    match stored.fields.get("orig_shape"), layer.shape:
+        case [int() as rows, int() as columns], _ if min(rows, columns) > 0 and rows * columns <= 8 * layer.nbytes:
+            return replace(layer, shape=(rows, columns))
+        case _, (rows, columns) if packing := _VALUES_IN_A_CODE.get(str(stored.fields.get("format"))):
+            return replace(layer, shape=(rows, columns * packing))
+    is_untagged_fp8 = stored.tag is None and TAG not in stored.parts and stored.codes.dtype.is_real
+    return replace(layer, has_true_shape=is_untagged_fp8)
 
 
 def _name(stored: StoredLayer) -> str:

@@ -2,15 +2,19 @@
 
 import math
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..engine import Step
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.functions import Whole
-from ..steps.snapping import Rounding
+from ..steps.grids import Floats
+from ..steps.neighbours import Rounding
 from .names import SCALE_NAMES
 
 TINY = torch.finfo(torch.float32).tiny
+_SMALL_EDIT = 0.2  # of a step
 
 
 def narrowest(tensor: LazyTensor) -> Step:
@@ -27,6 +31,12 @@ def peaks(flat: torch.Tensor, run: int) -> torch.Tensor:
 def source_of(tensor: LazyTensor, rounding: Rounding) -> LazyTensor | None:
     """The narrow tensor whose grid is worth keeping: a value that stays on it is not rounded a second time."""
     return None if rounding.mode == "nearest" else tensor.narrow_source
+
+
+def keeps_its_grid(edits: Floats, steps: Floats) -> NDArray[np.bool_]:
+    """For each row: whether its edit is so small that a grid fitted anew would only add its own error."""
+    is_small: NDArray[np.bool_] = np.square(edits).mean(1) <= _SMALL_EDIT**2 * np.square(steps).mean(1)
+    return is_small
 
 
 def scales_of(

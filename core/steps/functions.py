@@ -49,7 +49,7 @@ class RowWise(Step):
 
 
 class Blockwise(Step):
-    """Each run of `size` results comes from one run of each input. The function sees those runs as rows."""
+    """Each run of `size` results comes from one run of each input. The function sees those as rows, then `whole`."""
 
     def __init__(
         self,
@@ -59,8 +59,9 @@ class Blockwise(Step):
         size: int,
         origin: str,
         dtype: torch.dtype = torch.float32,
+        whole: Sequence[Step] = (),
     ) -> None:
-        super().__init__(blocks * size, dtype, origin, inputs)
+        super().__init__(blocks * size, dtype, origin, inputs, whole)
         self._function, self._size = function, size
         self._input_sizes = [step.numel // blocks for step in inputs]
 
@@ -69,8 +70,44 @@ class Blockwise(Step):
         return [(step, first * size, last * size) for step, size in zip(self.inputs, self._input_sizes, strict=True)]
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        result = self._function(*(flat.view(-1, size) for flat, size in zip(given, self._input_sizes, strict=True)))
-        out.copy_(result.reshape(-1)[start % self._size :][: len(out)])
+        runs, whole = self._runs(given)
+        out.copy_(self._function(*runs, *whole).reshape(-1)[start % self._size :][: len(out)])
+
+    def _runs(self, given: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
+        runs = [flat.view(-1, size) for flat, size in zip(given, self._input_sizes, strict=False)]
+        return runs, given[len(runs) :]
+
+
+class Sectioned(Blockwise):
+    """The function sees `count` runs at a time, after the number of the first and the workspace.
+
+    With `is_fixed`, those are the same runs whatever range is asked for, so one may have a say in another's results.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: Sequence[Step],
+        blocks: int,
+        size: int,
+        origin: str,
+        count: int,
+        is_fixed: bool,
+        whole: Sequence[Step] = (),
+    ) -> None:
+        super().__init__(function, inputs, blocks, size, origin, torch.uint8, whole)
+        self._count, self._unit = count, size * count if is_fixed else size
+
+    def needs(self, start: int, stop: int) -> Sequence[Span]:
+        return super().needs(start - start % self._unit, min(stop + -stop % self._unit, self.numel))
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        runs, whole = self._runs(given)
+        first, results = (start - start % self._unit) // self._size, []
+        for at in range(0, len(runs[0]), self._count):
+            work.check_stop()
+            results.append(self._function(first + at, work, *(it[at : at + self._count] for it in runs), *whole))
+        out.copy_(torch.cat(results).view(-1)[start % self._unit :][: len(out)])
 
 
 class Whole(Step):

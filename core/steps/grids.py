@@ -31,5 +31,6 @@ class Grid:
 
 
 INT8_GRID = Grid(0, 1, 127)
+INT4_GRID = Grid(0, 1, 7)
 E2M1_GRID = Grid(0.5, 0.5, 6)
 E4M3_GRID = Grid.of(torch.float8_e4m3fn, 448)

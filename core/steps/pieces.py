@@ -41,6 +41,16 @@ class Transposed(Step):
         as_integers(out).view(-1, self._rows).copy_(as_integers(given[0]).view(self._rows, -1).T)
 
 
+class Viewed(Step):
+    is_arithmetic = False
+
+    def __init__(self, stored: Step, dtype: torch.dtype) -> None:
+        super().__init__(stored.numel, dtype, stored.origin, [stored])
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        as_integers(out).copy_(as_integers(given[0]))
+
+
 def part_of(step: Step, start: int, stop: int) -> Step:
     return step if (start, stop) == (0, step.numel) else Pieces([(step, start, stop)], step.origin)
 

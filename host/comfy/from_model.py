@@ -12,10 +12,10 @@ import comfy.model_sampling
 import torch
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import DIFFUSION, Pieces, PlainTensor, SourceFile, Whole
+from ...core.toolkit import DIFFUSION, LazyTensor, Pieces, PlainTensor, SourceFile, Whole
 from .live_weights import live_tensors
 
-Tensors = dict[str, PlainTensor]
+Tensors = dict[str, LazyTensor]
 
 
 def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
@@ -86,7 +86,7 @@ def _as_the_host_saves(tensors: Tensors, convert: Callable[[dict[str, torch.Tens
         key: torch.tensor([[number, -1]] if len(tensor.shape) == 2 else [number], dtype=torch.float64)
         for number, (key, tensor) in enumerate(tensors.items())
     }
-    result = {}
+    result: Tensors = {}
     for key, traced in convert(tracers).items():
         if traced.dtype != torch.float64:  # the host made it
             result[key] = PlainTensor.of(traced, key)
@@ -103,6 +103,6 @@ def _as_the_host_saves(tensors: Tensors, convert: Callable[[dict[str, torch.Tens
     return result
 
 
-def _transposed(tensor: PlainTensor, label: str) -> PlainTensor:
+def _transposed(tensor: LazyTensor, label: str) -> PlainTensor:
     values = Whole(lambda flat: flat.view(tensor.shape).T, [tensor.values], tensor.numel, label, copies=1)
     return replace(tensor.with_values(values), shape=tensor.shape[::-1], made_from=None)

@@ -14,6 +14,7 @@ from ...core import Report, StateDict
 from ...core.toolkit import Progress
 from .. import Host
 from ..catalogue import PROFILES
+from .trials.gguf import gguf_verdict
 from .trials.verdict import verdict
 
 _NOT_MODELS = ("custom_nodes", "configs", "datasets")
@@ -40,7 +41,11 @@ class ComfyHost(Host):
             "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
         }[name]
 
-    def verdict(self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
+    def verdict(
+        self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False
+    ) -> Report:
+        if is_gguf or state_dict.has_blocks:
+            return gguf_verdict(state_dict, stops)
         return verdict(state_dict, quant_layout, stops)
 
     @contextmanager

@@ -22,30 +22,37 @@ from ...core.toolkit import (
     LEGACY_PARTS,
     MARKER,
     TAG,
+    LazyTensor,
     PlainTensor,
     Source,
     Workspace,
     some,
 )
+from .packed_weights import PLACEHOLDER, is_packed, packed_tensor
 
 _QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), "pre_quant_scale")
 _NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "weight_wrapper_patches", "forced_hooks")
 
 
-def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, PlainTensor]:
+def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, LazyTensor]:
     """By key, less `prefix`."""
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     ignored = [key for key in patcher.patches if key.startswith(prefix) and _is_never_patched(patcher, key)]
     for key in patcher.model_state_dict(prefix):
         leaf = key.rpartition(".")[2]
         if leaf in _QUANTIZATION_PARTS or (leaf.startswith("weight_") and not _is_attribute(patcher, key)):
             continue
+        if key.endswith(PLACEHOLDER) and not _is_attribute(patcher, key.removesuffix(".weight")):
+            continue
         weight, _ = _original(patcher, key)
+        patches = [] if key in ignored else list(patcher.patches.get(key, ()))
+        if is_packed(weight):
+            tensors[key[len(prefix) :]] = packed_tensor(weight, patches, key, f"{key} of the {title}")
+            continue
         is_narrow = weight.is_floating_point() and (weight.element_size() == 1 or hasattr(weight, "_qdata"))
         is_scaled = is_narrow and (
             hasattr(weight, "_qdata") or _is_attribute(patcher, key[: -len(leaf)] + "scale_weight")
         )
-        patches = [] if key in ignored else list(patcher.patches.get(key, ()))
         is_computed = is_scaled or bool(patches)
         dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
         step = _LiveWeight(patcher, key, weight, patches if is_computed else None, f"{key} of the {title}")

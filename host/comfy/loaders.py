@@ -14,14 +14,15 @@ import folder_paths
 import torch
 
 from ... import host
-from ...core import Report, StateDict, WeightloomError, select, to_tensors
+from ...core import Report, StateDict, WeightloomError, cast, select, to_tensors
+from ...core.toolkit import size_text, without_blocks
 from .admission import check_checkpoint, check_clip, check_model, check_vae
 from .trials.stand_ins import stand_ins
 from .versions import Tensors, supported, with_tags
 
 
 def load_model(state_dict: StateDict, label: str, report: Report, disable_dynamic: bool = False) -> Any:
-    model = check_model(state_dict, report)
+    model = check_model(_unpacked(state_dict, label, report), report)
     tensors = _computed(model, label, report)
     with _blaming(model.name):
         load = comfy.sd.load_diffusion_model_state_dict
@@ -34,7 +35,7 @@ def load_model(state_dict: StateDict, label: str, report: Report, disable_dynami
 def load_clip(
     state_dicts: Sequence[StateDict], kind: str, on_cpu: bool, label: str, report: Report, disable_dynamic: bool = False
 ) -> Any:
-    encoders = check_clip(state_dicts, kind, report)
+    encoders = check_clip([_unpacked(it, label, report) for it in state_dicts], kind, report)
     tensors = [with_tags(_computed(encoder, label, report)) for encoder in encoders]
     load, cpu = comfy.sd.load_text_encoder_state_dicts, torch.device("cpu")
     with _blaming(" + ".join(encoder.name for encoder in encoders)):
@@ -52,7 +53,7 @@ def load_clip(
 
 
 def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
-    model = check_vae(state_dict, report)
+    model = check_vae(_unpacked(state_dict, label, report), report)
     tensors = _computed(model, label, report)
     with _blaming(model.name):
         vae = comfy.sd.VAE(sd=tensors, metadata=dict(model.metadata))
@@ -63,6 +64,7 @@ def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
 
 def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[Any, Any, Any]:
     """One component after another, so that only one is ever in memory twice."""
+    state_dict = _unpacked(state_dict, label, report)
     checkpoint, kinds = check_checkpoint(state_dict, report)
     return (
         load_model(state_dict, label, report),
@@ -111,6 +113,22 @@ def _renewable(wrapper: Any, inputs: Sequence[StateDict], build: Callable[..., A
 def _again(build: Callable[..., Any], sources: object, disable_dynamic: bool = False) -> Any:
     """`sources` is among the arguments for From Model to find, as the stock loaders' paths are."""
     return build(disable_dynamic=disable_dynamic)
+
+
+def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
+    """The stock loaders know no GGUF."""
+    if not state_dict.has_blocks:
+        return state_dict
+    result = without_blocks(state_dict, label)
+    if state_dict.anatomy.of_kind("text"):  # the host builds an encoder in the type of its norms, which are fp32 here
+        result = cast(result, "bf16", "@text", label=label)
+    remedy = "Saved as a GGUF and opened with ComfyUI-GGUF's loader, it stays small."
+    if result.nbytes > comfy.model_management.get_total_memory(torch.device("cpu")):
+        raise WeightloomError(
+            f"Unpacked, {state_dict.name} takes {size_text(result.nbytes)}, more than your RAM. {remedy}"
+        )
+    report.add("Unpacked", f"{size_text(state_dict.nbytes)} to {size_text(result.nbytes)}. {remedy}")
+    return result
 
 
 def _computed(state_dict: StateDict, label: str, report: Report) -> Tensors:

@@ -120,7 +120,6 @@ def test_bad_headers(header, words, tmp_path):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git-lfs pointer"),
         (b"\xef\xbb\xbf\n<!DOCTYPE html><html>", "HTML"),
         (json.dumps({"error": "Unauthorized"}).encode(), "JSON text"),
-        (b"GGUF\3\0\0\0" + bytes(64), "GGUF"),
         (bytes(4096), "download has not finished"),
         (b"", "is empty"),
         (b"Entry not found", "Entry not found"),

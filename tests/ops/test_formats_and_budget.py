@@ -1,9 +1,11 @@
+import json
+
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
 from support import models
-from support.tensors import assert_same, bits, lazy, real_values, refused, relative_error
+from support.tensors import assert_same, bits, lazy, real_values, refused, relative_error, tag, written
 from weightloom import core
 from weightloom.core.engine import CHUNK
 
@@ -12,6 +14,7 @@ KITCHEN = {
     "mxfp8": ("TensorCoreMXFP8Layout", {}),
     "nvfp4": ("TensorCoreNVFP4Layout", {}),
     "int8_rotated": ("TensorWiseINT8Layout", {"per_channel": True, "convrot": True}),
+    "convrot_w4a4": ("TensorCoreConvRotW4A4Layout", {}),
 }
 
 
@@ -38,12 +41,63 @@ def test_kitchen_formats_are_its_own_bytes_and_read_back_as_its_values(name, sha
     assert_same(real_values(loaded), {KEY: theirs.dequantize()})
 
 
-@pytest.mark.parametrize("name", ["int8_per_row", *KITCHEN])
+@pytest.mark.parametrize("name", ["int8_per_row", *KITCHEN, "asym_w4a8_int8"])
 def test_zeros_stay_zeros_and_an_overflow_stops(name):
     assert not real_values(core.quantize(lazy({KEY: torch.zeros(32, 256)}), name))[KEY].any()
     huge = lazy({KEY: torch.full((32, 256), 3e38)})
     with refused("range of fp32"):
         core.to_tensors(core.quantize(core.merge([huge, huge], normalize=False), name))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"codebook": False}, {"group_size": 32, "convrot_groupsize": 64}, {"scale_dtype": torch.float32}]
+)
+def test_kitchens_w4a8_is_read_as_its_values(options, tmp_path):
+    torch.manual_seed(0)
+    theirs = QuantizedTensor.from_float(torch.randn(700, 768) * torch.rand(700, 1), "AsymW4A8Int8Layout", **options)
+    fields = {name: it for name, it in options.items() if name.endswith("size")}
+    tensors = theirs.state_dict(KEY) | {"blocks.0.a.comfy_quant": tag(format="asym_w4a8_int8", **fields)}
+    assert (
+        relative_error(real_values(core.load(written(tmp_path / "x.safetensors", tensors)))[KEY], theirs.dequantize())
+        < 1e-6
+    )
+
+
+def test_kitchen_reads_our_w4a8_which_has_no_more_error_than_its_own():
+    torch.manual_seed(0)
+    weight = torch.randn(700, 768) * torch.rand(700, 1)
+    theirs, ours = (
+        QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout"),
+        core.quantize(lazy({KEY: weight}), "asym_w4a8_int8"),
+    )
+    error, stored = relative_error(theirs.dequantize(), weight), core.to_tensors(ours)
+    for key, part in theirs.state_dict(KEY).items():
+        assert (part.dtype, part.shape) == (stored[key].dtype, stored[key].shape)
+        part.copy_(stored[key])
+    assert relative_error(real_values(ours)[KEY], theirs.dequantize()) < 1e-6
+    assert relative_error(theirs.dequantize(), weight) <= error
+
+
+@pytest.mark.parametrize("in_header", [False, True])
+def test_a_packed_format_from_the_future_is_not_taken_at_its_packed_shape(in_header, tmp_path):
+    wide, layer = models.wan(depth=1), "blocks.0.ffn.0"
+    tensors = wide | {f"{layer}.weight": torch.ones(256, 32, dtype=torch.uint8), f"{layer}.weight_lut": torch.ones(4)}
+    metadata = {"_quantization_metadata": json.dumps({"layers": {layer: {"format": "w2"}}})} if in_header else None
+    tensors |= {} if in_header else {f"{layer}.comfy_quant": tag(format="w2")}
+    model = core.load(written(tmp_path / "x.safetensors", tensors, metadata))
+    assert "w2  packed as [256, 32]" in str(core.inspect(model)) and "or more: 1 layer in w2" in str(model.report)
+    lora = lazy({f"{layer}.lora_up.weight": torch.ones(256, 1), f"{layer}.lora_down.weight": torch.ones(1, 128)})
+    for operation in (
+        lambda: core.merge([lazy(wide), model], on_mismatch="keep_first"),
+        lambda: core.bake_lora(model, lora, allow_unmatched=True),
+        lambda: core.compare(lazy(wide), model),
+        lambda: core.quantize(model, "int8_rotated"),
+    ):
+        with refused("stored as w2"):
+            operation()
+    assert_same(
+        core.select(model, layer), core.to_tensors(core.select(core.load(core.save(model, tmp_path / "y").path), layer))
+    )
 
 
 def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():

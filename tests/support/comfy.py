@@ -38,6 +38,12 @@ def find_oldest_comfy():
     return _if_comfy(Path(os.environ.get("COMFYUI_OLDEST_DIR", Path.home() / "comfy" / "ComfyUI-0.3.64")))
 
 
+def find_gguf_pack():
+    comfy = find_comfy()
+    places = [comfy / "custom_nodes" / "ComfyUI-GGUF", comfy.parent / "ComfyUI-GGUF"] if comfy else []
+    return next((place for place in places if (place / "loader.py").is_file()), None)
+
+
 def _if_comfy(folder):
     return folder if (folder / "main.py").is_file() and (folder / "comfy").is_dir() else None
 
@@ -57,6 +63,8 @@ def running(comfy, base, *flags):
         PACK, pack, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "models", "output", "build")
     )
     shutil.copy(Path(__file__).with_name("probe_nodes.py"), base / "custom_nodes")
+    if gguf_pack := find_gguf_pack():
+        shutil.copytree(gguf_pack, base / "custom_nodes" / "ComfyUI-GGUF", ignore=shutil.ignore_patterns(".*"))
     (base / "user").mkdir()
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -48,7 +48,7 @@ function branch(name, members, depth) {
 }
 
 function leaf({ path, encoding, shape }, depth) {
-  return element("div", { class: "wl-leaf" }, path.slice(depth).join("."), faint(`${encoding} [${shape.join(", ")}]`));
+  return element("div", { class: "wl-leaf" }, path.slice(depth).join("."), faint(`${encoding} ${shape}`));
 }
 
 const faint = (text) => element("span", { class: "wl-faint" }, text);

@@ -14,7 +14,7 @@ from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 
 Stored = TypeVar("Stored", bound=LazyTensor)  # what one entry of the container holds
-Metadata = Mapping[str, str]
+Metadata = Mapping[str, str | bytes]  # bytes are a value that only its own container understands
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Contents(Generic[Stored]):
 
     tensors: dict[str, Stored]
     container: str
-    metadata: dict[str, str] = field(default_factory=dict)
+    metadata: dict[str, str | bytes] = field(default_factory=dict)
     report: Report = field(default_factory=Report)
 
 
@@ -47,15 +47,15 @@ class Container(Generic[Stored]):
 
     read: Callable[[SourceFile], Contents[Stored]]
     # From the entries of all shards, their metadata, the model's config and its path: the tensors and their metadata.
-    join: Callable[
-        [Mapping[str, Stored], Metadata, Mapping[str, Any], object], tuple[dict[str, LazyTensor], dict[str, str]]
-    ]
+    join: Callable[[Mapping[str, Stored], Metadata, Mapping[str, Any], object], tuple[dict[str, LazyTensor], Metadata]]
 
     # From a state dict and `quant_layout`: for each key, the entries that stand for it and belong in one shard.
     spell: Callable[[StateDict, str, Report], dict[str, dict[str, Stored]]]
     place: Callable[[Mapping[str, Stored], Metadata], Placement]
     shard_name: Callable[[str], tuple[str, str]]  # from the model's stem: the stem and the extension within a folder
+    own_entries: Callable[[StateDict], Metadata] = lambda state_dict: {}  # added to the metadata
     holds_metadata: bool = True
+    takes_shards: bool = True
     needs_checksums: bool = False
     second_opinion: Callable[[Path, Contents[Stored]], None] | None = None  # has another reader open a finished file
 

@@ -3,7 +3,6 @@
 _AGAIN = "Download the model again, from its direct link."
 _SIGNATURES = (
     (b"version https://git-lfs", "a git-lfs pointer, not the model. Run `git lfs pull`, or download the file itself."),
-    (b"GGUF", "a GGUF file, which Weightloom does not read. Use the model's safetensors release."),
     (b"\x89HDF", "an HDF5 (Keras) file, which Weightloom does not read. Use the model's safetensors release."),
     (b"\x1f\x8b", "a gzip archive. Unpack it first."),
     (b"7z\xbc\xaf", "a 7-Zip archive. Unpack it first."),
@@ -24,4 +23,4 @@ def impostor(head: bytes) -> str:
     for signature, verdict in _SIGNATURES:
         if text.startswith(signature):
             return verdict
-    return f"neither a safetensors file nor a PyTorch pickle (it begins {head[:24]!r}), or is cut off. {_AGAIN}"
+    return f"not a safetensors file, a GGUF or a PyTorch pickle (it begins {head[:24]!r}), or is cut off. {_AGAIN}"

@@ -17,14 +17,15 @@ from ...model.tensor import PlainTensor
 from ...steps.sources import FileRange
 from ..layers.join import join_layers
 from ..layers.spell import spell_out
-from .container import Container, Contents, Placement, check_keys, cut_off, damaged, is_count, is_shape
+from .container import Container, Contents, Metadata, Placement, check_keys, cut_off, damaged, is_count, is_shape
 
 _METADATA = "__metadata__"
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 
 
 def _recognises(head: bytes) -> bool:
-    return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{")
+    """A GGUF of 123 tensors has a brace there too."""
+    return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{") and not head.startswith(b"GGUF")
 
 
 def _read(file: SourceFile) -> Contents[PlainTensor]:
@@ -55,7 +56,7 @@ def _read(file: SourceFile) -> Contents[PlainTensor]:
     return Contents(tensors, CONTAINER.name, metadata, report)
 
 
-def _metadata(file: SourceFile, found: Any) -> dict[str, str]:
+def _metadata(file: SourceFile, found: Any) -> dict[str, str | bytes]:
     if found is not None and not isinstance(found, dict):
         raise damaged(file, "its metadata is not a JSON object")
     return {key: value if isinstance(value, str) else json.dumps(value) for key, value in (found or {}).items()}
@@ -78,7 +79,7 @@ def _extent(file: SourceFile, key: str, entry: Any) -> tuple[int, int]:
     return begin, stop
 
 
-def _place(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> Placement:
+def _place(tensors: Mapping[str, PlainTensor], metadata: Metadata) -> Placement:
     """Within a dtype the tensors keep their order, so that reads and writes both run front to back."""
     if _METADATA in tensors:
         raise WeightloomError(f"A safetensors file cannot hold a tensor called {_METADATA}. Rename it, or drop it.")

@@ -30,12 +30,13 @@ _SIGNS = {TAG, SCALE, BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales"
 
 
 def join_layers(
-    tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str], config: Mapping[str, Any], where: object
-) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str | bytes], config: Mapping[str, Any], where: object
+) -> tuple[dict[str, LazyTensor], dict[str, str | bytes]]:
     """One tensor for each quantized layer, and the metadata less its record of them."""
     markers = {key.removesuffix(MARKER): tensor for key, tensor in tensors.items() if _leaf(key) == MARKER}
-    layers = _find_layers(tensors)
-    tags = _header_tags(metadata, layers, where) | _read_tags(layers)
+    listed = _header_tags(metadata, where)
+    layers = _find_layers(tensors, listed)
+    tags = {layer: listed.get(layer.removeprefix(DIFFUSION)) for layer in layers} | _read_tags(layers)
     settings = config.get("quantization_config")
 
     joined: dict[str, LazyTensor] = {key: tensor for key, tensor in tensors.items() if _leaf(key) != MARKER}
@@ -60,35 +61,40 @@ def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
 
 
-def _find_layers(tensors: Mapping[str, PlainTensor]) -> dict[str, dict[str, PlainTensor]]:
+def _find_layers(tensors: Mapping[str, PlainTensor], listed: Mapping[str, Any]) -> dict[str, dict[str, PlainTensor]]:
     modules: dict[str, dict[str, PlainTensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         layer, name = split_member(key)
         if name not in ("bias", MARKER):
             modules[layer][name] = tensor
-    return {layer: members for layer, members in modules.items() if _is_quantized(members)}
+    return {
+        layer: members
+        for layer, members in modules.items()
+        if _is_quantized(members, layer.removeprefix(DIFFUSION) in listed)
+    }
 
 
-def _is_quantized(members: Mapping[str, PlainTensor]) -> bool:
+def _is_quantized(members: Mapping[str, PlainTensor], is_listed: bool) -> bool:
     signs = _SIGNS & members.keys()
     if signs <= {"scale", "scales", "biases"}:  # also the names of ordinary weights
         weight = members.get("weight")
-        return bool(signs) and weight is not None and (weight.dtype.bits <= 8 or not weight.dtype.is_real)
+        return (
+            (is_listed or bool(signs)) and weight is not None and (weight.dtype.bits <= 8 or not weight.dtype.is_real)
+        )
     return True
 
 
-def _header_tags(metadata: Mapping[str, str], layers: Mapping[str, Any], where: object) -> dict[str, Any]:
+def _header_tags(metadata: Mapping[str, str | bytes], where: object) -> dict[str, Any]:
+    """By layer, without the model's prefix: tools disagree on whether the names here carry it."""
     if HEADER not in metadata:
         return {}
     listed = parse_object(metadata[HEADER], f"The metadata {HEADER} of {where}").get("layers")
     if not isinstance(listed, dict):
         raise WeightloomError(f"{where}: its metadata {HEADER} lists no layers. Download the model again.")
-    # Tools disagree on whether the names here carry the model's prefix.
-    bare = {
+    return {
         f"{name}.".removeprefix(DIFFUSION): tag if isinstance(tag, dict) else {"format": tag}
         for name, tag in listed.items()
     }
-    return {layer: bare[layer.removeprefix(DIFFUSION)] for layer in layers if layer.removeprefix(DIFFUSION) in bare}
 
 
 def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from ...basics.report import Report
 from ...basics.wording import require_choice
 from ...model.dtypes import E4M3
 from ...model.state_dict import StateDict
-from ...model.tensor import PlainTensor, QuantizedTensor
+from ...model.tensor import BlockTensor, PlainTensor, QuantizedTensor
 from ...quant import is_legacy
 from ...quant.names import FULL_PRECISION, FULL_PRECISION_MARKER_SIZE, LEGACY_PARTS, MARKER, TAG, split_member
 
@@ -18,6 +18,11 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
     """For each key, the plain tensors that stand for it in a file. They belong in one shard."""
     require_choice("quant_layout", layout, QUANT_LAYOUTS)
     layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
+    if packed := next((key for key, tensor in layers.items() if isinstance(tensor, BlockTensor)), None):
+        raise WeightloomError(
+            f"{packed} is {layers[packed].format}, which only a GGUF can hold. End the file's name in `.gguf`, or put "
+            "Cast with `dequantize` before this."
+        )
     ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
     misfit = next((key for key, tensor in ours.items() if not is_legacy(tensor.format)), None)
     if layout == "legacy" and misfit:
@@ -46,8 +51,7 @@ def _layer(key: str, tensor: QuantizedTensor, legacy: bool) -> dict[str, PlainTe
     names = LEGACY_PARTS if legacy and tensor.tag is not None else {}
     spelled = {key: tensor.codes} | {layer + names.get(name, name): part for name, part in tensor.parts.items()}
     if tensor.tag is not None and not legacy:
-        text = bytearray(json.dumps(tensor.tag).encode())
-        spelled[layer + TAG] = PlainTensor.of(torch.frombuffer(text, dtype=torch.uint8), layer + TAG)
+        spelled[layer + TAG] = PlainTensor.of_bytes(json.dumps(tensor.tag).encode(), layer + TAG)
     return spelled
 
 

@@ -15,7 +15,7 @@ from ...basics.wording import counted, require_choice, size_text
 from ...engine import Progress, estimate_memory, stream
 from ...engine.bits import as_bytes
 from ...model.state_dict import StateDict
-from ..containers import CONTAINERS, Container, read_file
+from ..containers import Container, container_for, read_file
 from .file_plan import FilePlan, plan_files, shard_limit
 from .publish import publish, unfinished_paths
 from .staging import clear_leftovers, staged
@@ -51,9 +51,10 @@ def save(
 
     `embedded` is metadata about this very save. Numbering passes over the paths for which `avoid` is true.
     """
-    require_choice("format", format, CONTAINERS)
     require_choice("if_exists", if_exists, IF_EXISTS)
-    container, limit, report = CONTAINERS[format], shard_limit(shard_size), Report()
+    container, limit, report = container_for(os.fspath(path), format), shard_limit(shard_size), Report()
+    if limit is not None and not container.takes_shards:
+        raise WeightloomError("ComfyUI-GGUF cannot load a GGUF in parts. Leave `shard_size` empty.")
     as_folder = as_folder or limit is not None
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
     target = Target(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))

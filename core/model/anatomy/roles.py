@@ -24,6 +24,7 @@ _NOT_LEARNED = re.compile(
     re.VERBOSE,
 )
 _NOT_LINEAR = re.compile(r"(embed(ding)?s?|_emb|_tokens|_positions|bias|table|norm\d*|^(shared|wte|wpe|emb))$")
+_VOCABULARY = re.compile(r"(^|\.)(shared|embed_tokens\w*|token_embd)\.weight$")
 
 
 def is_learned(key: str, tensor: LazyTensor) -> bool:
@@ -52,6 +53,11 @@ def is_linear(key: str, tensor: LazyTensor) -> bool:
     if len(tensor.shape) != 2:
         return False
     return leaf == "in_proj_weight" or (leaf == "weight" and not _NOT_LINEAR.search(module.lower()))
+
+
+def is_vocabulary(key: str, tensor: LazyTensor) -> bool:
+    """The embedding of a large text encoder."""
+    return len(tensor.shape) == 2 and bool(_VOCABULARY.search(key))
 
 
 def is_integer_matrix(tensor: LazyTensor) -> bool:

@@ -50,6 +50,8 @@ def bake_lora(
     for adapter in (it for it in adapters if targets.has_place_for(it.module)):
         candidates = [_widened(adapter, it, tensors) for it in targets.find(adapter.module, adapter.is_for_bias)]
         if (target := next((it for it in candidates if _fits(adapter, it.shape)), None)) is None:
+            for candidate in candidates:
+                tensors[candidate.key].require_shape()
             unmatched.append(adapter.module.spelled + (_misfit(adapter, candidates[0]) if candidates else ""))
             continue
         fitting.append(adapter)

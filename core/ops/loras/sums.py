@@ -8,11 +8,11 @@ import torch
 
 from ...engine import Step, Workspace
 from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...model import rows
 from ...model.dtypes import BF16, BY_NAME, FP32, DType
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.functions import Whole
 from ...steps.sums import WeightedSum
-from .. import rows
 
 Shape = tuple[int, ...]
 _ONE = PlainTensor.of(torch.ones(()), "a constant").data

@@ -121,6 +121,8 @@ class _Partner:
             self.notes["mismatched"].append(f"{key} is {tensor.encoding} there, not a weight")
             return
         if tensor.shape != shape:
+            tensor.require_shape()
+            self._first.tensors[key].require_shape()
             if _squeezed(tensor.shape) == _squeezed(shape):
                 self.notes["reshaped"].append(key)
             elif component.bare(key) == component.family.image_input and inpainting.differ_in_channels(

@@ -9,6 +9,7 @@ from ....core.toolkit import SCALE_NAMES, counted, shape_text, some
 from ..versions import Tensors
 from .stand_ins import without_data
 
+_DECODED = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Embedding)
 _MISMATCH = re.compile(r"size mismatch for (\S+):.*?Size\((\[.*?\])\).*?Size\((\[.*?\])\)")
 
 
@@ -22,6 +23,7 @@ class Outcome:
     missing: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
+    raw_weights: list[str] = field(default_factory=list)  # that belong to no layer which another pack could decode
     absent_halves: list[str] = field(default_factory=list)  # of a VAE
     unchecked: str = ""  # why the trial could not tell
 
@@ -46,6 +48,8 @@ class Outcome:
         self.missing += [key for key in missing if not any(name.endswith(f".{key}") for name in buffers)]
         self.unused += unused
         for name, layer in network.named_modules():
+            if not (hasattr(layer, "comfy_cast_weights") and isinstance(layer, _DECODED)):
+                self.raw_weights += [key for key, _ in layer.named_parameters(name, recurse=False)]
             if wanted := _declared_shape(layer):
                 if layer.weight is None:
                     self.missing.append(f"{name}.weight")

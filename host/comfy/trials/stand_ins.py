@@ -23,7 +23,7 @@ def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layo
     """As a file would spell the model, if only those of its layers were quantized."""
     tensors = {
         key: it.with_values(Step(it.numel, torch.float32, key))
-        if isinstance(it, QuantizedTensor) and key not in quantized
+        if isinstance(it, QuantizedTensor) and it.has_true_shape and key not in quantized
         else it
         for key, it in state_dict.tensors.items()
     }

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from ....core import Report, StateDict, WeightloomError
-from ....core.toolkit import BY_ID, QuantizedTensor, comfy_warnings, counted, is_foreign, is_legacy, some
+from ....core.toolkit import BY_ID, BlockTensor, QuantizedTensor, comfy_warnings, counted, is_foreign, is_legacy, some
 from ..versions import READS_TAGS
 from .diffusion import try_diffusion_model
 from .outcome import Outcome, Trial, attempt
@@ -90,7 +90,7 @@ class Check:
     def ruin(self) -> str:
         if not self.ruined_layers:
             return ""
-        globs = dict.fromkeys(_without_numbers(key) for _, key in self.ruined_layers)
+        globs = globs_of(key for _, key in self.ruined_layers)
         return (
             f"ComfyUI would load {self.name} wrongly, since it cannot take these layers in their format: "
             f"{some([key for _, key in self.ruined_layers])}. Quantize the unquantized model with "
@@ -121,6 +121,7 @@ class Check:
             for position, file in enumerate(self.files)
             for key, tensor in file.tensors.items()
             if isinstance(tensor, QuantizedTensor)
+            and not isinstance(tensor, BlockTensor)
             and (len(file.anatomy.components) == 1 or file.anatomy.component_of[key].kind == self.kind)
         ]
 
@@ -176,7 +177,7 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     if comfy_warnings(state_dict):  # those say why already
         return report
     for check in checks:
-        if problem := check.fault or check.ruin or check.doubt or _ignored_layers(check):
+        if problem := check.fault or check.ruin or check.doubt or ignored_layers(check):
             report.warn(problem)
         if check.kind == "diffusion" and not check.outcome.is_whole:
             break  # it tells the host what the other parts are
@@ -187,7 +188,7 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     return report
 
 
-def _ignored_layers(check: Check) -> str:
+def ignored_layers(check: Check) -> str:
     """An old host takes a new model for its nearest relative."""
     layers = [key for key in unused_keys(check) if key.endswith(".weight")] if check.kind == "diffusion" else []
     if len(layers) < 2:  # some releases have one to spare
@@ -212,6 +213,10 @@ def described(check: Check) -> str:
 
 def unused_keys(check: Check) -> list[str]:
     return [key for key in check.outcome.unused if key not in check.files[0].anatomy.markers]
+
+
+def globs_of(keys: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(map(_without_numbers, keys)))
 
 
 def _without_numbers(key: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ....model.tensor import PlainTensor
-from ..container import Placement
+from ..container import Metadata, Placement
 from .storages import STORAGE_CLASSES, UNTYPED_STORAGE
 
 _CLASS_OF = {dtype: name for name, dtype in STORAGE_CLASSES.items()}
@@ -39,7 +39,7 @@ class _Member:
         return struct.pack("<5H3I2H", _VERSION, 0, 0, 0, _DATE, crc, *sizes)
 
 
-def place(tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str]) -> Placement:
+def place(tensors: Mapping[str, PlainTensor], metadata: Metadata) -> Placement:
     records = {"data.pkl": _pickled(tensors), "byteorder": b"little", "version": b"3\n"}
     sizes = {name: len(data) for name, data in records.items()}
     sizes |= {f"data/{index}": tensor.nbytes for index, tensor in enumerate(tensors.values())}

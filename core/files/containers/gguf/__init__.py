@@ -1,0 +1,18 @@
+"""GGUF, as llama.cpp defines it and as ComfyUI-GGUF loads it. docs/formats.md says what that loader needs."""
+
+from ....model.tensor import LazyTensor
+from ..container import Container
+from . import reader, writer
+
+CONTAINER: Container[LazyTensor] = Container(
+    name="gguf",
+    extensions=(".gguf",),
+    recognises=lambda head: head.startswith(reader.MAGIC),
+    read=reader.read,
+    join=reader.join,
+    spell=writer.spell,
+    place=writer.place,
+    shard_name=lambda stem: (stem, ".gguf"),
+    own_entries=writer.own_entries,
+    takes_shards=False,
+)

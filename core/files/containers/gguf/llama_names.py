@@ -1,0 +1,136 @@
+"""Text encoders as llama.cpp stores them: under its own names, and with some weights rearranged."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from ....basics.errors import WeightloomError
+from ....model import rows
+from ....model.dtypes import FP32
+from ....model.state_dict import StateDict
+from ....model.tensor import LazyTensor, PlainTensor
+from ....steps.functions import Chunked
+from ..container import Metadata
+from .entries import ARCHITECTURE, typed, value_of
+from .tokenizers import TOKENIZERS
+
+Tensors = Mapping[str, LazyTensor]
+
+
+def _in_blocks(theirs: str, ours: str, layers: Mapping[str, str]) -> dict[str, str]:
+    return {f"{theirs}.N.{name}": f"{ours}.N.{layer}" for name, layer in layers.items()}
+
+
+def _t5_half(theirs: str, ours: str, attentions: Mapping[str, str]) -> dict[str, str]:
+    layers: dict[str, str] = {}
+    for number, (name, attention) in enumerate(attentions.items()):
+        layers |= {f"{name}_{it}": f"layer.{number}.{attention}.{it}" for it in "qkvo"}
+        layers[f"{name}_rel_b"] = f"layer.{number}.{attention}.relative_attention_bias"
+        layers[f"{name}_norm"] = f"layer.{number}.layer_norm"
+    last = f"layer.{len(attentions)}"
+    layers |= {f"ffn_{a}": f"{last}.DenseReluDense.{b}" for a, b in (("gate", "wi_0"), ("up", "wi_1"), ("down", "wo"))}
+    layers["ffn_norm"] = f"{last}.layer_norm"
+    return _in_blocks(f"{theirs}.blk", f"{ours}.block", layers) | {f"{theirs}.output_norm": f"{ours}.final_layer_norm"}
+
+
+# Modules, with N for the number of a block.
+_T5 = {
+    "token_embd": "shared",
+    "output": "lm_head",
+    **_t5_half("enc", "encoder", {"attn": "SelfAttention"}),
+    **_t5_half("dec", "decoder", {"attn": "SelfAttention", "cross_attn": "EncDecAttention"}),
+}
+_LAYERS = {
+    **{f"attn_{it}": f"self_attn.{it}_proj" for it in "qkv"},
+    **{f"attn_{it}_norm": f"self_attn.{it}_norm" for it in "qk"},
+    **{f"ffn_{it}": f"mlp.{it}_proj" for it in ("gate", "up", "down")},
+    "attn_output": "self_attn.o_proj",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+}
+_GEMMA_NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_LLAMA = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LLAMA |= _in_blocks("blk", "model.layers", _LAYERS)
+_GEMMA = _LLAMA | _in_blocks("blk", "model.layers", _GEMMA_NORMS)
+_TABLES = {
+    **dict.fromkeys(("t5", "t5encoder"), _T5),
+    **dict.fromkeys(("llama", "mistral3", "qwen2", "qwen2vl", "qwen3", "qwen3vl"), _LLAMA),
+    **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
+}
+_INTERLEAVED = ("llama", "mistral3")  # the two halves of each head of q and k, row by row
+_NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
+
+
+def from_llama_cpp(tensors: Tensors, entries: Metadata, where: object) -> tuple[dict[str, LazyTensor], Metadata]:
+    """Under the names that ComfyUI knows, with the tokenizer among them where ComfyUI expects it there."""
+    architecture = str(value_of(entries, ARCHITECTURE))
+    table = _TABLES.get(architecture, {})
+    if not any("ffn_gate" in key for key in tensors):
+        table = {name: ours.replace("wi_1", "wi") for name, ours in table.items()}
+    named = _renamed(tensors, table)
+    if named.keys() == tensors.keys():
+        return named, entries
+    if len(named) < len(tensors):
+        raise WeightloomError(f"{where} has a tensor under both llama.cpp's name and ComfyUI's. Use another release.")
+    named = _rearranged(named, entries, where, is_leaving=False)
+    name = StateDict(named).anatomy.components[0].family.tokenizer
+    if name in TOKENIZERS and name not in named and (data := TOKENIZERS[name](entries)):
+        named[name] = PlainTensor.of_bytes(data, f"{name} of {where}")
+    return named, {f"{architecture}.block_count": typed(_depth(tensors)), **entries}
+
+
+def to_llama_cpp(tensors: Tensors, state_dict: StateDict) -> Tensors:
+    entries = state_dict.typed_metadata
+    table = _TABLES.get(str(value_of(entries, ARCHITECTURE)))
+    if not (state_dict.is_from_llama_cpp and table):
+        return tensors
+    if "tokenizer.ggml.tokens" in entries:
+        tensors = {key: tensor for key, tensor in tensors.items() if key not in TOKENIZERS}
+    back = {spelling: name for name, ours in table.items() for spelling in (ours, ours.replace("wi_1", "wi"))}
+    return _renamed(_rearranged(tensors, entries, state_dict.name, is_leaving=True), back)
+
+
+def llama_cpp_entries(state_dict: StateDict) -> dict[str, bytes]:
+    """Those that Prune outdates."""
+    architecture, keys = value_of(state_dict.typed_metadata, ARCHITECTURE), state_dict.tensors
+    decoder = [key for key in keys if key.startswith("decoder.")]
+    depths = {"block_count": _depth(keys.keys() - decoder), "decoder_block_count": _depth(decoder)}
+    entries = {f"{architecture}.{name}": typed(depth) for name, depth in depths.items()}
+    return {name: value for name, value in entries.items() if name in state_dict.typed_metadata}
+
+
+def _depth(keys: Iterable[str]) -> int:
+    return len({found[0] for key in keys if (found := _NUMBER.search(key))})
+
+
+def _renamed(tensors: Tensors, table: Mapping[str, str]) -> dict[str, LazyTensor]:
+    def name(key: str) -> str:
+        module, _, leaf = key.rpartition(".")
+        number = _NUMBER.search(module)
+        new = table.get(_NUMBER.sub("N", module, count=1))
+        return key if new is None else f"{new.replace('.N.', f'.{number[0]}.') if number else new}.{leaf}"
+
+    return {name(key): tensor for key, tensor in tensors.items()}
+
+
+def _rearranged(tensors: Tensors, entries: Metadata, where: object, is_leaving: bool) -> dict[str, LazyTensor]:
+    """`tensors` have ComfyUI's names."""
+    architecture, result = str(value_of(entries, ARCHITECTURE)), dict(tensors)
+    heads = value_of(entries, f"{architecture}.attention.head_count")
+    shared_heads = value_of(entries, f"{architecture}.attention.head_count_kv") or heads
+    for key, tensor in tensors.items():
+        if architecture in _INTERLEAVED and (layer := re.search(r"\.([qk])_proj\.", key)):
+            count = (heads or 32) if layer[1] == "q" else (shared_heads or 8)  # as ComfyUI-GGUF has them
+            if type(count) is not int or count < 1 or not tensor.numel or tensor.rows % (2 * count):
+                raise WeightloomError(f"{where} gives a number of heads that {key} cannot have. Use another release.")
+            result[key] = rows.dealt(tensor, count, tensor.rows // count // 2 if is_leaving else 2)
+        elif architecture.startswith("gemma") and key.endswith("norm.weight"):  # stored plus 1
+            result[key] = _plus(tensor, 1 if is_leaving else -1)
+    return result
+
+
+def _plus(tensor: LazyTensor, number: int) -> PlainTensor:
+    return PlainTensor(tensor.shape, FP32, Chunked(lambda it: it + number, [tensor.values], tensor.values.origin))

@@ -1,0 +1,124 @@
+import json
+import struct
+from collections.abc import Mapping
+
+from ....basics import limits
+from ....basics.errors import WeightloomError
+from ....basics.report import Report
+from ....basics.wording import counted, some
+from ....model.state_dict import StateDict
+from ....model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from ....quant.gguf.mixes import nearest_mix
+from ....quant.gguf.plain import dtype_in_gguf
+from ....steps.rounding import Round, widened
+from ..container import Metadata, Placement
+from .entries import ARCHITECTURE, SHAPE, text, typed
+from .llama_names import llama_cpp_entries, to_llama_cpp
+from .reader import MAGIC, OF_ONE_FILE
+from .types import RECORD, RECORD_FORMAT, SIGNED_TWINS, type_number
+
+_ALIGNMENT = 32
+_PLAIN_FILE_TYPES = {"fp32": 0, "fp16": 1, "bf16": 32}
+
+
+def spell(state_dict: StateDict, quant_layout: str, report: Report) -> dict[str, dict[str, LazyTensor]]:
+    """ComfyUI-GGUF looks under no prefix but one, and drops whatever lies beside that."""
+    _require_fit(state_dict, report)
+    tensors, anatomy = state_dict.tensors, state_dict.anatomy
+    names = {key: anatomy.component_of[key].standalone(key) for key in tensors}
+    stored = {names[key]: _loadable(state_dict, key) for key in tensors}
+    if len(stored) < len(tensors):
+        raise WeightloomError(f"Two keys of {state_dict.name} are alike without their prefix. Drop one with Select.")
+    if prefixes := [it.prefix for it in anatomy.components if it.prefix]:
+        report.add("Stripped", some(prefixes))
+    if changed := [key for key in tensors if stored[names[key]].encoding != tensors[key].encoding]:
+        report.add("Widened", f"{counted(len(changed), 'tensor')}, as ComfyUI-GGUF needs them: {some(changed, 2)}")
+    if fp8 := [key for key in changed if tensors[key].nbytes == tensors[key].numel and key in anatomy.linear]:
+        report.warn(f"GGUF has no fp8, so {counted(len(fp8), 'layer')} doubled in size. Quantize to Q8_0 instead.")
+    return {key: {key: tensor} for key, tensor in to_llama_cpp(stored, state_dict).items()}
+
+
+def _require_fit(state_dict: StateDict, report: Report) -> None:
+    parts = [it for it in state_dict.anatomy.components if it.kind != "other"]
+    if len(parts) > 1:
+        raise WeightloomError(
+            f"A GGUF holds one model, and {state_dict.name} has {some(list(map(str, parts)), 5)}. "
+            "Put Select with `@diffusion` before Save."
+        )
+    if parts and parts[0].kind in ("vae", "lora"):
+        report.warn("ComfyUI-GGUF loads only diffusion models and text encoders. Save this as safetensors for ComfyUI.")
+    for key, tensor in state_dict.tensors.items():
+        if isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor):
+            raise WeightloomError(
+                f"{key} is {tensor.format}, which GGUF cannot hold. Save as safetensors, or Quantize to one of GGUF's "
+                "formats, such as Q8_0 or Q4_K_M, with `keys` empty."
+            )
+        if isinstance(tensor, PlainTensor) and not tensor.dtype.is_real and type_number(tensor.encoding) is None:
+            raise WeightloomError(f"{key} is {tensor.encoding}, which GGUF cannot hold. Save as safetensors.")
+
+
+def _loadable(state_dict: StateDict, key: str) -> LazyTensor:
+    tensor = state_dict.tensors[key]
+    if not isinstance(tensor, PlainTensor) or (dtype := dtype_in_gguf(state_dict, key, tensor.dtype)) is tensor.dtype:
+        return tensor
+    return PlainTensor(tensor.shape, dtype, Round(widened(tensor.stored), dtype.carrier, tensor.data.origin))
+
+
+def own_entries(state_dict: StateDict) -> Metadata:
+    main = state_dict.anatomy.components[0].family
+    entries = dict(state_dict.typed_metadata)
+    if state_dict.is_from_llama_cpp:
+        return entries | llama_cpp_entries(state_dict)
+    if main.is_known or ARCHITECTURE not in entries:
+        entries[ARCHITECTURE] = typed(main.in_gguf)
+    return entries
+
+
+def place(tensors: Mapping[str, LazyTensor], metadata: Metadata) -> Placement:
+    entries = {ARCHITECTURE: metadata[ARCHITECTURE]} | {
+        name: value for name, value in metadata.items() if not name.startswith((*OF_ONE_FILE, "GGUF."))
+    }
+    entries |= {"general.quantization_version": typed(2), "general.file_type": typed(_file_type(tensors))}
+    entries |= _record(tensors)
+    listing, offsets, end = [], {}, 0
+    for key, tensor in tensors.items():
+        shape = _stored_shape(tensor)
+        if tensor.shape and shape != tensor.shape:
+            entries[SHAPE + key] = typed(tensor.shape)
+        offsets[key], end = end, _aligned(end + tensor.nbytes)
+        fields = (len(shape), *shape[::-1], type_number(tensor.encoding), offsets[key])
+        listing.append(text(key) + struct.pack(f"<I{len(shape)}QIQ", *fields))
+
+    counts = struct.pack("<IQQ", 3, len(tensors), len(entries))
+    head = b"".join([MAGIC, counts, *(text(name) + typed(value) for name, value in entries.items()), *listing])
+    limits.enforce(len(head), limits.HEADER_BYTES, "bytes of header", "The file to be saved")
+    start = _aligned(len(head))
+    data = {key: it.stored if isinstance(it, PlainTensor) else it.data_steps[""] for key, it in tensors.items()}
+    last = max(offsets[key] + tensor.nbytes for key, tensor in tensors.items())
+    frame = [(0, head.ljust(start, b"\0")), (start + last, bytes(end - last))]
+    return Placement(start + end, {key: start + offset for key, offset in offsets.items()}, data, lambda _: frame)
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT
+
+
+def _stored_shape(tensor: LazyTensor) -> tuple[int, ...]:
+    """Rows must be whole blocks, and ComfyUI-GGUF fails on a tensor with no dimension."""
+    if isinstance(tensor, BlockTensor) and not (tensor.shape and tensor.shape[-1] % tensor.block == 0):
+        width = 256 if tensor.numel % 256 == 0 and 256 % tensor.block == 0 else tensor.block
+        return tensor.numel // width, width
+    return tensor.shape or (1,)
+
+
+def _record(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
+    dtypes = {key: it.encoding for key, it in tensors.items() if it.encoding in SIGNED_TWINS}
+    scalars = {key: True for key, it in tensors.items() if not it.shape}
+    record = {"format": RECORD_FORMAT, "dtypes": dtypes, "scalars": scalars}
+    return {RECORD: json.dumps(record)} if dtypes or scalars else {}
+
+
+def _file_type(tensors: Mapping[str, LazyTensor]) -> int:
+    if packed := {key: it.format for key, it in tensors.items() if isinstance(it, BlockTensor)}:
+        return nearest_mix(packed).file_type
+    return _PLAIN_FILE_TYPES.get(max(tensors.values(), key=lambda it: it.numel).encoding, 0)

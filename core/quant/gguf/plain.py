@@ -1,0 +1,12 @@
+"""The type in which a GGUF holds a tensor that is not in blocks."""
+
+from ...model.dtypes import BF16, FP16, FP32, DType
+from ...model.loadability import takes_blocks
+from ...model.state_dict import StateDict
+
+
+def dtype_in_gguf(state_dict: StateDict, key: str, dtype: DType) -> DType:
+    """Its own where ComfyUI-GGUF can load that, else the least that holds all its values."""
+    if not dtype.is_real or dtype is FP16 or (dtype is BF16 and takes_blocks(state_dict, key)):
+        return dtype
+    return FP16 if dtype.bits == 8 and len(state_dict.tensors[key].shape) > 1 else FP32
