@@ -18,7 +18,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from weightloom import core
-from weightloom.core.quant import CODECS
+from weightloom.core.quant import FORMATS
 
 CALIBRATION, JUDGING = topics["objects"] + topics["naming"], topics["exceptions"] + topics["import"]
 CALIBRATION_TOKENS, JUDGING_TOKENS = 512, 768
@@ -134,7 +134,7 @@ def budgets(models: Iterable[LanguageModel]) -> None:
 
 def every_format(state_dict: core.StateDict, keys: str = "") -> dict[str, core.StateDict]:
     plain = {f"plain {name}": core.cast(state_dict, name, keys) for name in ("fp8_e5m2", "fp8_e4m3fn")}
-    return plain | {name: core.quantize(state_dict, name, keys) for name in CODECS}
+    return plain | {name: core.quantize(state_dict, name, keys) for name in FORMATS}
 
 
 def formats(model: LanguageModel) -> None:

@@ -4,14 +4,14 @@ import torch
 from fidelity import SMOL, download, real_values, row, table
 
 from weightloom import core
-from weightloom.core.quant import CODECS
+from weightloom.core.quant import CODECS, FORMATS
 
-NARROW = ("fp8_e4m3fn", "fp8_e5m2", *CODECS)
+NARROW = ("fp8_e4m3fn", "fp8_e5m2", *CODECS, "Q8_0", "Q4_K_S")
 SIZES = (0.001, 0.01, 0.1)
 
 
 def stored_as(state_dict: core.StateDict, name: str, rounding: str = "auto") -> core.StateDict:
-    if name in CODECS:
+    if name in FORMATS:
         return core.quantize(state_dict, name, rounding=rounding)
     return core.cast(state_dict, name, rounding=rounding)
 
@@ -21,7 +21,7 @@ def outcome(model: core.StateDict, edited: core.StateDict, name: str) -> str:
 
     def vector(state_dict: core.StateDict) -> torch.Tensor:
         values = real_values(state_dict)
-        return torch.cat([values[key].view(-1) for key, it in model.tensors.items() if it.encoding == name]).double()
+        return torch.cat([values[key].view(-1) for key, it in model.tensors.items() if it.narrow_source]).double()
 
     before, exact = vector(model), vector(edited)
     edit, cells = exact - before, []

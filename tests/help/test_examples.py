@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from support import models
+from support.layouts import layout
 from support.layouts.networks import open_clip_g
 from support.loras import wan_lora
 from support.tensors import lazy, read_all, refused
@@ -413,16 +414,34 @@ def pruned_to_target(example, count, gigabytes):
 def files(state_dict, shard_size=""):
     """Save's plan. A dry run of Save itself would ask for the disk space."""
     limit = shard_limit(shard_size)
-    return plan_files(state_dict, CONTAINERS["safetensors"], limit, limit is not None, "auto", {}, core.Report())
+    container = CONTAINERS["gguf" if state_dict.has_blocks else "safetensors"]
+    return plan_files(state_dict, container, limit, limit is not None, "auto", {}, core.Report())
 
 
 def file_size(state_dict):
     return sum(files(state_dict).sizes.values())
 
 
-@checks(r"^(?:Wan 14B takes|The 57 GB Wan 14B becomes): (\d+) GB")
+@checks(r"^Wan 14B takes: (\d+) GB")
 def size_in_a_format(example, gigabytes):
     assert round(file_size(result(example, state_dict=full_size())) / 1e9) == int(gigabytes)
+
+
+@checks(r"^Suits a card of: (\d+) GB for Flux, (\d+) GB for Wan 14B")
+def card_and_error(example, *cards):
+    shapes = {key: shape for key, (_, shape) in layout("flux1_dev_bfl").items()}, WAN_14B
+    for model, card in zip((random_model(it, 0, "bf16") for it in shapes), cards, strict=True):
+        needed = file_size(result(example, state_dict=model)) / 2**30 + 2.5
+        assert int(card) == min(size for size in (6, 8, 10, 12, 16, 20, 24) if size >= needed)
+    layer = lazy(models.random_tensors({"blocks.0.a.weight": (256, 2048)}))
+    error = 100 * core.compare(layer, result(example, state_dict=layer)).total.relative_error
+    assert error == pytest.approx(*numbers(example.cells["Error in the weights"]), rel=0.08)
+
+
+@checks(r"This makes Wan 14B a GGUF of (\d+) GB\.")
+def gguf_to_a_budget(example, gigabytes):
+    fitted = result(example, "plan", state_dict=full_size())
+    assert fitted.has_blocks and 0.95 < file_size(fitted) / (int(gigabytes) * 1e9) <= 1
 
 
 @checks(r"^The 57 GB Wan 14B: fits in (\S+) GB")
