@@ -54,7 +54,7 @@ class Family:
     honours_scales: bool = True  # false if ComfyUI drops them on every layer
     no_blocks: tuple[str, ...] = ()  # further layers that ComfyUI would use as they lie in a GGUF, without decoding
     blocks_in_convolutions: bool = False  # every weight of four dimensions may be in GGUF's blocks
-    in_gguf: str = "flux"  # its `general.architecture`. ComfyUI-GGUF only checks that the name is one of a few
+    in_gguf: str = "flux"  # a `general.architecture` that ComfyUI-GGUF accepts; empty if it cannot load the family
 
     spelling: Spelling | SpellingRule | None = None  # between diffusers' names and ComfyUI's
     lora_spellings: tuple[Spelling, ...] = ()  # further tables, for the names in LoRAs only

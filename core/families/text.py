@@ -86,7 +86,7 @@ FAMILIES = (
     _llm("gemma4", "Gemma 4", (262144, None), "multi_modal_projector", wins_over=("ltx2_projection",), tokenizer=_JSON),
     _llm("mistral3_24b", "Mistral 3 24B", (131072, 5120), tokenizer=_TEKKEN),
     _llm("ministral3_3b", "Ministral 3 3B", (131072, 3072), tokenizer=_TEKKEN),
-    _llm("gpt_oss", "GPT-OSS 20B", (201088, 2880), tokenizer=_JSON),
+    _llm("gpt_oss", "GPT-OSS 20B", (201088, 2880), tokenizer=_JSON, in_gguf=""),
     _llm("qwen25_3b", "Qwen 2.5 VL 3B", (151936, 2048), "k_proj.bias"),
     _llm("qwen25_7b", "Qwen 2.5 VL 7B", (152064, 3584), "k_proj.bias"),
     _llm("qwen3_06b", "Qwen 3 0.6B", (151936, 1024), "q_norm"),

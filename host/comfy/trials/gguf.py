@@ -10,7 +10,8 @@ from .verdict import Check, checks_for, described, globs_of, ignored_layers
 def gguf_verdict(state_dict: StateDict, stops: bool) -> Report:
     """With `stops`, it raises if a layer would be left packed where ComfyUI needs its values."""
     report, checks = Report(), checks_for(state_dict)
-    if len(checks) != 1 or checks[0].kind == "vae" or comfy_warnings(state_dict):
+    family = state_dict.anatomy.components[0].family
+    if len(checks) != 1 or checks[0].kind == "vae" or comfy_warnings(state_dict) or not family.in_gguf:
         return report
     (check,) = checks
     if undecoded := _undecoded(check):

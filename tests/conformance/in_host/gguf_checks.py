@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import sys
 import tempfile
 import types
@@ -16,6 +17,7 @@ from diffusion_oracle import WithoutData
 from files import opened, saved
 
 from weightloom import core
+from weightloom.core.families import FAMILIES
 from weightloom.core.files.containers import CONTAINERS
 from weightloom.core.files.saving.file_plan import plan_files
 
@@ -23,10 +25,35 @@ sys.modules["pack"] = types.ModuleType("pack")
 sys.modules["pack"].__path__ = [os.environ["COMFYUI_GGUF_DIR"]]
 loader, ops = (importlib.import_module(f"pack.{name}") for name in ("loader", "ops"))
 
-# The others are held true against the stock networks, which is quicker.
-CASES = []
+# One for each name that we write, and for each layer that must not be packed.
+CASES = [
+    "sd15",
+    "sdxl",
+    "sd35_medium",
+    "auraflow",
+    "flux1_schnell",
+    "z_image",
+    "qwen_image",
+    "hidream_i1",
+    "wan22_s2v",
+    "hunyuan_video_15",
+    "ltxv_2b",
+    "cosmos_predict2_2b",
+    "pixeldit",
+    "hunyuan3d21",
+    "ace_step",
+    "sam3",
+    "clip_l",
+    "umt5xxl",
+    "qwen3_06b",
+    "gemma4_e2b",
+]
 if os.environ.get("WEIGHTLOOM_EVERY_GGUF"):
-    CASES = [*diffusion_cases.CASES, *text_cases.CASES]
+    alone = (
+        name for name, case in text_cases.CASES.items() if case.loads and not re.search("gpt_oss|projection", name)
+    )
+    CASES = [*diffusion_cases.CASES, *alone]
+_UNUSED = ("encoder.embed_tokens.weight", "lm_head.weight")
 
 
 def sparse_gguf(model, path):
@@ -74,8 +101,10 @@ def every_packed_weight_lands_in_a_layer_that_decodes_it(name):
             if text_oracle.lacks_tokenizer_files(error):
                 return
             raise
-    layers = [it for it in network.modules() if isinstance(it, ops.GGMLLayer) and it.is_ggml_quantized()]
-    assert len(layers) == len(model.newly_quantized), (len(layers), len(model.newly_quantized))
+    weights = {it: getattr(it, "weight", None) for it in network.modules() if isinstance(it, ops.GGMLLayer)}
+    layers = [it for it, weight in weights.items() if getattr(weight, "tensor_type", 0) not in (0, 1, 30)]  # not plain
+    spare = len(model.newly_quantized) - len(layers)
+    assert 0 <= spare <= sum(key in _UNUSED for key in model.newly_quantized), spare
     for layer in (it for it in layers if isinstance(it, torch.nn.Linear)):
         assert layer.weight.shape == (layer.out_features, layer.in_features)
 
@@ -85,7 +114,5 @@ CHECKS = (every_packed_weight_lands_in_a_layer_that_decodes_it,)
 
 def uncovered():
     """The names that the pack accepts are those that we write."""
-    from weightloom.core.families import FAMILIES
-
     accepted = {"diffusion": loader.IMG_ARCH_LIST, "text": loader.TXT_ARCH_LIST}
-    return {it.id for it in FAMILIES if it.kind in accepted and it.in_gguf not in accepted[it.kind]}
+    return {it.id for it in FAMILIES if it.kind in accepted and it.in_gguf not in {"", *accepted[it.kind]}}

@@ -45,8 +45,9 @@ def _require_fit(state_dict: StateDict, report: Report) -> None:
             f"A GGUF holds one model, and {state_dict.name} has {some(list(map(str, parts)), 5)}. "
             "Put Select with `@diffusion` before Save."
         )
-    if parts and parts[0].kind in ("vae", "lora"):
-        report.warn("ComfyUI-GGUF loads only diffusion models and text encoders. Save this as safetensors for ComfyUI.")
+    if parts and (parts[0].kind in ("vae", "lora") or not parts[0].family.in_gguf):
+        what = {"vae": "a VAE", "lora": "a LoRA"}.get(parts[0].kind, parts[0].family)
+        report.warn(f"ComfyUI-GGUF cannot load {what}. For ComfyUI, save this as safetensors.")
     for key, tensor in state_dict.tensors.items():
         if isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor):
             raise WeightloomError(
@@ -70,7 +71,7 @@ def own_entries(state_dict: StateDict) -> Metadata:
     if state_dict.is_from_llama_cpp:
         return entries | llama_cpp_entries(state_dict)
     if main.is_known or ARCHITECTURE not in entries:
-        entries[ARCHITECTURE] = typed(main.in_gguf)
+        entries[ARCHITECTURE] = typed(main.in_gguf or main.id)
     return entries
 
 
