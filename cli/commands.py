@@ -17,11 +17,13 @@ from ..core.toolkit import (
     is_weights,
     originals,
     read_file,
+    some,
 )
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
 from .jobs import Job, note, run_graph
+from .many import add_merge
 
 DTYPE_NAMES = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
@@ -32,7 +34,6 @@ DTYPE_NAMES = {
     "fp8_scaled": "fp8_e4m3fn_scaled",
     **{name: name for name in FORMATS},
 }
-_MOST_MODELS = 8
 
 
 def run(arguments: Namespace) -> None:
@@ -52,10 +53,16 @@ def inspect(arguments: Namespace) -> None:
     job.run()
 
 
+def compare(arguments: Namespace) -> None:
+    job = Job()
+    job.add("Compare", state_dict_a=job.load(arguments.a), state_dict_b=job.load(arguments.b), keys=arguments.keys)
+    job.run()
+
+
 def merge(arguments: Namespace) -> None:
-    count, ratios = len(arguments.models), arguments.ratios
-    if count > _MOST_MODELS or len(ratios or arguments.models) != count:
-        raise WeightloomError(f"merge takes up to {_MOST_MODELS} models, and one ratio for each or none.")
+    ratios = arguments.ratios
+    if ratios and len(ratios) != len(arguments.models):
+        raise WeightloomError("Give one of --ratios for each of --models, or none.")
     if arguments.precision not in (None, "float"):
         note("--precision changes nothing: arithmetic is always fp32.")
     if arguments.device:
@@ -63,10 +70,8 @@ def merge(arguments: Namespace) -> None:
     if ratios and abs(sum(ratios) - 1) > 1e-3:
         note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
     job = Job()
-    inputs: dict[str, Any] = {f"state_dict_{n}": job.load(path) for n, path in enumerate(arguments.models, 1)}
-    inputs |= {f"weight_{n}": ratio for n, ratio in enumerate(ratios or (), 1)}
-    keys = "@diffusion" if arguments.unet_only else ""
-    merged = job.add("Merge", **inputs, normalize=not ratios, keys=keys, on_mismatch="keep_first")
+    merged = add_merge(job, arguments.models, ratios, "@diffusion" if arguments.unet_only else "")
+    merged = _for_its_file(job, merged, arguments.models[0], arguments.saving_precision, arguments.output)
     job.save(as_dtype(job, merged, arguments.saving_precision), arguments.output, arguments.force)
     job.run(arguments.dry_run, details=arguments.show_skipped)
 
@@ -77,11 +82,12 @@ def convert(arguments: Namespace) -> None:
             "--weights_only false changes nothing: no code in a file is ever run, and foreign objects are passed over."
         )
     job, source = Job(), arguments.input
-    paths = (
-        [source / name for name in originals([it for it in find_models(source) if "/" not in it])]
-        if arguments.join
-        else []
-    )
+    paths = _loose_files(source) if arguments.join else []
+    if not arguments.join and len(loose := _loose_files(source)) > 1:
+        raise WeightloomError(
+            f"{source} holds {len(loose)} separate models: {some([it.name for it in loose], 12)}. Name one, or pass "
+            "--join if they are parts of one model."
+        )
     model, *others = (job.load(path) for path in paths or [source])
     for other in others:
         model = job.add("Combine", state_dict=model, addition=other, mode="add_keys")
@@ -89,9 +95,8 @@ def convert(arguments: Namespace) -> None:
         if any(char in ",*?" or char.isspace() for char in text):
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
         model = job.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
-    elif not paths and _is_for_gguf(arguments.dtype, arguments.convert) and _is_checkpoint(source):
-        note("a GGUF holds one model, so only the diffusion model is taken.")
-        model = job.add("Select", state_dict=model, keys="@diffusion")
+    elif not paths:
+        model = _for_its_file(job, model, source, arguments.dtype, arguments.convert)
     if arguments.profile and not isinstance(FORMATS.get(arguments.dtype), Mix):
         raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
     if arguments.dtype:
@@ -114,8 +119,13 @@ def prune(arguments: Namespace) -> None:
     job, target = Job(), Path(arguments.target)
     options = {name: getattr(arguments, name) for name in ("keep", "stack", "dropped")}
     pruned = job.add("Prune", state_dict=job.load(arguments.source), **options)
+    if arguments.dtype:
+        pruned = as_dtype(job, _for_its_file(job, pruned, arguments.source, arguments.dtype, target), arguments.dtype)
     has_side_files = bool(find_side_files(find_entry(arguments.source)))
-    as_folder = arguments.target.endswith(("/", os.sep)) or (has_side_files and not is_weights(target.name))
+    is_in_blocks = isinstance(FORMATS.get(arguments.dtype), Mix)
+    as_folder = arguments.target.endswith(("/", os.sep)) or (
+        has_side_files and not is_weights(target.name) and not is_in_blocks
+    )
     job.save(pruned, target, arguments.force, as_folder=as_folder, shard_size=arguments.size)
     job.run(arguments.dry_run)
 
@@ -124,13 +134,24 @@ def as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto", prof
     if DTYPE_NAMES[name] in FORMATS:
         measured = {"profile": job.load_profile(profile)} if profile else {}
         return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
+    if name == "fp8":
+        note("`fp8` is the plain kind, with no scales. For the kind that keeps small weights, pass `fp8_scaled`.")
     return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)
 
 
-def _is_for_gguf(dtype: str | None, target: Path | None) -> bool:
-    return isinstance(FORMATS.get(dtype or ""), Mix) or bool(target and is_gguf(target.name))
+def dtype_name(text: str) -> str:
+    """In any letter case."""
+    return next((name for name in DTYPE_NAMES if name.lower() == text.lower()), text)
 
 
-def _is_checkpoint(path: Path) -> bool:
-    kinds = {component.kind for component in load(path).anatomy.components} - {"other"}
-    return "diffusion" in kinds and len(kinds) > 1
+def _for_its_file(job: Job, model: list[Any], source: Path, dtype: str | None, target: Path | None) -> list[Any]:
+    if isinstance(FORMATS.get(dtype or ""), Mix) or (target and is_gguf(target.name)):
+        kinds = {component.kind for component in load(source).anatomy.components} - {"other"}
+        if "diffusion" in kinds and len(kinds) > 1:
+            note("a GGUF holds one model, so only the diffusion model is taken.")
+            return job.add("Select", state_dict=model, keys="@diffusion")
+    return model
+
+
+def _loose_files(folder: Path) -> list[Path]:
+    return [folder / name for name in originals([name for name in find_models(folder) if "/" not in name])]

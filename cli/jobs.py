@@ -21,15 +21,13 @@ from ..core.toolkit import (
     some,
 )
 from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
-from ..graphs.running import run_nodes
+from ..graphs.running import Outputs, run_nodes
 from ..host.catalogue import PROFILES
 from ..host.links import Graph
 from .host import FolderHost
 
 
-def run_graph(
-    graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True
-) -> dict[str, tuple[Any, ...]]:
+def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True) -> dict[str, Outputs]:
     """Run what leads to our output nodes. Returns every node's outputs."""
     if not (targets := output_nodes(graph)):
         raise WeightloomError("The workflow has no Weightloom Save, Inspect or Compare node. Add one.")
@@ -38,8 +36,9 @@ def run_graph(
     if left_out := [title(graph, it) for it in graph if it not in used and graph[it]["class_type"] not in PRIMITIVES]:
         print(printable(f"Left out, as they lead to no Save, Inspect or Compare: {some(left_out, 12)}"), end="\n\n")
     results = {}
-    for node_id, report, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
-        lines = str(report if details else Report(report.rows, report.warnings)).splitlines()
+    for node_id, reports, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
+        texts = (str(it if details else Report(it.rows, it.warnings)) for it in reports)
+        lines = "\n\n".join(texts).splitlines()
         print(printable(title(graph, node_id)), *(f"  {line}".rstrip() for line in lines), sep="\n", flush=True)
     return results
 

@@ -42,6 +42,11 @@ def build_parser() -> ArgumentParser:
     add("path", type=Path, help=_MODEL)
     add("--keys", default="", help="list only these tensors")
 
+    add = command("compare", commands.compare, "measure how far B is from A")
+    add("a", type=Path, metavar="A", help=_MODEL)
+    add("b", type=Path, metavar="B")
+    add("--keys", default="", help="compare only these tensors")
+
     add = command("merge", commands.merge, "the weighted sum of models", saves=True)
     add("--models", type=Path, nargs="+", required=True, metavar="MODEL", help=_MODEL)
     add("--ratios", type=float, nargs="+", metavar="RATIO", help="used as given; equal shares by default")
@@ -49,6 +54,8 @@ def build_parser() -> ArgumentParser:
     add("--unet_only", action="store_true", help="take the VAE and text encoders from the first model")
     add(
         "--saving_precision",
+        "--dtype",
+        type=commands.dtype_name,
         choices=dict.fromkeys(("float", "fp16", "bf16", *commands.DTYPE_NAMES)),
         metavar="DTYPE",
         default="float",
@@ -63,7 +70,7 @@ def build_parser() -> ArgumentParser:
     )
     add("--input", type=Path, required=True, metavar="FILE_OR_FOLDER", help=_MODEL)
     add("--convert", type=Path, metavar="OUT", help="the file to write; without it, the model is only described")
-    add("--dtype", choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
+    add("--dtype", type=commands.dtype_name, choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
     add("--rounding", choices=ROUNDINGS, default="auto", help="as in Quantize; default: %(default)s")
     add("--profile", type=Path, metavar="FILE", help="from Save Profile; makes GGUF's formats more exact")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
@@ -84,6 +91,7 @@ def build_parser() -> ArgumentParser:
     add("--stack", default="", help="needed if the model has several")
     add("--dropped", choices=DROPPED, default="remove", help="default: %(default)s")
     add("--size", default="", help="write shards of this size")
+    add("--dtype", type=commands.dtype_name, choices=commands.DTYPE_NAMES, metavar="DTYPE", help="as in convert")
 
     lora.add_commands(subparsers.add_parser("lora", help="bake, extract, merge, resize or convert LoRAs"))
     return parser

@@ -14,16 +14,17 @@ from .files.listing import is_weights, originals, walk
 from .files.load import files_of, find_entry
 from .files.paths import relative_parts, require_portable
 from .files.saving.file_plan import shard_limit
-from .files.saving.target import IF_EXISTS, candidates, folder_for
-from .files.shards import find_set, is_index
-from .files.side_files import find_side_files
+from .files.saving.target import IF_EXISTS, candidates, check_space, folder_for
+from .files.shards import find_set, is_index, stem_of
+from .files.side_files import STANDARD_STEMS, find_side_files
 from .measure.budget import DEFAULT_FORMATS
 from .measure.options import BUDGET_FORMATS
 from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
 from .model.loadability import checkpoint_faults, comfy_faults, comfy_warnings
+from .model.modelspec import borrowed_credit
 from .model.prefixes import DIFFUSION
 from .model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
-from .ops.cast import CAST_DTYPES, without_blocks
+from .ops.cast import CAST_DTYPES, unrounded, without_blocks
 from .ops.checkpoints import as_checkpoint
 from .ops.combine import MODES
 from .ops.loras.convert import LORA_FAMILIES, SPELLINGS
@@ -84,6 +85,7 @@ __all__ = [
     "ROUNDINGS",
     "SCALE_NAMES",
     "SPELLINGS",
+    "STANDARD_STEMS",
     "TAG",
     "BlockTensor",
     "LazyTensor",
@@ -99,7 +101,9 @@ __all__ = [
     "Workspace",
     "as_checkpoint",
     "block_tensor",
+    "borrowed_credit",
     "candidates",
+    "check_space",
     "checkpoint_faults",
     "comfy_faults",
     "comfy_warnings",
@@ -132,8 +136,10 @@ __all__ = [
     "some",
     "spell_out",
     "standalone",
+    "stem_of",
     "strips",
     "suggestion",
+    "unrounded",
     "walk",
     "without_blocks",
 ]

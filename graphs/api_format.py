@@ -91,7 +91,7 @@ def _validate_primitive(graph: Graph, node_id: str) -> None:
         if is_link(value):
             source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
             offered = source.RETURN_TYPES if source else ("STRING",)
-            if not 0 <= value[1] < len(offered) or offered[value[1]] != "STRING":
+            if not 0 <= value[1] < len(offered) or offered[value[1]] not in ("STRING", "*"):
                 raise _misfit(graph, node_id, name)
 
 
@@ -113,7 +113,7 @@ def _validate(graph: Graph, node_id: str) -> None:
             source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
             wanted = spec.type.split(",") if isinstance(spec.type, str) else ["STRING"]
             offered = source.RETURN_TYPES if source else wanted[:1] * spec.is_widget
-            if not 0 <= value[1] < len(offered) or offered[value[1]] not in wanted:
+            if not 0 <= value[1] < len(offered) or offered[value[1]] not in (*wanted, "*"):
                 raise _misfit(graph, node_id, name)
         elif spec.is_widget:
             literals[name] = value

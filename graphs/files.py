@@ -12,6 +12,8 @@ from ..host.recipes.recipe import read_recipe
 from .api_format import checked, title
 from .ui_format import to_api_format
 
+_THUMBNAIL = "modelspec.thumbnail"
+
 
 @dataclass(frozen=True)
 class Workflow:
@@ -40,6 +42,8 @@ def _embedded(path: Path) -> Workflow:
     for node in graph.values():
         if node["inputs"].get("if_exists", "number") != "number":  # making a file again must not replace it
             node["inputs"]["if_exists"] = "number"
+        if node["inputs"].pop("thumbnail", None) and _THUMBNAIL in metadata:  # only ComfyUI can make it again
+            node["inputs"]["entries"] = f"{node['inputs'].get('entries', '')}\n{_THUMBNAIL} = {metadata[_THUMBNAIL]}"
     drawing = parse_object(metadata["workflow"], f"The workflow in {path}") if "workflow" in metadata else None
     return Workflow(graph, drawing, recipe)
 

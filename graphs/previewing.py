@@ -26,14 +26,15 @@ def preview(graph: Graph, node_id: str) -> tuple[Report, tuple[Any, ...]]:
 
     for name in ancestry(graph, [node_id]):
         inputs = graph[name]["inputs"]
-        if is_link(inputs.get("profile")) and unknown(inputs["profile"][0]):  # shapes are known without it
-            del inputs["profile"]
+        for extra in ("profile", "thumbnail"):  # shapes are known without them
+            if is_link(inputs.get(extra)) and unknown(inputs[extra][0]):
+                del inputs[extra]
     if waiting := [it for it in unknown(node_id) if it != node_id]:
         nearest = (it for it in waiting if _needs_comfy(graph, it))
         raise NotRunYet(title(graph, next(nearest, waiting[-1])))
     order = run_order(graph, [node_id], known)
-    *_, (_, report, outputs) = run_nodes(graph, order, "plan", last_method="preview", known=known)
-    return report, outputs
+    *_, (_, (report,), outputs) = run_nodes(graph, order, "plan", last_method="preview", known=known)
+    return report, tuple(it[0] for it in outputs)
 
 
 def _needs_comfy(graph: Graph, node_id: str) -> bool:

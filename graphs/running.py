@@ -6,6 +6,8 @@ from ..host.links import Graph, is_link
 from ..nodes import NODE_CLASS_MAPPINGS
 from .api_format import PRIMITIVES, NodeError
 
+Outputs = tuple[list[Any], ...]  # as in ComfyUI, every output is a list, and most have one item
+
 
 def run_nodes(
     graph: Graph,
@@ -14,21 +16,24 @@ def run_nodes(
     workflow: Any = None,
     last_method: str | None = None,
     known: Mapping[str, tuple[Any, ...]] | None = None,
-) -> Iterator[tuple[str, Report, tuple[Any, ...]]]:
-    """Each node's id, report and outputs. `method` is `run`, or `plan` to move no data."""
-    results = dict(known or {})
-    extra_pnginfo = {"workflow": workflow} if workflow else None
+) -> Iterator[tuple[str, list[Report], Outputs]]:
+    """Each node's id, reports and outputs. `method` is `run`, or `plan` to move no data.
+
+    With a `last_method`, only the first result of a sweep is followed.
+    """
+    results: dict[str, Outputs] = {name: tuple([it] for it in outputs) for name, outputs in (known or {}).items()}
+    extra_pnginfo, most = {"workflow": workflow} if workflow else None, 1 if last_method else None
     for node_id in (it for it in order if it not in results):
         kind, given = graph[node_id]["class_type"], graph[node_id]["inputs"]
-        inputs = {name: results[it[0]][it[1]] if is_link(it) else it for name, it in given.items()}
+        lists = {name: results[it[0]][it[1]][:most] if is_link(it) else [it] for name, it in given.items()}
         if kind in PRIMITIVES:
-            results[node_id] = (inputs.get("value"),)
+            results[node_id] = (lists.get("value", [None]),)
             continue
         node = NODE_CLASS_MAPPINGS[kind]().placed(node_id, graph, extra_pnginfo)
         try:
-            report, results[node_id] = node.call(
-                last_method if last_method and node_id == order[-1] else method, inputs
+            reports, results[node_id] = node.call_for_lists(
+                last_method if last_method and node_id == order[-1] else method, lists
             )
         except WeightloomError as error:
             raise NodeError(graph, node_id, error) from None
-        yield node_id, report, results[node_id]
+        yield node_id, reports, results[node_id]

@@ -3,6 +3,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -40,6 +41,14 @@ class Host(ABC):
     def choices(self, name: str) -> list[str]:
         """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
         return []
+
+    def place_in_list(self) -> int:
+        """Of the result that the running node is asked for."""
+        return 0
+
+    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
+        """The type or the choices of an input of another pack's node, and its options."""
+        return None
 
     def verdict(
         self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False

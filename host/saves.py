@@ -1,12 +1,13 @@
 """Where a save goes under the output folder, and how its report names it."""
 
 import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import core, host
 from ..core.toolkit import folder_for, relative_parts, require_portable
+from .sweeps.table import Row
 from .watch import stamp
 
 
@@ -15,14 +16,20 @@ def path_for(state_dict: core.StateDict, filename: str) -> Path:
     return host.current().output_folder().joinpath(*folders, *filename_parts(filename))
 
 
-def once(state_dict: core.StateDict, request: str, save: Callable[[], core.Saved]) -> core.Saved:
+@dataclass(frozen=True)
+class Written:
+    saved: core.Saved
+    rows: Sequence[Row]  # if it was measured
+
+
+def earlier(state_dict: core.StateDict, request: str) -> Written | None:
     """ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice."""
-    saves = host.session().saves.setdefault(state_dict, {})
-    saved, stamps = saves.get(request, (None, {}))
-    if saved is None or any(stamp(path) != old for path, old in stamps.items()):
-        saved = save()
-        saves[request] = saved, {path: stamp(path) for path in _files(saved)}
-    return saved
+    written, stamps = host.session().saves.get(state_dict, {}).get(request, (None, {}))
+    return written if all(stamp(path) == old for path, old in stamps.items()) else None
+
+
+def remember(state_dict: core.StateDict, request: str, written: Written) -> None:
+    host.session().saves.setdefault(state_dict, {})[request] = written, {it: stamp(it) for it in _files(written.saved)}
 
 
 def watch(node: str, filename: str, saved: core.Saved) -> None:

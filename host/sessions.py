@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from ..core import Saved, StateDict
+from ..core import StateDict
 from .interface import Host
 from .last_runs import LastRuns
 from .watch import Stamp, Watch
+
+if TYPE_CHECKING:
+    from .saves import Written
 
 Stamps = dict[Path, Stamp]
 
@@ -19,7 +23,7 @@ class Session:
     host: Host
     watch: Watch = field(default_factory=Watch)  # the files that nodes read and wrote
     listings: dict[Path, tuple[Stamps, list[str]]] = field(default_factory=dict)  # the models under each root
-    saves: WeakKeyDictionary[StateDict, dict[str, tuple[Saved, Stamps]]] = field(default_factory=WeakKeyDictionary)
+    saves: WeakKeyDictionary[StateDict, dict[str, tuple["Written", Stamps]]] = field(default_factory=WeakKeyDictionary)
     last_runs: LastRuns = field(default_factory=LastRuns)
 
 

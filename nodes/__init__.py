@@ -11,6 +11,7 @@ from .precision import Cast, Quantize, QuantizeToBudget
 from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
 from .pruning import Prune
 from .save import Save
+from .sweeping import SampleGrid, Sweep
 from .viewing import Compare, Hold, Inspect
 
 NODES: tuple[type[Node], ...] = (
@@ -21,6 +22,7 @@ NODES: tuple[type[Node], ...] = (
     *(Select, Rename, Combine, Metadata, ToComfyKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
     *(ToDiffusersKeys, MergeLoras, ResizeLora, ConvertLora),
+    *(Sweep, SampleGrid),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

@@ -1,3 +1,5 @@
+from typing import Any
+
 from .. import core
 from ..core.toolkit import LIMIT, counted, curve_view, per_key
 from . import schema
@@ -25,6 +27,10 @@ class BlockWeights(Node):
         if state_dict is not None:
             per_key(weights, state_dict, "Values", report)
         return report, (weights,)
+
+    @classmethod
+    def check(cls, widgets: dict[str, Any]) -> None:
+        core.BlockWeights(widgets.get("rules", ""))
 
     def preview(self, rules: str, default: float, state_dict: core.StateDict | None) -> Result:
         return core.Report(view={"curve": curve_view(core.BlockWeights(rules, default), state_dict)}), ()

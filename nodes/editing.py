@@ -69,10 +69,17 @@ class Metadata(Node):
         },
         "entries": schema.text("More entries, one `name = value` a line.", multiline=True),
         "remove": schema.text("Names to remove first, with commas between. `ss_*` is a glob; `*` removes all."),
+        "thumbnail": schema.Input("IMAGE", "A picture for other programs' lists of models. It is stored small."),
     }
 
-    def run(self, state_dict: core.StateDict, entries: str, remove: str, **fields: str) -> core.StateDict:
+    def run(
+        self, state_dict: core.StateDict, entries: str, remove: str, thumbnail: Any, **fields: str
+    ) -> core.StateDict:
         values = {f"modelspec.{field}": value for field, value in fields.items() if value.strip()}
+        if thumbnail is not None:
+            from ..host.comfy.pictures import small_jpeg
+
+            values["modelspec.thumbnail"] = small_jpeg(thumbnail)
         for number, line in enumerate(entries.splitlines(), 1):
             name, equals, value = (part.strip() for part in line.partition("="))
             if name and equals:

@@ -1,9 +1,13 @@
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from itertools import chain, repeat
 from typing import Any, ClassVar
 
+from .. import host
 from ..core import Report, StateDict, WeightloomError
 from ..core.toolkit import printable
 from ..host.links import Graph
+from ..host.sweeps.grid import Cell, Item, cells_for, described, naming
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
@@ -27,6 +31,7 @@ class Node:
     RETURN_TYPES: ClassVar[tuple[str, ...]]
     RETURN_NAMES: ClassVar[tuple[str, ...]]
     OUTPUT_TOOLTIPS: ClassVar[tuple[str, ...]]
+    OUTPUT_IS_LIST: ClassVar[tuple[bool, ...]]
 
     label: str  # names this node in messages that a sink raises on its behalf
     node_id: str
@@ -36,6 +41,7 @@ class Node:
     def __init_subclass__(cls) -> None:
         cls.RETURN_TYPES = tuple(output.type for output in cls.OUTPUTS)
         cls.RETURN_NAMES = tuple(output.name for output in cls.OUTPUTS)
+        cls.OUTPUT_IS_LIST = tuple(output.is_list for output in cls.OUTPUTS)
         cls.OUTPUT_TOOLTIPS = tuple(output.tooltip for output in cls.OUTPUTS)
 
     @classmethod
@@ -67,8 +73,9 @@ class Node:
         extra_pnginfo: dict[str, Any] | None = None,
         **given: Any,
     ) -> dict[str, Any]:
-        report, outputs = self.placed(unique_id, prompt, extra_pnginfo).call("run", given)
-        return {"ui": {"text": [str(report)], "weightloom": [asdict(report)]}, "result": outputs}
+        self.placed(unique_id, prompt, extra_pnginfo)
+        report, outputs = self.call_at(host.current().place_in_list() if prompt else 0, "run", given)
+        return _answer([report], outputs)
 
     def placed(self, node_id: str | None, prompt: Graph | None, extra_pnginfo: dict[str, Any] | None) -> "Node":
         self.node_id, self.prompt = str(node_id), prompt or {}
@@ -76,19 +83,41 @@ class Node:
         self.label = self.TITLE if node_id is None else f"{self.TITLE} #{printable(self.node_id[:_SHOWN_ID])}"
         return self
 
+    def call_for_lists(self, method: str, lists: Mapping[str, list[Any]]) -> tuple[list[Report], tuple[list[Any], ...]]:
+        """As ComfyUI does: once for each place in the longest list. A shorter one repeats its last item."""
+        results = [self.call_at(place, method, given) for place, given in enumerate(_zipped(lists))]
+        columns = zip(*(outputs for _, outputs in results), strict=True)
+        outputs = (
+            list(chain(*it) if output.is_list else it) for output, it in zip(self.OUTPUTS, columns, strict=False)
+        )
+        return [report for report, _ in results], tuple(outputs)
+
+    def call_at(self, place: int, method: str, given: dict[str, Any]) -> Result:
+        """`call` for one result of a sweep, whose values go into its report or its error."""
+        cells = self.cells()
+        cell = cells[place] if place < len(cells) else ()
+        with naming(cell):
+            report, outputs = self.call(method, given)
+        return (replace(report, rows=[("With", described(cell)), *report.rows]) if cell else report), outputs
+
+    def cells(self) -> list[Cell]:
+        return cells_for(self.prompt, self.node_id)
+
     def call(self, method: str, given: dict[str, Any]) -> Result:
         """`run`, `plan` or `preview`, with every input checked and the defaults filled in."""
+        result: StateDict | Result = getattr(self, method)(**self.accepted(given))
+        return (result.report, (result,)) if isinstance(result, StateDict) else result
+
+    def accepted(self, given: dict[str, Any]) -> dict[str, Any]:
         if missing := [name for name, spec in self.INPUTS.items() if spec.is_required and given.get(name) is None]:
             raise WeightloomError(f"{self.TITLE} has nothing in `{missing[0]}`. Connect it, or fill it in.")
         for name, spec in self.INPUTS.items():
             if not spec.is_widget and _is_typed_in(given.get(name), spec):
                 raise WeightloomError(f"{self.TITLE} has a value in `{name}`, which takes only a wire. Connect it.")
-        inputs = {
+        return {
             name: spec.accepted(name, given[name]) if name in given else spec.default
             for name, spec in self.INPUTS.items()
         }
-        result: StateDict | Result = getattr(self, method)(**inputs)
-        return (result.report, (result,)) if isinstance(result, StateDict) else result
 
     def run(self, *args: Any, **inputs: Any) -> StateDict | Result:
         raise NotImplementedError
@@ -100,6 +129,49 @@ class Node:
     def preview(self, *args: Any, **inputs: Any) -> StateDict | Result:
         """What the editor draws before any run."""
         return self.plan(**inputs)
+
+
+class ListNode(Node):
+    """It sees all of a sweep at once. Its methods get the inputs and the settings for each result."""
+
+    INPUT_IS_LIST = True
+
+    def execute(self, /, **lists: Any) -> dict[str, Any]:  # type: ignore[override]
+        self.placed(*(lists.pop(name, [None])[0] for name in ("unique_id", "prompt", "extra_pnginfo")))
+        report, outputs = self._call("run", lists)
+        return _answer([report], outputs)
+
+    def call_for_lists(self, method: str, lists: Mapping[str, list[Any]]) -> tuple[list[Report], tuple[list[Any], ...]]:
+        report, outputs = self._call(method, lists)
+        return [report], tuple(
+            it if output.is_list else [it] for output, it in zip(self.OUTPUTS, outputs, strict=False)
+        )
+
+    def call(self, method: str, given: dict[str, Any]) -> Result:
+        report, outputs = self.call_for_lists(method, {name: [value] for name, value in given.items()})
+        return report[0], tuple(it[0] for it in outputs)
+
+    def _call(self, method: str, lists: Mapping[str, list[Any]]) -> Result:
+        each, cells = _zipped(lists), self.cells()
+        if len(cells) != len(each) and method != "preview":  # another node has made the list, or changed it
+            cells = cells * len(each) if len(cells) == 1 else []
+        items = []
+        for given, cell in zip(each, chain(cells, repeat(())), strict=False):
+            with naming(cell):
+                items.append(Item(self.accepted(given), cell))
+        result: Result = getattr(self, method)(items=items)
+        return result
+
+
+def _zipped(lists: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    if empty := [name for name, items in lists.items() if not items]:
+        raise WeightloomError(f"`{empty[0]}` got an empty list. Check the node that feeds it.")
+    places = range(max(map(len, lists.values()), default=1))
+    return [{name: items[min(place, len(items) - 1)] for name, items in lists.items()} for place in places]
+
+
+def _answer(reports: list[Report], outputs: tuple[Any, ...]) -> dict[str, Any]:
+    return {"ui": {"text": list(map(str, reports)), "weightloom": list(map(asdict, reports))}, "result": outputs}
 
 
 def _is_typed_in(value: Any, socket: Input) -> bool:

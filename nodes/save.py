@@ -1,16 +1,31 @@
 import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import CONTAINERS, IF_EXISTS, QUANT_LAYOUTS, comfy_warnings, container_for, shard_limit
+from ..core.toolkit import (
+    CONTAINERS,
+    IF_EXISTS,
+    QUANT_LAYOUTS,
+    borrowed_credit,
+    comfy_warnings,
+    counted,
+    shard_limit,
+    size_text,
+    some,
+)
 from ..host import saves
-from ..host.recipes.recipe import embedded_metadata
+from ..host.saving import File, Origin, files_for, write_all
+from ..host.sweeps import table
+from ..host.sweeps.grid import Item, described, naming
 from . import schema
-from .node import Node, Result
+from .node import ListNode, Result
 from .schema import STATE_DICT, Output
 
 
-class Save(Node):
+class Save(ListNode):
     TITLE = "Save"
     DESCRIPTION = (
         "Runs the graph in one streaming pass and writes it under the output folder. The file appears only once "
@@ -21,7 +36,8 @@ class Save(Node):
         "state_dict": schema.state_dict("The model to write."),
         "filename": schema.text(
             "A bare name goes by content to checkpoints, diffusion_models, loras, vae or clip, where the stock "
-            "loaders list it. A name with a folder, such as `merges/x` or `./x`, is taken as written.",
+            "loaders list it. A name with a folder, such as `merges/x` or `./x`, is taken as written. `{x}`, `{y}` and "
+            "`{model}` stand for a Sweep's values and the model's name.",
             "weightloom",
         ),
         "shard_size": schema.text(
@@ -42,45 +58,34 @@ class Save(Node):
         "if_exists": schema.choice("`number` adds _2, _3 and so on. `replace` swaps in the finished file.", IF_EXISTS),
         "embed_workflow": schema.switch("Store this workflow in the file, so that dropping it opens the graph.", True),
         "full_hash": schema.switch(
-            "Record each source's SHA-256 in the recipe. It reads every source once more.", False
+            "Record each source's SHA-256 in the recipe, and measure the saved file. It reads everything once more.",
+            False,
         ),
     }
     OUTPUTS = (
-        Output("state_dict", STATE_DICT, "The input, unchanged."),
-        Output("path", "STRING", "The saved file or folder, relative to the output folder."),
+        Output("state_dict", STATE_DICT, "The input, unchanged.", is_list=True),
+        Output("path", "STRING", "The saved file or folder, relative to the output folder.", is_list=True),
+        Output("table", "STRING", "The saved files in Markdown, for a model card."),
     )
 
-    def run(
-        self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
-    ) -> Result:
-        path, current = saves.path_for(state_dict, filename), host.current()
+    def run(self, items: list[Item]) -> Result:
+        files = files_for(items)
+        results = write_all(files, Origin(self.label, self.node_id, self.prompt, self.extra_pnginfo.get("workflow")))
+        for item, result in zip(items, results, strict=True):
+            saves.watch(self.TITLE, item.inputs["filename"], result.saved)
+        return _result(files, results)
 
-        def save() -> core.Saved:
-            verdict = _verdict(state_dict, filename, options["format"], options["quant_layout"])
-            with current.progress(self.label) as progress:
-                embedded = {}
-                if embed_workflow and current.embeds_workflows and self.prompt:
-                    drawing, sources = self.extra_pnginfo.get("workflow"), state_dict.sources
-                    embedded = embedded_metadata(self.prompt, drawing, self.node_id, sources, full_hash, progress)
-                saved = core.save(
-                    state_dict, path, embedded=embedded, progress=progress, avoid=current.namesakes, **options
-                )
-            saved.report.insert(1, verdict)
-            return saved
+    def plan(self, items: list[Item]) -> Result:
+        results = []
+        for file in (files := files_for(items)):
+            with naming(file.cell):
+                results.append(saves.Written(file.planned(), []))
+        return _result(files, results)
 
-        saved = saves.once(state_dict, repr((path, embed_workflow, full_hash, options)), save)
-        saves.watch(self.TITLE, filename, saved)
-        return _result(state_dict, saved)
-
-    def plan(
-        self, state_dict: core.StateDict, filename: str, embed_workflow: bool, full_hash: bool, **options: Any
-    ) -> Result:
-        path = saves.path_for(state_dict, filename)
-        return _result(state_dict, core.save(state_dict, path, dry_run=True, avoid=host.current().namesakes, **options))
-
-    def preview(self, state_dict: core.StateDict, filename: str, format: str, quant_layout: str, **_: Any) -> Result:
-        report = core.Report(warnings=comfy_warnings(state_dict))
-        report.extend(_verdict(state_dict, filename, format, quant_layout))
+    def preview(self, items: list[Item]) -> Result:
+        (file,) = files_for(items[:1])
+        report = core.Report(warnings=[*comfy_warnings(file.state_dict), *borrowed_credit(file.state_dict)])
+        report.extend(file.verdict())
         return report, ()
 
     @classmethod
@@ -90,20 +95,35 @@ class Save(Node):
         shard_limit(widgets.get("shard_size", ""))
 
     @classmethod
-    def VALIDATE_INPUTS(cls, filename: str | None = None) -> bool | str:
-        return cls._verdict(filename=filename)  # ComfyUI would repeat the message for each further input named here
+    def VALIDATE_INPUTS(cls, filename: list[str | None] | None = None) -> bool | str:
+        """ComfyUI would repeat the message for each further input named here."""
+        return cls._verdict(filename=filename and filename[0])
 
     @classmethod
-    def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
-        return saves.changes(cls.TITLE, filename)
+    def IS_CHANGED(cls, filename: Sequence[str | None] = (INPUTS["filename"].default,), **_: object) -> str:
+        return saves.changes(cls.TITLE, filename[0])
 
 
-def _verdict(state_dict: core.StateDict, filename: str, format: str, quant_layout: str) -> core.Report:
-    container = container_for(filename, format)
-    container.spell(state_dict, quant_layout, core.Report())  # raises if that kind of file cannot hold it
-    return host.current().verdict(state_dict, quant_layout, stops=True, is_gguf=container.name == "gguf")
+def _result(files: list[File], results: list[saves.Written]) -> Result:
+    output = os.path.abspath(host.current().output_folder())
+    paths = [it.saved.path.relative_to(output).as_posix() for it in results]
+    rows = [row for it in results for row in it.rows or [table.Row(it.saved.path.name, size_text(it.saved.nbytes))]]
+    reports = [saves.report_of(it.saved) for it in results]
+    report = reports[0] if len(files) == 1 else _summary(files, reports)
+    if len(files) > 1 or results[0].rows:
+        report = replace(report, rows=[*report.rows, *((row.name, str(row)) for row in rows)])
+    return report, ([it.state_dict for it in files], paths, table.markdown(rows))
 
 
-def _result(state_dict: core.StateDict, saved: core.Saved) -> Result:
-    path = saved.path.relative_to(os.path.abspath(host.current().output_folder()))
-    return saves.report_of(saved), (state_dict, path.as_posix())
+def _summary(files: list[File], reports: list[core.Report]) -> core.Report:
+    verb, folders = reports[0].rows[0][0], dict.fromkeys(os.path.dirname(it.rows[0][1]) for it in reports)
+    summary = core.Report([(verb, f"{counted(len(files), 'file')} in {some(folders)}")], view=reports[0].view)
+    counts = Counter(warning for report in reports for warning in report.warnings)
+    for number, (file, report) in enumerate(zip(files, reports, strict=True), 1):
+        name = described(file.cell) or f"number {number}"
+        for warning in report.warnings:
+            summary.warn(warning if counts[warning] == len(files) else f"With {name}: {warning}")
+        summary.detail += [f"With {name}", *(f"  {label}: {text}" for label, text in report.rows)]
+    if not files[0].cell and files[0].embed_workflow:
+        summary.warn("No Sweep made this list, so the workflow in each file makes all of them.")
+    return summary

@@ -11,6 +11,7 @@ from ..core.toolkit import DEVICES, LIMIT, require_choice
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
 PROFILE = "WEIGHTLOOM_PROFILE"
 BLOCK_WEIGHTS = "WEIGHTLOOM_BLOCK_WEIGHTS"
+WEIGHT = f"FLOAT,{BLOCK_WEIGHTS}"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,17 @@ class Output:
     name: str
     type: str
     tooltip: str
+    is_list: bool = False
+
+
+class _Anything(str):
+    """ComfyUI 0.3.64 lets a wire into any input only if its type is unequal to none."""
+
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+ANY = _Anything("*")
 
 
 def state_dict(tooltip: str, is_required: bool = True) -> Input:
@@ -97,7 +109,7 @@ def number(tooltip: str, default: float, low: float, high: float) -> Input:
 def weight(tooltip: str, default: float) -> Input:
     """A number that also takes a wire from Block Weights."""
     plain = number(f"{tooltip} Block Weights plugs in here.", default, -LIMIT, LIMIT)
-    return replace(plain, type=f"FLOAT,{BLOCK_WEIGHTS}", options={"widgetType": "FLOAT", **plain.options})
+    return replace(plain, type=WEIGHT, options={"widgetType": "FLOAT", **plain.options})
 
 
 def keys(what: str) -> Input:

@@ -70,7 +70,9 @@ async function refresh() {
 function preview(prompt, id, files) {
   const request = { node: id, graph: leadingTo(prompt, id) };
   if (prompt[id].class_type === "WeightloomLoad") request.sources = recipeSources();
-  const key = JSON.stringify([id, signature(prompt, id, files), request.sources]);
+  const users = prompt[id].class_type === "WeightloomSweep" ? usersOf(prompt, id) : {};
+  Object.assign(request.graph, users);
+  const key = JSON.stringify([id, signature(prompt, id, files), request.sources, users]);
   const unanswered = () => {
     previews.delete(key);
     return { waiting: "The server does not answer." };
@@ -78,6 +80,13 @@ function preview(prompt, id, files) {
   if (!previews.has(key)) previews.set(key, ask("preview", request).then((answer) => answer ?? unanswered()));
   if (previews.size > MOST_PREVIEWS + panels.size) previews.delete(previews.keys().next().value);
   return previews.get(key);
+}
+
+/** A Sweep's values are checked against the inputs that it is wired to. */
+function usersOf(prompt, id) {
+  const wired = ({ inputs }) => Object.entries(inputs).filter(([, it]) => Array.isArray(it) && it[0] === id);
+  const users = Object.entries(prompt).filter(([, node]) => wired(node).length);
+  return Object.fromEntries(users.map(([name, node]) => [name, { class_type: node.class_type, inputs: Object.fromEntries(wired(node)) }]));
 }
 
 /** Block Weights with no model of its own is drawn for the first model of the node that it feeds. */

@@ -37,7 +37,7 @@ export function watchRuns(changed) {
 
 const NEWS = {
   execution_cached: (job, { nodes }) => nodes.forEach((id) => job.done.add(id)),
-  executed: (job, { node, output }) => output?.weightloom && record(job, node, { report: output.weightloom[0] }),
+  executed: (job, { node, output }) => output?.weightloom && record(job, node, { report: joined(output.weightloom) }),
   execution_success: (job) => end(job),
   execution_interrupted: (job) => end(job, "The run was cancelled."),
   execution_error(job, { node_id, exception_message }) {
@@ -45,6 +45,15 @@ const NEWS = {
     end(job, `The run stopped at ${titleOf(job, node_id)}.`);
   },
 };
+
+/** After a Sweep, a node has a report for each result. */
+function joined(parts) {
+  if (parts.length === 1) return parts[0];
+  const everywhere = (warning) => parts.every((it) => it.warnings.includes(warning));
+  const titles = parts.map(({ rows }, index) => (rows[0]?.[0] === "With" ? rows[0][1] : `Result ${index + 1}`));
+  const warnings = parts.flatMap((it, index) => it.warnings.map((text) => (everywhere(text) ? text : `${titles[index]}: ${text}`)));
+  return { rows: [], warnings: [...new Set(warnings)], view: { parts: parts.map((it, index) => [titles[index], it]) } };
+}
 
 function hear(event, detail) {
   const job = jobs.get(detail.prompt_id);

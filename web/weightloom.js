@@ -15,6 +15,7 @@ const PANELS = {
   WeightloomLoad: () => ({ previewsItsReport: true, roomy: 20 }),
   WeightloomBlockWeights: (node) => ({ editor: curveEditor(node), least: 140, roomy: 30 }),
   WeightloomPrune: (node) => ({ editor: stripEditor(node), least: 150, roomy: 110 }),
+  WeightloomSweep: () => ({ previewsItsReport: true, roomy: 60 }),
   WeightloomSave: () => ({ forecasts: true }),
   WeightloomInspect: () => ({ roomy: 300 }),
   WeightloomCompare: () => ({ roomy: 300 }),

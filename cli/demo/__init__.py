@@ -37,7 +37,7 @@ def demo(keep_in: Path | None) -> None:
         ]
         graph, started = read_workflow(_WORKFLOW).graph, time.perf_counter()
         with host.using(folders):
-            saved = folders.output / run_graph(graph)["6"][1]
+            saved = folders.output / run_graph(graph)["6"][1][0]
         seconds, peak = time.perf_counter() - started, peak_memory()
 
         summary = core.Report()

@@ -54,7 +54,8 @@ def _moved(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arrang
     if len(packed) < len(pieces) or len({piece.format for piece in packed}) > 1:
         return _arranged(pieces, shape, arrange)
     data = arrange([piece.codes.data for piece in packed])
-    return replace(packed[0], shape=shape, codes=replace(packed[0].codes, shape=(data.numel,), data=data))
+    codes = replace(packed[0].codes, shape=(data.numel,), data=data)
+    return replace(packed[0], shape=shape, codes=codes, rounded_from=_exact(pieces, shape, arrange))
 
 
 def _arranged(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arrange) -> PlainTensor:
@@ -64,7 +65,12 @@ def _arranged(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arr
     else:
         widest = max(pieces, key=lambda piece: piece.nbytes / max(piece.numel, 1))
         result = replace(widest.with_values(arrange([piece.values for piece in pieces])), shape=shape)
+    result = replace(result, rounded_from=_exact(pieces, shape, arrange))
     if result.dtype.bits <= 8 or not any(piece.narrow_source for piece in pieces):
         return result
     before = PlainTensor(shape, FP32, arrange([piece.unedited or piece.values for piece in pieces]))
     return replace(result, made_from=before, is_edited=True)
+
+
+def _exact(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arrange) -> LazyTensor | None:
+    return _arranged([it.exact for it in pieces], shape, arrange) if any(it.rounded_from for it in pieces) else None

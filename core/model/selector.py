@@ -8,6 +8,7 @@ from ..basics.errors import WeightloomError
 from ..basics.wording import some, suggestion
 from .anatomy.lora_names import with_dotted_numbers
 from .lora_outline import outline_of
+from .nicknames import by_nickname
 from .prefixes import checkpoint_prefix
 from .state_dict import StateDict
 
@@ -26,7 +27,7 @@ def select_keys(state_dict: StateDict, keys: str, default: str = "*") -> list[st
     taken_away: set[str] = set()
     for terms in dict.fromkeys(map(tuple, alternatives)):
         wanted = [_matches(state_dict, term) for term in terms if not term.startswith("!")]
-        unwanted = set().union(*(_matches(state_dict, term[1:]) for term in terms if term.startswith("!")))
+        unwanted = set().union(*(_taken_away(state_dict, term[1:]) for term in terms if term.startswith("!")))
         if not wanted:
             taken_away |= unwanted
         elif picked := set.intersection(*wanted) - unwanted:
@@ -53,6 +54,13 @@ def select_weights(state_dict: StateDict, keys: str, default: str = "*") -> list
             "schedules, which always pass through unchanged. Change `keys`."
         )
     return weights
+
+
+def _taken_away(state_dict: StateDict, term: str) -> set[str]:
+    """Few files have an EMA copy, and a workflow that drops it is for the others too."""
+    if term.rstrip(".*") == "model_ema":
+        return _by_name(state_dict, term)
+    return _matches(state_dict, term)
 
 
 def _matches(state_dict: StateDict, term: str) -> set[str]:
@@ -83,8 +91,7 @@ def _own_matches(state_dict: StateDict, term: str) -> set[str]:
             f"Unknown term `{term}` in `keys`. There are {', '.join(_COMPONENTS)}, @linear, @entry and @exit."
         )
     else:
-        encoders = (key for it in anatomy.of_kind("text") if it.family.id == term for key in it.keys)
-        found = _by_name(state_dict, term) or set(encoders)
+        found = _by_name(state_dict, term) or by_nickname(state_dict, term)
         hint = "" if found else _hint(state_dict, term)
     if not found:
         raise WeightloomError(f"`{term}` matches no key of {state_dict.name}.{hint}")

@@ -45,6 +45,7 @@ class StateDict:
     report: Report = field(default_factory=Report)  # of the operation that made it
     renumbered: frozenset[Renumbering] = frozenset()  # one for each stack that was ever pruned
     typed_metadata: Mapping[str, bytes] = field(default_factory=dict)  # what only a GGUF can hold, as it holds it
+    borrowed: frozenset[str] = frozenset()  # metadata that names the maker of a model that this one was merged from
 
     def __post_init__(self) -> None:
         for name in ("tensors", "metadata", "side_files"):
@@ -111,7 +112,8 @@ class StateDict:
         def hollow(step: Step) -> Step:
             return Step(step.numel, step.dtype, step.origin)
 
-        return replace(self, tensors={key: tensor.map_data(hollow) for key, tensor in self.tensors.items()})
+        tensors = {key: replace(tensor.map_data(hollow), rounded_from=None) for key, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors)
 
     def __repr__(self) -> str:
         return f"<StateDict {self.name}: {counted(len(self.tensors), 'tensor')}, {size_text(self.nbytes)}>"

@@ -22,6 +22,11 @@ from .dtypes import BF16, BY_TORCH, DType
 @dataclass(frozen=True, eq=False, repr=False)
 class LazyTensor(ABC):
     shape: tuple[int, ...]
+    rounded_from: "LazyTensor | None" = field(default=None, kw_only=True)  # before this graph cast or quantized it
+
+    @property
+    def exact(self) -> "LazyTensor":
+        return self.rounded_from or self
 
     @property
     def numel(self) -> int:

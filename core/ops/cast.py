@@ -61,9 +61,15 @@ def without_blocks(state_dict: StateDict, label: str) -> StateDict:
 
 def rounded(tensor: LazyTensor, dtype: DType, rounding: Rounding) -> PlainTensor:
     data = rounded_to(dtype.carrier, tensor.values, tensor.unedited, rounding)
+    result = PlainTensor(tensor.shape, dtype, data, rounded_from=tensor.exact)
     if dtype.bits <= 8:
-        return PlainTensor(tensor.shape, dtype, data)
-    return PlainTensor(tensor.shape, dtype, data, made_from=tensor.narrow_source, is_edited=tensor.unedited is not None)
+        return result
+    return replace(result, made_from=tensor.narrow_source, is_edited=tensor.unedited is not None)
+
+
+def unrounded(state_dict: StateDict) -> StateDict:
+    """As it would be without this graph's last Casts and Quantizes."""
+    return replace(state_dict, tensors={key: tensor.exact for key, tensor in state_dict.tensors.items()})
 
 
 def narrow_default(state_dict: StateDict) -> str:

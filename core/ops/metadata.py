@@ -6,6 +6,7 @@ from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.wording import some
+from ..model.modelspec import PREFIX, required_entries, still_borrowed
 from ..model.state_dict import StateDict, without_stale
 from ..quant.names import HEADER
 
@@ -13,7 +14,7 @@ from ..quant.names import HEADER
 def edit_metadata(
     state_dict: StateDict, entries: Mapping[str, str] | None = None, remove: Iterable[str] = ()
 ) -> StateDict:
-    """Remove the entries that match the globs in `remove`, then set `entries`."""
+    """Remove the entries that match the globs in `remove`, then set `entries`, with what `modelspec` entries need."""
     entries, patterns = dict(entries or {}), dict.fromkeys(remove)
     limits.enforce(len(patterns), limits.SELECTOR_TERMS, "names", "`remove`")
     limits.enforce(max(map(len, patterns), default=0), limits.KEY_LENGTH, "characters in a name", "`remove`")
@@ -39,4 +40,11 @@ def edit_metadata(
     if removed := [name for name in state_dict.metadata if name not in kept]:
         report.add("Removed", some(removed, 8))
     report.add("Set", some(entries, 8) or "nothing")
-    return state_dict.edited(report, metadata=metadata | entries)
+    metadata |= entries
+    if any(name.startswith(PREFIX) for name in entries):
+        if lacking := {name: value for name, value in required_entries(state_dict).items() if name not in metadata}:
+            report.add("Filled in", ", ".join(f"{name.removeprefix(PREFIX)} = {it}" for name, it in lacking.items()))
+        metadata |= lacking
+        if f"{PREFIX}architecture" not in metadata:
+            report.add("Unknown", f"{PREFIX}architecture, without which some programs show none of this")
+    return state_dict.edited(report, metadata=metadata, borrowed=still_borrowed(state_dict, entries))

@@ -51,7 +51,7 @@ class Codec:
         layer = self.encode(tensor, rounding)
         if any(part.stored.nbytes != part.nbytes for part in (layer.codes, *layer.parts.values())):
             raise ValueError(f"{self.name} gives a part whose shape is not that of its data")
-        return replace(layer, is_ours=True)
+        return replace(layer, is_ours=True, rounded_from=tensor.exact)
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and all(size and size % it == 0 for size, it in zip(shape, self.multiples, strict=True))

@@ -7,6 +7,7 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted
 from ..model.lora_outline import Outline, outline_of
+from ..model.nicknames import is_for_text
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
 from .curves import sample
@@ -59,6 +60,9 @@ def _assignments(
     rule: Rule, state_dict: StateDict, select: Select, report: Report
 ) -> Iterator[tuple[Sequence[str], float]]:
     value = rule.value
+    if is_for_text(rule.selector or "") and not state_dict.anatomy.of_kind("text"):
+        report.add("BASE", f"{state_dict.name} has no text encoder, so that rule does nothing")
+        return
     if isinstance(value, float | int):
         yield select(rule.selector or ""), value
         return

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..basics.report import Report
 from ..families.family import Slot
 from ..model.anatomy import Component
+from ..model.nicknames import keys_with_ends
 from ..model.state_dict import StateDict
 
 Slots = list[Sequence[str]]  # the keys that each number applies to
@@ -12,12 +13,7 @@ Slots = list[Sequence[str]]  # the keys that each number applies to
 
 def trunk_slots(state_dict: StateDict) -> Slots:
     """One for each main block."""
-    slots: Slots = [block.keys for block in state_dict.anatomy.trunk]
-    if slots:
-        family = _main(state_dict).family
-        slots[0] = [*slots[0], *_outside(state_dict, family.with_first_block)]
-        slots[-1] = [*slots[-1], *_outside(state_dict, family.with_last_block)]
-    return slots
+    return [keys_with_ends(state_dict, block) for block in state_dict.anatomy.trunk]
 
 
 def conventions(state_dict: StateDict) -> dict[int, tuple[str, Slots]]:

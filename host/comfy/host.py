@@ -1,7 +1,8 @@
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import comfy.model_management
 import comfy.samplers
@@ -9,6 +10,9 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 from comfy.cli_args import args
+from comfy_execution.utils import get_executing_context
+
+import nodes
 
 from ...core import Report, StateDict
 from ...core.toolkit import Progress
@@ -40,6 +44,16 @@ class ComfyHost(Host):
             "sampler_name": list(comfy.samplers.KSampler.SAMPLERS),
             "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
         }[name]
+
+    def place_in_list(self) -> int:
+        context = get_executing_context()
+        return (context and context.list_index) or 0
+
+    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
+        declared = nodes.NODE_CLASS_MAPPINGS[node_type].INPUT_TYPES() if node_type in nodes.NODE_CLASS_MAPPINGS else {}
+        found = {**declared.get("required", {}), **declared.get("optional", {})}.get(name, ["*"])
+        kind, options = found[0], found[1] if len(found) > 1 else {}
+        return options.get("options", kind) if kind == "COMBO" else kind, options
 
     def verdict(
         self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False

@@ -15,7 +15,7 @@ import torch
 
 from ... import host
 from ...core import Report, StateDict, WeightloomError, cast, select, to_tensors
-from ...core.toolkit import size_text, without_blocks
+from ...core.toolkit import as_checkpoint, size_text, without_blocks
 from .admission import check_checkpoint, check_clip, check_model, check_vae
 from .trials.stand_ins import stand_ins
 from .versions import Tensors, supported, with_tags
@@ -71,6 +71,10 @@ def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[
         _from_checkpoint(checkpoint, "text", label, report) if "text" in kinds else None,
         _from_checkpoint(checkpoint, "vae", label, report) if "vae" in kinds else comfy.sd.VAE(sd={}),
     )
+
+
+def load_own_vae(checkpoint: StateDict, label: str, report: Report) -> Any:
+    return _from_checkpoint(as_checkpoint(checkpoint), "vae", label, report)
 
 
 def _from_checkpoint(

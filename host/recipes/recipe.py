@@ -83,11 +83,15 @@ def _fingerprint(file: SourceFile, full_hash: bool, progress: Progress) -> dict[
     """The size and a hash of evenly spaced samples, which covers a file of up to 1 MiB wholly."""
     stride = max(_SAMPLE_BYTES, file.size // _SAMPLES)
     samples = b"".join(file.read(offset, _SAMPLE_BYTES) for offset in range(0, file.size, stride))
-    fingerprint = {"size": file.size, "samples": hashlib.sha256(samples).hexdigest()[:32]}
-    if full_hash:
-        digest = hashlib.sha256()
+    fingerprint: dict[str, Any] = {"size": file.size, "samples": hashlib.sha256(samples).hexdigest()[:32]}
+    return fingerprint | ({"sha256": sha256(file, progress)} if full_hash else {})
+
+
+def sha256(file: SourceFile, progress: Progress) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(_READ_BYTES))
+    with file.open() as opened:
         for offset in range(0, file.size, _READ_BYTES):
             progress(offset, file.size)
-            digest.update(file.read(offset, _READ_BYTES))
-        fingerprint["sha256"] = digest.hexdigest()
-    return fingerprint
+            file.read_into(opened, offset, piece := buffer[: file.size - offset])
+            digest.update(piece)
+    return digest.hexdigest()

@@ -9,7 +9,17 @@ import torch
 from support import models
 from support.comfy import PACK
 from support.graphs import Graph
-from support.tensors import assert_same, files_under, lazy, metadata_of, read_all, sharded, written
+from support.tensors import (
+    assert_same,
+    files_under,
+    lazy,
+    metadata_of,
+    read_all,
+    real_values,
+    relative_error,
+    sharded,
+    written,
+)
 from weightloom import __version__, core
 from weightloom.cli.main import main
 
@@ -177,3 +187,41 @@ def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
     shown = python("-I", "-c", script)
     assert shown.startswith(("site", str(tmp_path))) and "Peak memory" in shown
     assert (tmp_path / "site/weightloom/web/views/curve.js").exists()
+
+
+@pytest.mark.parametrize("total", [None, 1, 1.5])
+def test_merge_takes_any_number_of_models(total, tmp_path):
+    checkpoints = [models.checkpoint(seed, c=4) for seed in range(21)]
+    lacks = "first_stage_model."
+    checkpoints[9] = {key: it for key, it in checkpoints[9].items() if not key.startswith(lacks)}
+    paths = [str(written(tmp_path / f"{n}.safetensors", it)) for n, it in enumerate(checkpoints)]
+    ratios = [(total or 1) * (n + 1 if total else 11) / 231 for n in range(21)]
+    flags = ["--ratios", *map(str, ratios)] if total else []
+    assert main(["merge", "--models", *paths, *flags, "--output", str(tmp_path / "out")]) == 0
+    for key, tensor in read_all(tmp_path / "out.safetensors").items():
+        if key.endswith((".weight", ".bias")):
+            expected = sum(
+                ratio * it.get(key, checkpoints[0][key]).double() for ratio, it in zip(ratios, checkpoints, strict=True)
+            )
+            torch.testing.assert_close(tensor, expected.float() / ((total or 1) if key.startswith(lacks) else 1))
+
+
+def test_dtype_in_any_case_on_merge_and_prune_and_then_compare(tmp_path, capsys):
+    a = str(written(tmp_path / "a.safetensors", models.wan()))
+    assert main(["merge", "--models", a, a, "--dtype", "FP8", "--output", str(tmp_path / "m")]) == 0
+    assert "plain kind" in capsys.readouterr().err
+    assert read_all(tmp_path / "m.safetensors")["blocks.0.ffn.0.weight"].dtype == torch.float8_e4m3fn
+    assert main(["prune", a, str(tmp_path / "p"), "--keep", "0,3", "--dtype", "q4_k_m"]) == 0
+    assert main(["compare", a, str(tmp_path / "p.gguf"), "--keys", "blocks.3.self_attn.q.weight"]) == 0
+    error = relative_error(
+        real_values(core.load(tmp_path / "p.gguf"))["blocks.1.self_attn.q.weight"],
+        models.wan()["blocks.3.self_attn.q.weight"],
+    )
+    assert f"{error:.2%}" in capsys.readouterr().out
+
+
+def test_a_folder_of_loose_files_names_join(tmp_path, capsys):
+    for name in "ab":
+        written(tmp_path / "loose" / f"{name}.safetensors", {name: torch.ones(1)})
+    assert main(["convert", "--input", str(tmp_path / "loose"), "--convert", str(tmp_path / "x")]) == 1
+    assert "--join" in capsys.readouterr().err

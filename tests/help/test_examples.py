@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from support import models
+from support.graphs import Graph
 from support.layouts import layout
 from support.layouts.networks import open_clip_g
 from support.loras import wan_lora
-from support.tensors import lazy, read_all, refused
+from support.tensors import lazy, read_all, refused, written
 from weightloom import core, host, nodes
 from weightloom.cli.demo.random_wan import random_model, wan_shapes
 from weightloom.cli.host import FolderHost
@@ -253,6 +254,12 @@ def bare_number(example, value):
     assert_shares(example, lambda key: value)
 
 
+@checks(r"this sets input block 4 at (\S+), the middle block at (\S+), the text encoders at (\S+), and leaves .*")
+def nicknames(example, *given):
+    parts = dict(zip((PARTS["input block 4"], has("middle_block"), has(TEXT)), given, strict=True))
+    assert_shares(example, lambda key: next((value for is_in, value in parts.items() if is_in(key)), DEFAULT))
+
+
 @checks("this takes the single blocks from B, and the rest from A:")
 def single_blocks_from_b(example):
     assert_shares(example, has("single_blocks"))
@@ -461,6 +468,40 @@ def budget_formats(example, oldest):
     encodings = {tensor.encoding for tensor in quantized.tensors.values()}
     assert encodings - {"fp32", "bf16"} <= set(example.widgets["formats"].split(", "))
     assert ("scaled_fp8" in files(quantized).outputs) == bool(oldest)  # the marker of the one layout that 0.3.64 reads
+
+
+# Sweeps
+
+
+@checks(r"^Gives: (.+; .+)")
+def swept_values(example, listed):
+    assert list(map(str, result(example))) == listed.split("; ")
+
+
+@checks("These are two (lists|sets) .*")
+def two_values(example, kind):
+    values, model = result(example), random_model(wan_shapes(30, 16, 16), 0)
+    if kind == "lists":
+        assert [len(core.prune(model, it).anatomy.trunk) for it in values] == [29, 28]
+    else:
+        assert [len(core.BlockWeights(it).rules) for it in values] == [2, 1]
+
+
+@checks(r"This takes every model in the folder (\S+):")
+def swept_folder(example, folder):
+    base = host.current().output_folder()
+    for name in (f"{folder}/a", f"{folder}/b", f"{folder}_not/c"):
+        written(base / f"{name}.safetensors", {"a": torch.ones(1)})
+    with host.using(FolderHost(base, base / "out")):
+        assert result(example) == [f"{folder}/{name}.safetensors" for name in "ab"]
+
+
+@checks(r"^With x at (\S+), mine becomes: (\S+)")
+def swept_name(example, value, name):
+    model, graph = core.load(written(host.current().output_folder() / "mine.safetensors", models.vae())), Graph()
+    graph.add("Metadata", title=graph.add("Sweep", x=value))
+    save = nodes.Save().placed(graph.add("Save", ["2", 0])[0], graph, None)
+    assert save.call("run", {"state_dict": model, **example.widgets})[1][1] == f"vae/{name}.safetensors"
 
 
 # Files

@@ -167,3 +167,35 @@ def test_the_layers_before_and_after_the_blocks():
     outside = {key for key in flux.tensors if "_blocks." not in key}
     assert set(core.select_keys(flux, "@exit")) == {key for key in outside if key.startswith("final_layer.")}
     assert set(core.select_keys(flux, "@entry")) == {key for key in outside if not key.startswith("final_layer.")}
+
+
+def test_supermergers_names_mean_the_places_in_its_lists():
+    checkpoint = lazy(
+        models.prefixed("model.diffusion_model.", models.sd15())
+        | models.prefixed("cond_stage_model.transformer.", models.clip())
+    )
+    names = ["BASE", *(f"IN{n:02}" for n in range(12)), "M00", *(f"out{n}" for n in range(12))]
+    rules = "\n".join(f"{name} = {number / 100}" for number, name in enumerate(names))
+    by_name = core.BlockWeights(rules).resolve(checkpoint)
+    assert by_name == core.BlockWeights(", ".join(str(n / 100) for n in range(26))).resolve(checkpoint)
+    assert {it for key, it in by_name.items() if ".input_blocks.4." in key} == {0.05}
+    for nickname, plain in (("IN04-IN06", "input_blocks.4-6"), ("MID attn2", "middle_block attn2"), ("CLIP", "@text")):
+        assert core.select_keys(checkpoint, nickname) == core.select_keys(checkpoint, plain)
+
+
+def test_they_fit_the_model_in_hand():
+    unet, flux = (
+        lazy(models.sdxl()),
+        lazy(
+            models.prefixed("model.diffusion_model.", models.flux())
+            | models.prefixed("text_encoders.t5xxl.transformer.", models.t5())
+        ),
+    )
+    assert set(core.BlockWeights("BASE = 0").resolve(unet).values()) == {0.5}
+    with refused("no `IN09`", "IN08"):
+        core.BlockWeights("IN09 = 1").resolve(unet)
+    with refused("`IN04` matches no key"):
+        core.BlockWeights("IN04 = 1").resolve(flux)
+    assert core.select_keys(flux, "D01, S0-1, T5") == core.select_keys(
+        flux, "double_blocks.1, single_blocks.0-1, @text"
+    )

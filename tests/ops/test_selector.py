@@ -80,3 +80,10 @@ def test_components_and_defaults():
     }.items():
         assert {key.split(".")[0] for key in core.select_keys(checkpoint, term)} == prefixes
     assert core.select_keys(model(), "!blocks", default="@linear") == ["vace_blocks.3.ffn.0.weight"]
+
+
+def test_dropping_an_ema_copy_that_is_not_there_does_no_harm():
+    model = lazy(models.checkpoint())
+    assert core.select_keys(model, "!model_ema") == core.select_keys(model, "!model_ema.*") == list(model.tensors)
+    with refused("matches no key"):
+        core.select_keys(model, "!model_emma")

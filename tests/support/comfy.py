@@ -166,6 +166,10 @@ class Run:
     def tensors(self, node):
         return load_file(self.outputs[node[0]]["file"][0])
 
+    def each(self, node):
+        """What a ProbeKeep got from a list."""
+        return [load_file(file)["samples"] for file in self.outputs[node[0]]["file"]]
+
 
 def sample(graph, model, family, positive=None):
     """Two steps of the stock KSampler. Returns the node that keeps the latent."""

@@ -1,5 +1,6 @@
 """Nodes that the tests put into ComfyUI, to feed samplers and to get tensors out."""
 
+import gc
 import time
 import uuid
 from pathlib import Path
@@ -134,3 +135,34 @@ def wait(value, until):
     while not Path(until).exists() and time.monotonic() < deadline:
         time.sleep(0.02)
     return (value,)
+
+
+def count_models():
+    import comfy.model_base
+
+    return sum(issubclass(type(it), comfy.model_base.BaseModel) for it in gc.get_objects())
+
+
+@node((), round="INT")
+def models_alive(round):
+    return {"count": count_models()}
+
+
+@node(("VAE",))
+def vae():
+    """It enlarges three channels of a video's latent."""
+
+    class Vae:
+        def decode(self, samples):
+            print(f"\nProbeVae sees {count_models()} models", flush=True)
+            return samples[:, :3].sigmoid().repeat_interleave(16, -1).repeat_interleave(16, -2).movedim(1, -1)
+
+    return (Vae(),)
+
+
+@node(("WEIGHTLOOM_STATE_DICT",), first="*", second="*")
+def list_(first, second):
+    return ([first, second],)
+
+
+NODE_CLASS_MAPPINGS["ProbeList"].OUTPUT_IS_LIST = (True,)

@@ -10,6 +10,7 @@ export function reportView({ rows = [], warnings = [], detail = [], view = {} })
   return [
     ...warnings.map((warning) => element("div", { class: "wl-warning" }, warning)),
     table.length && element("dl", { class: "wl-rows" }, cells),
+    ...(view.parts ?? []).map(([title, part]) => foldedUntilOpened(title, () => reportView({ ...part, warnings: [] }))),
     view.sizes && sizeBar(view.sizes),
     view.heat_map && heatMap(view.heat_map),
     view.metadata?.length && folded(`Metadata (${view.metadata.length})`, metadataList(view.metadata)),
@@ -20,4 +21,11 @@ export function reportView({ rows = [], warnings = [], detail = [], view = {} })
 
 function folded(title, content) {
   return element("details", {}, element("summary", {}, title), content);
+}
+
+/** A hundred reports of Inspect are too much to draw at once. */
+function foldedUntilOpened(title, draw) {
+  const details = folded(title);
+  details.addEventListener("toggle", () => details.append(element("div", {}, draw())), { once: true });
+  return details;
 }

@@ -13,6 +13,7 @@ from ...engine import Step
 from ...families.old_diffusers import current_name
 from ...model.config import PEFT_CONFIG, read_config, with_config
 from ...model.loadability import comfy_warnings, ruin, ruined_layers
+from ...model.modelspec import borrowed_credit
 from ...model.renumbering import as_metadata
 from ...model.state_dict import StateDict, without_stale
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
@@ -105,7 +106,7 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> N
             "This is an edit of an 8-bit or 4-bit model, which the file does not record. If you quantize the file "
             "later, set `rounding` to `stochastic`, or the edit may be rounded away. Quantizing before Save is better."
         )
-    for warning in comfy_warnings(state_dict):
+    for warning in (*comfy_warnings(state_dict), *borrowed_credit(state_dict)):
         report.warn(warning)
 
 

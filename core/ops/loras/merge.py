@@ -7,6 +7,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, shape_text
 from ...lora.adapters import Adapter
+from ...model.modelspec import credit_in
 from ...model.state_dict import StateDict
 from ...ratios import Weight, per_key
 from .describe import ranks_text
@@ -49,7 +50,9 @@ def merge_loras(
         report.warn(f"{reading.base.name} has no second text encoder, so one of these LoRAs is for another model.")
     report.add("Ranks", ranks_text(adapters))
     result = as_lora(adapters, used, report, label)
-    return replace(result, name=f"the result of {label}") if len(used) > 1 else result
+    return (
+        replace(result, name=f"the result of {label}", borrowed=credit_in(result.metadata)) if len(used) > 1 else result
+    )
 
 
 def _weighted(lora: StateDict, socket: str, weight: Weight, report: Report) -> list[Adapter]:

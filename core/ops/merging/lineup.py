@@ -9,6 +9,7 @@ from ...basics.report import Report
 from ...basics.wording import counted, require_choice, shape_text, some
 from ...model.anatomy.roles import is_derived
 from ...model.matching import match_keys, pair_components
+from ...model.modelspec import credit_in
 from ...model.pairing import by_original_numbers
 from ...model.selector import select_weights
 from ...model.state_dict import StateDict
@@ -66,7 +67,11 @@ class Lineup:
         for partner in self._partners:
             partner.describe(self.report, tensors)
         sources = self.first.sources.union(*(partner.model.sources for partner in self._partners))
-        return self.first.edited(self.report, tensors=tensors, sources=sources, name=f"the result of {self._label}")
+        borrowed = credit_in(self.first.metadata) if changed else self.first.borrowed
+        if changed and borrowed:
+            self.report.add("Metadata", "the title, author and so on are the first model's. Metadata changes them")
+        name = f"the result of {self._label}"
+        return self.first.edited(self.report, tensors=tensors, sources=sources, name=name, borrowed=borrowed)
 
 
 class _Partner:

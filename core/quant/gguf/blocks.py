@@ -53,7 +53,7 @@ def encode(kind: BlockType, tensor: LazyTensor, rounding: Rounding, energy: torc
     blocks, is_fixed = tensor.numel // kind.size, bool(tensor.unedited) or rounding.mode == "stochastic"
     function = partial(_packed, kind, rounding, tensor.values.origin, _Importance.of(energy, tensor.shape))
     data = Sectioned(function, inputs, blocks, kind.nbytes, rounding.label, SECTION // kind.size, is_fixed)
-    return replace(block_tensor(kind.name, kind.size, tensor.shape, data), is_ours=True)
+    return replace(block_tensor(kind.name, kind.size, tensor.shape, data), is_ours=True, rounded_from=tensor.exact)
 
 
 class _Importance:

@@ -1,0 +1,42 @@
+"""A weighted sum of any number of models, from Merge nodes of eight, so that its workflow opens in ComfyUI."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..core import WeightloomError, load
+from .jobs import Job
+
+Link = list[Any]
+_SLOTS = 8
+
+
+def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, keys: str) -> Link:
+    """The first model stands in wherever another lacks a tensor, so it leads every node."""
+    first, *others = models = [job.load(path) for path in paths]
+    if len(models) <= _SLOTS:
+        return _merge(job, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch="keep_first")
+    total = math.fsum(ratios) if ratios else 1.0
+    if abs(total) < 1e-9:
+        raise WeightloomError(f"The ratios of more than {_SLOTS} models must not add up to 0. Change one.")
+    shares = [ratio / total for ratio in ratios[1:]] if ratios else [1 / len(models)] * len(others)
+    is_scaled, result = not math.isclose(total, 1), first
+    options = {"normalize": False, "keys": keys, "on_mismatch": "stop" if is_scaled else "keep_first"}
+    for start in range(0, len(others), _SLOTS - 2):
+        group = slice(start, start + _SLOTS - 2)  # each node adds their differences from the first
+        result = _merge(
+            job, [first, result, *others[group]], [-math.fsum(shares[group]), 1.0, *shares[group]], **options
+        )
+    return _merge(job, [result], [total], normalize=False, keys=keys or _shared_parts(paths)) if is_scaled else result
+
+
+def _merge(job: Job, models: Sequence[Link], weights: Sequence[float], **options: Any) -> Link:
+    inputs: dict[str, Any] = {f"state_dict_{n}": model for n, model in enumerate(models, 1)}
+    return job.add("Merge", **inputs, **{f"weight_{n}": it for n, it in enumerate(weights, 1)}, **options)
+
+
+def _shared_parts(paths: Sequence[Path]) -> str:
+    """The ratios were meant for what all the models have. They must not make a VAE half as large again."""
+    kinds = [{it.kind for it in load(path).anatomy.components} for path in paths]
+    return ", ".join(f"!@{kind}" for kind in ("text", "vae") if kind in kinds[0] - set.intersection(*kinds))

@@ -1,0 +1,123 @@
+"""One run of Save: a file for each result of a sweep, all planned before the first is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from .. import core, host
+from ..core.toolkit import check_space, container_for, is_weights
+from . import saves
+from .links import Graph
+from .recipes.recipe import embedded_metadata
+from .sweeps import names, table
+from .sweeps.grid import Cell, Item, naming
+from .sweeps.pinning import pinned_drawing, pinned_graph
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The Save node, and the workflow that it is in."""
+
+    label: str
+    node_id: str
+    graph: Graph
+    drawing: Any
+
+
+@dataclass(frozen=True)
+class File:
+    state_dict: core.StateDict
+    filename: str
+    cell: Cell
+    embed_workflow: bool
+    full_hash: bool
+    options: dict[str, Any]  # of `core.save`
+
+    @cached_property
+    def path(self) -> Path:
+        return saves.path_for(self.state_dict, self.filename)
+
+    def planned(self) -> core.Saved:
+        return core.save(self.state_dict, self.path, dry_run=True, avoid=host.current().namesakes, **self.options)
+
+    def verdict(self) -> core.Report:
+        container, layout = container_for(self.filename, self.options["format"]), self.options["quant_layout"]
+        container.spell(self.state_dict, layout, core.Report())  # raises if that kind of file cannot hold it
+        return host.current().verdict(self.state_dict, layout, stops=True, is_gguf=container.name == "gguf")
+
+    def written(self, origin: Origin, verdict: core.Report, is_measured: bool) -> saves.Written:
+        current, embedded = host.current(), {}
+        with current.progress(origin.label) as progress:
+            if self.embed_workflow and current.embeds_workflows and origin.graph:
+                graph, drawing = self._workflow(origin)
+                embedded = embedded_metadata(
+                    graph, drawing, origin.node_id, self.state_dict.sources, self.full_hash, progress
+                )
+            saved = core.save(
+                self.state_dict,
+                self.path,
+                embedded=embedded,
+                progress=progress,
+                avoid=current.namesakes,
+                **self.options,
+            )
+            saved.report.insert(1, verdict)
+            return saves.Written(saved, table.measured(self.state_dict, saved, progress) if is_measured else [])
+
+    def _workflow(self, origin: Origin) -> tuple[Graph, Any]:
+        if not self.cell:
+            return origin.graph, origin.drawing
+        graph = pinned_graph(origin.graph, self.cell)
+        graph[origin.node_id]["inputs"] |= {"filename": self.filename, "format": self.options["format"]}
+        return graph, pinned_drawing(origin.drawing, self.cell)
+
+
+def files_for(items: Sequence[Item]) -> list[File]:
+    filenames = names.distinct(
+        [names.filled_in(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
+    )
+    return [_file(item.cell, name, item.inputs) for item, name in zip(items, filenames, strict=True)]
+
+
+def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:
+    options = {name: value for name, value in inputs.items() if name != "filename"}
+    state_dict, embed_workflow, full_hash = map(options.pop, ("state_dict", "embed_workflow", "full_hash"))
+    if cell and state_dict.has_blocks and not is_weights(filename):  # a sweep of formats may need both kinds of file
+        options["format"] = "gguf"
+    return File(state_dict, filename, cell, embed_workflow, full_hash, options)
+
+
+def write_all(files: Sequence[File], origin: Origin) -> list[saves.Written]:
+    is_swept = len(files) > 1 or bool(files[0].cell)
+    requests = {
+        place: repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for place, it in enumerate(files)
+    }
+    done = {place: saves.earlier(it.state_dict, requests[place]) for place, it in enumerate(files)}
+    verdicts = _verdicts({place: it for place, it in enumerate(files) if done[place] is None}, is_swept)
+    results = []
+    for place, file in enumerate(files):
+        with naming(file.cell):
+            result = done[place] or file.written(origin, verdicts[place], is_swept or file.full_hash)
+        saves.remember(file.state_dict, requests[place], result)
+        results.append(result)
+    return results
+
+
+def _verdicts(files: dict[int, File], is_swept: bool) -> dict[int, core.Report]:
+    """It raises for whatever stands in the way of any file. The host is asked once for those that are alike."""
+    verdicts, known, nbytes = {}, {}, 0
+    for place, file in files.items():
+        model = file.state_dict
+        look = repr((list(model.tensors.items()), dict(model.metadata), model.name, file.options, file.path.suffix))
+        with naming(file.cell):
+            if look not in known:
+                known[look] = file.verdict()
+            if is_swept:
+                planned = file.planned()
+                nbytes += 0 if planned.path.exists() else planned.nbytes
+        verdicts[place] = known[look]
+    for file in list(files.values())[:1]:
+        check_space(next(folder for folder in file.path.parents if folder.is_dir()), nbytes)
+    return verdicts

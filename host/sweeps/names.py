@@ -1,0 +1,51 @@
+"""The names of a sweep's files."""
+
+import re
+from collections.abc import Sequence
+from itertools import count
+
+from ...core import StateDict
+from ...core.toolkit import is_weights, stem_of
+from .grid import Cell, short_name
+
+_FIELD = re.compile(r"\{(x|y|model)\}")
+_LONGEST_VALUE = 60  # bytes
+
+
+def filled_in(filename: str, cell: Cell, state_dict: StateDict) -> str:
+    """A value that the name has no field for is added to it. No value can name a folder above, or a hidden one."""
+    swept = next((it for it in cell if is_weights(it.value.text)), None)
+    fields = {it.axis: it.short for it in reversed(cell)} | {"model": swept.short if swept else _model_name(state_dict)}
+    used = set(_FIELD.findall(filename))
+    placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [swept] * ("model" in used)
+    added = "".join(f"_{_safe(it.short)}" for it in cell if it not in placed and it.title != "filename")
+    return _FIELD.sub(lambda it: _safe(fields[it[1]]) if it[1] in fields else it[0], _with_ending(filename, added))
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Also on a drive that does not tell capitals apart."""
+    taken: dict[str, str] = {}
+    for name in names:
+        numbered = (_with_ending(name, f"_{number}" * (number > 1)) for number in count(1))
+        free = next(it for it in numbered if _split(it)[0].casefold() not in taken)
+        taken[_split(free)[0].casefold()] = free
+    return list(taken.values())
+
+
+def _model_name(state_dict: StateDict) -> str:
+    names = sorted(it.name for it in state_dict.sources if it.name and stem_of(it.path.name) == state_dict.stem)
+    return short_name(names[0]) if names else state_dict.stem
+
+
+def _safe(text: str) -> str:
+    cut = re.sub(r"[^\w.+-]+", "_", text).encode()[:_LONGEST_VALUE].decode(errors="ignore")
+    return re.sub(r"^\.(?=[0-9])", "0.", cut).strip("._") or "_"
+
+
+def _split(name: str) -> tuple[str, str]:
+    stem, dot, extension = name.strip().rpartition(".")
+    return (stem, dot + extension) if is_weights(name.strip()) else (name.strip(), "")
+
+
+def _with_ending(name: str, ending: str) -> str:
+    return ending.join(_split(name))

@@ -1,0 +1,52 @@
+"""The files of one Save as a table, for the node and for a model card."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from ... import core
+from ...core.toolkit import Progress, SourceFile, is_index, is_weights, size_text, unrounded
+from ..recipes.recipe import sha256
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    size: str
+    error: str = ""
+    sha256: str = ""
+
+    def __str__(self) -> str:
+        return ", ".join(
+            filter(None, (self.size, self.error and f"error {self.error}", self.sha256 and f"SHA-256 {self.sha256}"))
+        )
+
+
+def measured(state_dict: core.StateDict, saved: core.Saved, progress: Progress) -> list[Row]:
+    """It reads what was written, so the error is the file's own. A folder has a row for each file of weights."""
+    error = "unknown"
+    with suppress(core.WeightloomError):  # some formats can only be copied
+        comparison = core.compare(unrounded(state_dict), core.load(saved.path), progress=progress)
+        error = f"{100 * comparison.total.relative_error:.3g}%"
+    files = [SourceFile.at(path) for path in _weights_in(saved.path)]
+    names = (file.path.relative_to(saved.path.parent).as_posix() for file in files)
+    return [Row(name, size_text(it.size), error, sha256(it, progress)) for name, it in zip(names, files, strict=True)]
+
+
+def _weights_in(path: Path) -> list[Path]:
+    return (
+        sorted(it for it in path.iterdir() if is_weights(it.name) and not is_index(it.name))
+        if path.is_dir()
+        else [path]
+    )
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    cells = [["File", "Size", "Error", "SHA-256"], ["---"] * 4]
+    cells += [
+        [re.sub(r"([\[\]`*<>|&])", r"\\\1", it.name), it.size, it.error, it.sha256 and f"`{it.sha256}`"] for it in rows
+    ]
+    width = 4 if any(it.sha256 for it in rows) else 2
+    return "".join(f"| {' | '.join(line[:width])} |\n" for line in cells)

@@ -1,0 +1,125 @@
+"""Reading one axis of a Sweep. What a value means never depends on where it is wired: ComfyUI keeps the result."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from fnmatch import fnmatchcase
+
+from ...core import WeightloomError
+from ...core.toolkit import is_weights, suggestion
+from .. import catalogue
+
+MOST_COMBINATIONS = 256
+_MOST_CHARACTERS = 200_000
+_DIVIDER = re.compile(r"^[ \t]*---+[ \t]*$", re.MULTILINE)
+_TYPED = str.maketrans("\u2212\u2013\uff0c\uff1b\u00a0", "--,; ", "\ufeff")
+_N = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?%?"
+_ENDS = rf"(?:from )?(?P<first>{_N}) ?(?:to|->|\.\.\.?|-) ?(?P<last>{_N})"
+_BY_COUNT = re.compile(
+    rf"{_ENDS}(?: ?[\[(x] ?| in |,? (?=[0-9]+ [a-z]))(?P<count>[0-9]{{1,9}})(?: steps| values)? ?[\])]?", re.IGNORECASE
+)
+_BY_STEP = re.compile(rf"{_ENDS}(?: ?\((?=[-+])|,? (?:by|step|in steps of) )(?P<step>{_N})\)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Value:
+    text: str
+
+    @property
+    def typed(self) -> str | int | float | bool:
+        """As other packs' inputs need it. Ours make text of it again where they want that."""
+        if self.text.lower() in ("true", "false"):
+            return self.text.lower() == "true"
+        if not re.fullmatch(_N, self.text):
+            return self.text
+        return int(self.text) if self.text.lstrip("+-").isdigit() else float(_decimal(self.text))
+
+    @property
+    def alone(self) -> str:
+        """What to type for this value and no other."""
+        return (
+            self.text
+            if re.fullmatch(r"[\w.+%-]+", self.text)
+            else f"{self.text}\n---"
+        )
+
+
+def read_axis(text: str, name: str) -> list[Value]:
+    if len(text) > _MOST_CHARACTERS:
+        raise WeightloomError(f"`{name}` has more than {_MOST_CHARACTERS:,} characters. Shorten it.")
+    text = "\n".join(text.translate(_TYPED).splitlines())
+    if _DIVIDER.search(text):
+        return [Value(part.strip()) for part in _DIVIDER.split(text) if part.strip()]
+    lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+    items = _on_one_line(lines[0], name) if len(lines) == 1 else [line.rstrip(",; ") for line in lines]
+    values: list[Value] = []
+    for item in items:
+        values += map(Value, _range(item, name) or _models(item, name) or [item])
+        require_few(len(values))
+    return values
+
+
+def require_few(count: int) -> None:
+    if count > MOST_COMBINATIONS:
+        raise WeightloomError(
+            f"That makes {count:,} or more results, and the limit is {MOST_COMBINATIONS}. Use fewer values."
+        )
+
+
+def _on_one_line(line: str, name: str) -> list[str]:
+    if _BY_COUNT.fullmatch(_tidy(line)) or _BY_STEP.fullmatch(_tidy(line)):
+        return [line]
+    words = [word.strip(",") for word in re.split(r"[;\s]+", line.strip("[]()")) if word.strip(",")]
+    if words and all(re.fullmatch(_N, part) for word in words for part in word.split(",")):
+        pairs = [word for word in words if re.fullmatch(r"[-+]?[0-9]+,[0-9]+", word)]
+        if (pairs and len(words) > 1) or (pairs := re.findall(r"(?<![0-9.])0,[0-9]+(?![0-9.])(?=,0,|$)", line)):
+            meant = pairs[0].replace(",", ".")
+            raise WeightloomError(
+                f"In `{name}`, `{pairs[0]}` could be {meant} or two numbers. Write {meant}, or add a space."
+            )
+        return [part for word in words for part in word.split(",")]
+    return [item for item in map(str.strip, re.split("[,;]", line)) if item]
+
+
+def _range(item: str, name: str) -> list[str]:
+    """Both ends are included."""
+    if match := _BY_COUNT.fullmatch(_tidy(item)):
+        first, last, count = _decimal(match["first"]), _decimal(match["last"]), int(match["count"])
+        step = (last - first) / max(count - 1, 1)
+    elif match := _BY_STEP.fullmatch(_tidy(item)):
+        first, last, step = map(_decimal, match.group("first", "last", "step"))
+        step = step.copy_sign(last - first)
+        count = int((last - first) / step) + 1 if step else 0
+    else:
+        return []
+    if count < 1 or (count == 1 and first != last):
+        raise WeightloomError(
+            f"In `{name}`, `{item}` does not reach from one end to the other. Write it like `0 to 1 in 5`."
+        )
+    require_few(count)
+    places = max(0, 3 - step.adjusted())  # four digits of the step
+    numbers = (f"{first + number * step:.{places}f}" for number in range(count))
+    return [it.rstrip("0").rstrip(".") if "." in it else it for it in numbers]
+
+
+def _models(item: str, name: str) -> list[str]:
+    """A folder, or a name with `*` or `?`. Rules and `keys` have those too, but no slash and no extension."""
+    glob = item.replace("\\", "/")
+    glob += "*" if glob.endswith("/") else ""
+    if "=" in glob or not re.search(r"[*?]", glob) or not ("/" in glob or is_weights(glob)):
+        return []
+    known = catalogue.model_names(profiles=glob.startswith(catalogue.PROFILES))
+    pattern = glob[:1000].replace("[", "[[]").casefold()
+    found = [it for it in known if fnmatchcase(it.casefold(), pattern) or fnmatchcase(it.casefold(), f"*/{pattern}")]
+    if not found:
+        folders = dict.fromkeys(f"{it.rpartition('/')[0]}/*" for it in known)
+        raise WeightloomError(f"In `{name}`, `{item}` matches no model in Load's list.{suggestion(glob, folders)}")
+    return found
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _decimal(text: str) -> Decimal:
+    return Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
