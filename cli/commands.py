@@ -8,6 +8,7 @@ from typing import Any
 from .. import host
 from ..core import WeightloomError, find_models, load
 from ..core.toolkit import (
+    CONTAINERS,
     FORMATS,
     Mix,
     find_entry,
@@ -111,6 +112,8 @@ def convert(arguments: Namespace) -> None:
 def shard(arguments: Namespace) -> None:
     job, first = Job(), next(iter(find_set(find_entry(arguments.source)).shards.values()))
     format = arguments.format or read_file(first).container
+    if not CONTAINERS[format].takes_shards:
+        raise WeightloomError("A GGUF is not written in parts. For shards, run `convert --dtype bf16` on it first.")
     job.save(job.load(arguments.source), arguments.target, arguments.force, shard_size=arguments.size, format=format)
     job.run(arguments.dry_run)
 

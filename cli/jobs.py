@@ -85,7 +85,12 @@ class Job:
 
     def run(self, dry_run: bool = False, details: bool = True) -> None:
         with host.using(FolderHost(None, self._output, self._aliases)):
-            run_graph(self._graph, dry_run=dry_run, details=details)
+            try:
+                run_graph(self._graph, dry_run=dry_run, details=details)
+            except WeightloomError as error:
+                if "`dequantize`" not in str(error):
+                    raise
+                raise WeightloomError(f"{error} On the command line, that is `convert --dtype bf16`.") from None
 
 
 def _is_in_blocks(inputs: dict[str, Any]) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import WeightloomError
 from ..core.toolkit import LORA_FAMILIES, SPELLINGS
-from .commands import as_dtype
+from .commands import DTYPE_NAMES, as_dtype, dtype_name
 from .jobs import Job, note
 
 Link = list[Any]
@@ -28,7 +28,8 @@ def add_commands(parser: ArgumentParser) -> None:
         subparser.set_defaults(command=lambda arguments: _run(build, arguments))
         add = subparser.add_argument
         add("--save_to", type=Path, required=True, metavar="OUT")
-        add("--save_precision", choices=("float", "fp16", "bf16"), help="by default that of the input")
+        dtypes = dict.fromkeys(("float", "fp16", "bf16", *(DTYPE_NAMES if name == "bake" else ())))
+        add("--save_precision", type=dtype_name, choices=dtypes, metavar="DTYPE", help="by default that of the input")
         add("--precision", choices=("float", "fp16", "bf16"), help="accepted; arithmetic is always fp32")
         add("--device", help="accepted; only extract uses a GPU")
         add("--force", action="store_true", help="replace the output without asking")

@@ -9,6 +9,7 @@ from .engine import Progress, Step, Workspace
 from .families import BY_ID, CONVERTIBLE
 from .files.containers import CONTAINERS, container_for, is_gguf, read_file
 from .files.containers.gguf.types import PACKED_TYPES
+from .files.containers.gguf.writer import loaders_doubt
 from .files.layers.spell import QUANT_LAYOUTS, spell_out
 from .files.listing import is_weights, originals, walk
 from .files.load import files_of, find_entry
@@ -122,6 +123,7 @@ __all__ = [
     "is_legacy",
     "is_weights",
     "limits",
+    "loaders_doubt",
     "originals",
     "parse_object",
     "per_key",

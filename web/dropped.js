@@ -35,6 +35,7 @@ async function asSafetensors(file) {
   const text = (size = number(8)) => new TextDecoder().decode(new Uint8Array(head.buffer, (position += size) - size, size));
   const entries = [];
   for (let name = text(); number(4) === TEXT; name = text()) entries.push([name, text()]);
+  if (!entries.some(([name]) => name === "prompt")) return file;
   const json = new Blob([JSON.stringify({ __metadata__: Object.fromEntries(entries) })]);
   return new File([BigUint64Array.of(BigInt(json.size)), json], file.name.replace(/gguf$/i, "safetensors"));
 }

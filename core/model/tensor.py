@@ -227,5 +227,5 @@ def _result(shape: tuple[int, ...], dtype: DType, values: Step, has_grown: bool,
 def _no_arithmetic(origin: str, encoding: str) -> WeightloomError:
     return WeightloomError(
         f"{origin} is stored as {encoding}, which Weightloom can copy, rename and prune but not compute with. "
-        "Start from the unquantized model, or leave the tensor out with `!` in `keys`."
+        "Start from the unquantized model, or where the node has `keys`, leave the tensor out with `!`."
     )

@@ -21,6 +21,10 @@ def edit_metadata(
     lasting = without_stale(entries)
     if ours := [name for name in entries if name == HEADER or name not in lasting]:
         raise WeightloomError(f"{some(ours)} describes one exact file, so only Save may write it. Leave it out.")
+    if fixed := [name for name in (*entries, *patterns) if name in state_dict.typed_metadata]:
+        raise WeightloomError(
+            f"{some(fixed)} tells programs how to read this GGUF, and cannot be edited. Leave it out."
+        )
     if "config" in entries:  # ComfyUI crashes on anything else
         parse_object(entries["config"], "The metadata entry `config`")
 

@@ -4,6 +4,7 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, some
 from ..families import InComfy
+from ..model.anatomy.roles import is_vocabulary
 from ..model.dtypes import BF16
 from ..model.loadability import comfy_warnings, takes_blocks, takes_packing, takes_scale, warn_if_unknown
 from ..model.profile import Profile
@@ -65,7 +66,8 @@ def _with_scales(
     if misfits := [key for key in layers if not codec.fits(tensors[key].shape)]:
         for key in misfits:
             tensors[key].require_shape()
-        need = f"{codec.name} needs rows in multiples of {codec.multiples[0]} and columns of {codec.multiples[1]}"
+        rows, columns = codec.multiples
+        need = f"{codec.name} needs {'rows and ' * (rows > 1)}columns in multiples of {columns}"
         if len(misfits) == len(layers):
             raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
         report.warn(f"Not quantized: {counted(len(misfits), 'layer')}, since {need}: {some(misfits, 2)}.")
@@ -110,11 +112,21 @@ def is_foreign(tensor: LazyTensor) -> bool:
     return isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor) and tensor.tag is None
 
 
+def _default(state_dict: StateDict, is_for_gguf: bool) -> str:
+    """ComfyUI-GGUF unpacks an embedding once, as it loads, only if that has llama.cpp's name."""
+    if not (is_for_gguf and state_dict.is_from_llama_cpp):
+        return narrow_default(state_dict)
+    words = (key for key, it in state_dict.tensors.items() if is_vocabulary(key, it) or key == "lm_head.weight")
+    return ", ".join(
+        [narrow_default(state_dict), *(key for key in words if not isinstance(state_dict.tensors[key], BlockTensor))]
+    )
+
+
 def quantizable(state_dict: StateDict, keys: str, report: Report, is_for_gguf: bool = False) -> list[str]:
     anatomy = state_dict.anatomy
     layers: list[str] = []
     spared: list[str] = []
-    for key in select_weights(state_dict, keys, narrow_default(state_dict)):
+    for key in select_weights(state_dict, keys, _default(state_dict, is_for_gguf)):
         family = anatomy.component_of[key].family
         if family.in_comfy is InComfy.CONVERTS:
             remedy = (

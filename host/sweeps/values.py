@@ -37,11 +37,7 @@ class Value:
     @property
     def alone(self) -> str:
         """What to type for this value and no other."""
-        return (
-            self.text
-            if re.fullmatch(r"[\w.+%-]+", self.text)
-            else f"{self.text}\n---"
-        )
+        return self.text if re.fullmatch(r"[\w.+%-]+", self.text) else f"{self.text}\n---"
 
 
 def read_axis(text: str, name: str) -> list[Value]:

@@ -131,3 +131,33 @@ def test_so_is_mistrals(tmp_path):
     assert [base64.b64decode(it["token_bytes"]) for it in found["vocab"]] == words
     assert found["special_tokens"] == [{"rank": 0, "token_str": "<s>"}]
     assert found["config"] == {"default_vocab_size": 258, "default_num_special_tokens": 1}
+
+
+def test_what_llama_cpp_needs_survives_a_cast_and_a_prune(tmp_path):
+    model = core.load(as_llama_cpp(tmp_path / "a.gguf", "llama", weights("llama"), **{"general.file_type": 15}))
+    wide = core.cast(model, "fp16", dequantize=True)
+    assert {len(it[1]): it[0] for it in stored_in(core.save(wide, tmp_path / "b.gguf").path).values()} == {
+        1: "F32",
+        2: "F16",
+    }
+    assert entries_of(core.save(core.prune(model, "0-1"), tmp_path / "c.gguf").path)["general.file_type"] == 15
+    again = core.save(core.quantize(wide, "Q4_K_M"), tmp_path / "d.gguf").path
+    assert entries_of(again)["general.file_type"] == 15 and stored_in(again)["token_embd.weight"][0] == "Q8_0"
+    with refused("cannot be edited"):
+        core.edit_metadata(model, {"llama.block_count": "9"})
+
+
+def test_save_says_whom_a_file_is_not_for(tmp_path):
+    theirs = core.load(as_llama_cpp(tmp_path / "a.gguf", "qwen2", weights("qwen2")))
+    assert "not every ComfyUI-GGUF" in str(core.save(theirs, tmp_path / "b.gguf").report)
+    assert "not for llama.cpp" in str(
+        core.save(core.merge([lazy(weights("qwen2")), theirs]), tmp_path / "c.gguf").report
+    )
+
+
+def test_a_tokenizer_that_the_loader_would_not_rebuild_stays_among_the_weights(tmp_path):
+    model = core.load(
+        as_llama_cpp(tmp_path / "a.gguf", "t5encoder", weights("t5encoder"), **{"tokenizer.ggml.tokens": ["a"]})
+    )
+    whole = core.combine(model, lazy({"spiece_model": torch.tensor([200, 1], dtype=torch.uint8)}), "add_keys")
+    assert stored_in(core.save(whole, tmp_path / "b.gguf").path)["spiece_model"][2] == bytes([200, 1])

@@ -111,6 +111,7 @@ def test_the_metadata_node():
     before = {"modelspec.title": "old", "modelspec.author": "kept", "ss_a": "1", "ss_b": "2"}
     after = edit_metadata(before, title="new", license="MIT", entries="a = b = c\r\n\r\nempty=", remove="ss_*")
     assert after == {
+        "modelspec.sai_model_spec": "1.0.0",
         "modelspec.title": "new",
         "modelspec.author": "kept",
         "modelspec.license": "MIT",

@@ -102,7 +102,7 @@ def test_a_packed_format_from_the_future_is_not_taken_at_its_packed_shape(in_hea
 
 def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():
     assert "Not quantized: 36 layers" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
-    with refused("columns of 32"):
+    with refused("columns in multiples of 32"):
         core.quantize(lazy(models.t5()), "mxfp8")
 
 

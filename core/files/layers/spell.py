@@ -19,10 +19,11 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
     require_choice("quant_layout", layout, QUANT_LAYOUTS)
     layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
     if packed := next((key for key, tensor in layers.items() if isinstance(tensor, BlockTensor)), None):
-        raise WeightloomError(
-            f"{packed} is {layers[packed].format}, which only a GGUF can hold. End the file's name in `.gguf`, or put "
-            "Cast with `dequantize` before this."
-        )
+        is_one_model = sum(it.kind != "other" for it in state_dict.anatomy.components) == 1
+        remedies = ["End the file's name in `.gguf`."] * is_one_model
+        remedies += ["For another kind of file, put Cast with `dequantize` before this."] * bool(layers[packed].decode)
+        remedy = " ".join(remedies) or "Start from the unquantized model."
+        raise WeightloomError(f"{packed} is {layers[packed].format}, which only a GGUF can hold. {remedy}")
     ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
     misfit = next((key for key, tensor in ours.items() if not is_legacy(tensor.format)), None)
     if layout == "legacy" and misfit:

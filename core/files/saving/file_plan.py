@@ -59,6 +59,8 @@ def plan_files(
     _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, report)
     texts = {"format": "pt", **without_stale(state_dict.metadata), **as_metadata(state_dict.renumbered), **embedded}
     metadata = {**texts, **container.own_entries(state_dict)}
+    if overruled := [name for name, text in texts.items() if metadata[name] != text]:
+        report.warn(f"A {container.name} file has its own {some(overruled)}, so that metadata is left out.")
     if not container.holds_metadata and (lost := [name for name in metadata if name != "format"]):
         report.warn(f"The {container.name} format has no place for metadata, so {some(lost, 5)} is left out.")
     shards = _fill_shards(groups, limit)

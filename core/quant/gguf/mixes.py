@@ -13,6 +13,7 @@ _DOWN = re.compile(
         | (feed_forward|experts(\.\d+)?)\.w2 )\.weight$""",
     re.VERBOSE,
 )
+_WORDS = re.compile(r"(^|\.)(shared|embed_tokens|token_embd|lm_head)\.weight$|^output\.weight$")
 # For values that make no blocks of 256: a type of 32 that is at least as exact.
 _SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -32,7 +33,8 @@ class Mix:
 
     def types(self, keys: Sequence[str]) -> dict[str, str]:
         """`keys` are in the order of their blocks."""
-        roles = ((_VALUE, self.value), (_FUSED, self.fused), (_DOWN, self.down))
+        words = "Q8_0" if self.base == "Q8_0" else "Q6_K"
+        roles = ((_VALUE, self.value), (_FUSED, self.fused), (_DOWN, self.down), (_WORDS, words))
         types = {key: next((name for role, name in roles if name and role.search(key)), self.base) for key in keys}
         return types | dict.fromkeys(list(filter(_VALUE.search, keys))[: self.first_values], "Q5_K")
 
@@ -57,7 +59,12 @@ MIXES = (
 
 def nearest_mix(types: Mapping[str, str]) -> Mix:
     """The one that would give most of these layers their types."""
-    return max(MIXES, key=lambda mix: len(mix.types(list(types)).items() & types.items()))
+
+    def agreement(mix: Mix) -> tuple[int, int]:
+        pairs = [(wanted, types[key]) for key, wanted in mix.types(list(types)).items()]
+        return sum(found in (it, _SHORTER.get(it)) for it, found in pairs), sum(it == found for it, found in pairs)
+
+    return max(MIXES, key=agreement)
 
 
 def fitting_type(name: str, values: int) -> BlockType | None:

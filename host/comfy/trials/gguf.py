@@ -3,15 +3,14 @@
 from dataclasses import replace
 
 from ....core import Report, StateDict, WeightloomError
-from ....core.toolkit import BF16, BlockTensor, PlainTensor, comfy_warnings, dtype_in_gguf, some
+from ....core.toolkit import BF16, BlockTensor, PlainTensor, comfy_warnings, dtype_in_gguf, loaders_doubt, some
 from .verdict import Check, checks_for, described, globs_of, ignored_layers
 
 
 def gguf_verdict(state_dict: StateDict, stops: bool) -> Report:
     """With `stops`, it raises if a layer would be left packed where ComfyUI needs its values."""
     report, checks = Report(), checks_for(state_dict)
-    family = state_dict.anatomy.components[0].family
-    if len(checks) != 1 or checks[0].kind == "vae" or comfy_warnings(state_dict) or not family.in_gguf:
+    if len(checks) != 1 or loaders_doubt(state_dict) or comfy_warnings(state_dict):
         return report
     (check,) = checks
     if undecoded := _undecoded(check):

@@ -61,6 +61,7 @@ _TABLES = {
     **dict.fromkeys(("gemma2", "gemma3"), _GEMMA),
 }
 _INTERLEAVED = ("llama", "mistral3")  # the two halves of each head of q and k, row by row
+_TOKENIZER_IS_REBUILT = ((256384, 4096), (131072, 5120))  # by ComfyUI-GGUF, for embeddings of these shapes
 _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 
 
@@ -87,7 +88,7 @@ def to_llama_cpp(tensors: Tensors, state_dict: StateDict) -> Tensors:
     table = _TABLES.get(str(value_of(entries, ARCHITECTURE)))
     if not (state_dict.is_from_llama_cpp and table):
         return tensors
-    if "tokenizer.ggml.tokens" in entries:
+    if "tokenizer.ggml.tokens" in entries and any(it.shape in _TOKENIZER_IS_REBUILT for it in tensors.values()):
         tensors = {key: tensor for key, tensor in tensors.items() if key not in TOKENIZERS}
     back = {spelling: name for name, ours in table.items() for spelling in (ours, ours.replace("wi_1", "wi"))}
     return _renamed(_rearranged(tensors, entries, state_dict.name, is_leaving=True), back)

@@ -20,7 +20,7 @@ from .types import PACKED_TYPES, PLAIN_TYPES, RECORD, RECORD_FORMAT, SIGNED_TWIN
 
 MAGIC = b"GGUF"
 # These describe the file that they are in, and no other.
-OF_ONE_FILE = (ALIGNMENT, SHAPE, RECORD, "split.", "general.file_type", "general.quantization_version")
+OF_ONE_FILE = (ALIGNMENT, SHAPE, RECORD, "split.", "general.quantization_version")
 _ANOTHER_PACKING = "comfy.gguf.quant."
 
 

@@ -12,12 +12,14 @@ from ....quant.gguf.mixes import nearest_mix
 from ....quant.gguf.plain import dtype_in_gguf
 from ....steps.rounding import Round, widened
 from ..container import Metadata, Placement
-from .entries import ARCHITECTURE, SHAPE, text, typed
+from .entries import ARCHITECTURE, SHAPE, text, typed, value_of
 from .llama_names import llama_cpp_entries, to_llama_cpp
 from .reader import MAGIC, OF_ONE_FILE
 from .types import RECORD, RECORD_FORMAT, SIGNED_TWINS, type_number
 
-_ALIGNMENT = 32
+_ALIGNMENT, _FILE_TYPE = 32, "general.file_type"
+_AS_SAFETENSORS = "Set Save's `format` to safetensors, with no `.gguf` on its `filename`."
+_ACCEPTED_FROM_LLAMA_CPP = ("t5", "t5encoder", "llama", "qwen2vl", "qwen3", "qwen3vl")
 _PLAIN_FILE_TYPES = {"fp32": 0, "fp16": 1, "bf16": 32}
 
 
@@ -45,17 +47,30 @@ def _require_fit(state_dict: StateDict, report: Report) -> None:
             f"A GGUF holds one model, and {state_dict.name} has {some(list(map(str, parts)), 5)}. "
             "Put Select with `@diffusion` before Save."
         )
-    if parts and (parts[0].kind in ("vae", "lora") or not parts[0].family.in_gguf):
-        what = {"vae": "a VAE", "lora": "a LoRA"}.get(parts[0].kind, parts[0].family)
-        report.warn(f"ComfyUI-GGUF cannot load {what}. For ComfyUI, save this as safetensors.")
+    if doubt := loaders_doubt(state_dict):
+        report.warn(doubt)
+    elif state_dict.anatomy.of_kind("text") and not state_dict.is_from_llama_cpp:
+        report.add("Names", "ComfyUI's, so this file is for ComfyUI-GGUF and not for llama.cpp")
     for key, tensor in state_dict.tensors.items():
         if isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor):
             raise WeightloomError(
-                f"{key} is {tensor.format}, which GGUF cannot hold. Save as safetensors, or Quantize to one of GGUF's "
+                f"{key} is {tensor.format}, which GGUF cannot hold. {_AS_SAFETENSORS} Or Quantize to one of GGUF's "
                 "formats, such as Q8_0 or Q4_K_M, with `keys` empty."
             )
         if isinstance(tensor, PlainTensor) and not tensor.dtype.is_real and type_number(tensor.encoding) is None:
-            raise WeightloomError(f"{key} is {tensor.encoding}, which GGUF cannot hold. Save as safetensors.")
+            raise WeightloomError(f"{key} is {tensor.encoding}, which GGUF cannot hold. {_AS_SAFETENSORS}")
+
+
+def loaders_doubt(state_dict: StateDict) -> str:
+    """Why ComfyUI-GGUF would not even try the file, if there is a reason."""
+    main = state_dict.anatomy.components[0]
+    if main.kind in ("vae", "lora") or not main.family.in_gguf:
+        what = {"vae": "a VAE", "lora": "a LoRA"}.get(main.kind, main.family)
+        return f"ComfyUI-GGUF cannot load {what}. For ComfyUI, save this as safetensors."
+    architecture = value_of(state_dict.typed_metadata, ARCHITECTURE)
+    if state_dict.is_from_llama_cpp and architecture not in _ACCEPTED_FROM_LLAMA_CPP:
+        return f"Like its source, this is a `{str(architecture)[:40]}` file, which not every ComfyUI-GGUF accepts."
+    return ""
 
 
 def _loadable(state_dict: StateDict, key: str) -> LazyTensor:
@@ -79,7 +94,10 @@ def place(tensors: Mapping[str, LazyTensor], metadata: Metadata) -> Placement:
     entries = {ARCHITECTURE: metadata[ARCHITECTURE]} | {
         name: value for name, value in metadata.items() if not name.startswith((*OF_ONE_FILE, "GGUF."))
     }
-    entries |= {"general.quantization_version": typed(2), "general.file_type": typed(_file_type(tensors))}
+    packed = [it for it in tensors.values() if isinstance(it, BlockTensor)]
+    if not packed or any(it.is_ours for it in packed) or not isinstance(entries.get(_FILE_TYPE), bytes):
+        entries[_FILE_TYPE] = typed(_file_type(tensors))
+    entries["general.quantization_version"] = typed(2)
     entries |= _record(tensors)
     listing, offsets, end = [], {}, 0
     for key, tensor in tensors.items():
