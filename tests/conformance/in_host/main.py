@@ -20,6 +20,7 @@ sys.dont_write_bytecode = True
 sys.path.insert(0, folder)
 importlib.import_module("comfy.cli_args").args.cpu = True
 importlib.import_module("torch").set_num_threads(1)
+importlib.import_module("vocabularies").read_each_once()
 logging.root.addHandler(logging.NullHandler())
 
 spec = importlib.util.spec_from_file_location("weightloom", Path(__file__).parents[3] / "__init__.py")
