@@ -10,7 +10,7 @@ import text_cases
 import torch
 import vae_cases
 from comfy.quant_ops import QuantizedTensor
-from diffusion_oracle import WithoutData
+from diffusion_oracle import without_data
 from files import opened, quantized, saved
 from lora_names import misplaced_in_text_encoders
 from names import DIFFUSION, name_of
@@ -68,7 +68,7 @@ def stock_load(checkpoint):
     options = {"initial_device": torch.device("meta"), "load_device": cpu, "offload_device": cpu}
     logging.root.addHandler(complaints)
     try:
-        with torch.no_grad(), WithoutData():
+        with torch.no_grad(), without_data():
             model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
                 tensors,
                 output_clip=bool(checkpoint.anatomy.of_kind("text")),

@@ -25,6 +25,11 @@ def case(name):
     return opened(tensors, CASES[name].metadata), load(tensors, CASES[name].metadata)
 
 
+@lru_cache(len(FORMATS))
+def in_format(name, format):
+    return quantized(case(name)[0], format)
+
+
 def loaded(model, like):
     result = load(saved(model), dict(model.metadata))
     assert not (result.error or result.missing or result.misshapen), (result.error, result.missing, result.misshapen)
@@ -40,9 +45,9 @@ def it_is_known(name):
 
 
 def the_host_honours_every_scale_and_detects_the_same(name):
-    model, stock = case(name)
+    _, stock = case(name)
     for format in FORMATS:
-        result = quantized(model, format)
+        result = in_format(name, format)
         found = loaded(result, stock)
         assert found.honoured == result.newly_quantized, (format, found.honoured ^ result.newly_quantized)
         assert found.unet_config == stock.unet_config, format
@@ -64,7 +69,7 @@ def each_stack_is_pruned_whole_or_refused_by_name(name):
 
 
 def the_bridge_accepts_it(name):
-    model = quantized(case(name)[0], "nvfp4")
+    model = in_format(name, "nvfp4")
     check_model(model, report := core.Report())
     assert [label for label, _ in report.rows] == ["Model"], report
 

@@ -7,13 +7,13 @@ import logging
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from unittest.mock import patch
 
 import comfy.model_base
 import comfy.sd
 import torch
 from comfy.quant_ops import QuantizedTensor, get_layout_class
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.overrides import TorchFunctionMode
 
 
 @dataclass
@@ -35,16 +35,22 @@ class Loaded:
         return not (self.error or self.missing or self.unexpected or self.misshapen)
 
 
-class WithoutData(TorchFunctionMode):
-    """Puts weights on the meta device. Unlike `torch.device("meta")`, it leaves tags and computed tables real."""
+@contextmanager
+def without_data():
+    """Puts weights on the meta device. Unlike `torch.device("meta")`, it leaves tags and computed tables real.
 
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if func is torch.empty:
-            kwargs = kwargs | {"device": "meta"}
-        elif func is torch.Tensor.copy_ and args[1].is_meta:
-            return args[0]
-        return func(*args, **kwargs)
+    A TorchFunctionMode would slow down every other call, even a look at a shape.
+    """
+    empty, copy = torch.empty, torch.Tensor.copy_
+
+    def empty_on_meta(*args, **options):
+        return empty(*args, **options | {"device": "meta"})
+
+    def copy_if_real(target, source, *args, **options):
+        return target if source.is_meta else copy(target, source, *args, **options)
+
+    with patch("torch.empty", empty_on_meta), patch("torch.Tensor.copy_", copy_if_real):
+        yield
 
 
 def load(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = None) -> Loaded:
@@ -53,7 +59,7 @@ def load(tensors: dict[str, torch.Tensor], metadata: dict[str, str] | None = Non
     tensors = {key: tensor.detach() for key, tensor in tensors.items()}
     watcher = _Watcher({id(tensor): key for key, tensor in tensors.items()})
     try:
-        with _quiet(), register_module_module_registration_hook(watcher.attach), torch.inference_mode(), WithoutData():
+        with _quiet(), register_module_module_registration_hook(watcher.attach), torch.inference_mode(), without_data():
             if comfy.sd.load_diffusion_model_state_dict(dict(tensors), metadata=dict(metadata or {})) is None:
                 watcher.loaded.error = "not detected"
     except Exception as error:

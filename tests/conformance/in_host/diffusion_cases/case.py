@@ -6,7 +6,7 @@ from collections.abc import Callable
 import comfy.model_detection
 import comfy.supported_models
 import torch
-from diffusion_oracle import WithoutData
+from diffusion_oracle import without_data
 
 Tensors = dict[str, torch.Tensor]
 
@@ -61,7 +61,7 @@ class Case:
         # A deep copy, because the UNet uses up the lists in its config.
         model_config = host_class(copy.deepcopy(detected | host_class.unet_config | self.config | self.header))
         model_config.set_inference_dtype(torch.bfloat16, None)
-        with torch.inference_mode(), WithoutData():
+        with torch.inference_mode(), without_data():
             return model_config.get_model(_blanks(self.outside)).diffusion_model
 
 
