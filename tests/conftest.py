@@ -1,6 +1,11 @@
+import os
 from contextlib import suppress
 
+# Before torch is imported. Its idle threads would spin on a core that another test needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
+from xdist.scheduler import LoadFileScheduling
 
 from support.comfy import find_comfy, find_oldest_comfy, running
 
