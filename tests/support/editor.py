@@ -12,6 +12,8 @@ from playwright.sync_api import sync_playwright
 from support.comfy import find_comfy
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# Nothing but loopback is reached. A Playwright route would do that too, but takes every request through Python.
+_FLAGS += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
 
 @contextmanager
@@ -27,7 +29,6 @@ def chromium():
 def opened(browser, server, vue=False, palette="dark", size=(1700, 1100)):
     viewport = dict(zip(("width", "height"), size, strict=True))
     with browser.new_context(viewport=viewport, permissions=["clipboard-read", "clipboard-write"]) as context:
-        context.route(lambda url: not url.startswith((server.url, "blob:", "data:")), lambda route: route.abort())
         editor = Editor(context.new_page(), server, vue, palette)
         yield editor
         assert editor.errors == [], editor.errors
