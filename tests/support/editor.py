@@ -100,7 +100,16 @@ class Editor:
 
     def show(self, graph):
         """Open an API graph, laid out in columns that fit the window."""
-        self.js("await app.loadApiJson(graph, 'layout')", graph=graph)
+        self.js(  # for an input that is left out, ComfyUI takes the value of the last node that had this id
+            """await app.loadApiJson(graph, "layout");
+            for (const [id, { class_type, inputs }] of Object.entries(graph)) {
+              for (const { name, value } of LiteGraph.createNode(class_type).widgets ?? []) {
+                const isGiven = name in inputs && !Array.isArray(inputs[name]);
+                if (!isGiven && widget(id, name).value !== value) widget(id, name).value = value;
+              }
+            }""",
+            graph=graph,
+        )
         workflow, x, y = self.js("return JSON.parse(JSON.stringify(app.graph.serialize()))"), 0, 0
         for node in sorted(workflow["nodes"], key=lambda node: int(node["id"])):
             node["size"] = [380, node["size"][1] + (130 if "Merge" in node["type"] else 30)]
