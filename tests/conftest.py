@@ -44,6 +44,17 @@ def links(tmp_path_factory):
         pytest.skip("symbolic links cannot be made here")
 
 
+class _EditorAsOneFile(LoadFileScheduling):
+    """Its files share their windows, which each worker would have to open again."""
+
+    def _split_scope(self, nodeid):
+        return "editor" if nodeid.startswith("tests/editor/") else super()._split_scope(nodeid)
+
+
+def pytest_xdist_make_scheduler(config, log):
+    return _EditorAsOneFile(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
 def pytest_terminal_summary(terminalreporter):
     for folder, reason in ((find_comfy(), _NO_COMFY), (find_oldest_comfy(), _NO_OLDEST)):
         if folder is None:

@@ -4,18 +4,18 @@ import pytest
 from playwright.sync_api import expect
 
 from support.comfy import find_comfy, running
-from support.editor import chromium, opened
+from support.editor import WINDOWS, chromium, opened
 
 expect.set_options(timeout=15_000)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     with chromium() as browser:
         yield browser
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def newer_comfy(comfy, tmp_path_factory):
     """The same ComfyUI, with the frontend that the `test` extra pins."""
     frontend = files("comfyui_frontend_package") / "static"
@@ -23,8 +23,9 @@ def newer_comfy(comfy, tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module", params=["own-canvas", "own-vue", "newer-canvas", "newer-vue"])
+@pytest.fixture(scope="package", params=WINDOWS)
 def window(request, browser):
+    """Loading the frontend costs more than most tests."""
     server = request.getfixturevalue("comfy" if request.param.startswith("own") else "newer_comfy")
     with opened(browser, server, vue=request.param.endswith("vue")) as editor:
         yield editor

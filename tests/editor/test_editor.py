@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import Failure
-from support.editor import opened, restart
+from support.editor import in_one_window, opened, restart
 from support.graphs import Graph
 from support.loras import lora_of
 from support.tensors import assert_same, read_all, sharded
@@ -26,12 +26,7 @@ def files(comfy):
     ), "diffusion_models/ui/model.safetensors.index.json"
 
 
-@pytest.fixture(scope="module")
-def editor(browser, comfy):
-    with opened(browser, comfy) as editor:
-        yield editor
-
-
+@in_one_window
 def test_bars_follow_the_rules_and_a_drag_keeps_the_users_own_lines(files, editor):
     page, graph = editor.page, Graph()
     weights = graph.add("BlockWeights", rules="# mine\n* = 0.25")
@@ -52,6 +47,7 @@ def test_bars_follow_the_rules_and_a_drag_keeps_the_users_own_lines(files, edito
         expect(page.locator(".wl-curve i").nth(bar)).to_have_attribute("style", f"bottom: 0%; height: {height}%;")
 
 
+@in_one_window
 def test_the_strips_say_what_a_run_will_say(files, editor):
     page, graph = editor.page, Graph()
     pruned = graph.add("Prune", graph.load(files[0]), stack="single_blocks", keep="0,2")
@@ -75,6 +71,7 @@ def test_the_strips_say_what_a_run_will_say(files, editor):
     expect(page.locator(".wl-warning, .wl-old")).to_have_count(0)
 
 
+@in_one_window
 def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, editor, comfy, tmp_path):
     graph = Graph()
     cast = graph.add("Cast", graph.load(files[0]), dtype="fp16")
@@ -118,6 +115,7 @@ def test_the_command_line_reads_the_editors_format_as_the_editor_does(files, edi
     assert_same(read_all(tmp_path / "converted.safetensors"), read_all(comfy.output / "converted.safetensors"))
 
 
+@in_one_window
 def test_a_save_drives_the_progress_bar_in_bytes(files, editor):
     graph = Graph()
     saved = graph.add("Save", graph.load(files[0]), filename="ui/progress")
@@ -143,6 +141,7 @@ def test_the_preview_route_reads_only_what_is_listed_and_writes_nothing(files, c
     assert comfy.call("/weightloom/preview", {"graph": [], "node": 1}).keys() == {"error"}
 
 
+@in_one_window
 def test_a_primitive_is_followed_and_leaves_the_editor_idle(files, editor):
     page, graph = editor.page, Graph()
     pruned = graph.add("Prune", graph.load(files[0]), stack="single_blocks", keep="0-1")
@@ -181,6 +180,7 @@ def test_a_pasted_subgraph_shows_its_own_blocks_where_inner_ids_repeat(browser, 
         assert [it["keep"] for it in editor.inputs().values() if "keep" in it] == ["0-1", "1-2"]
 
 
+@in_one_window
 def test_only_a_run_sets_other_nodes_widgets_working(files, editor):
     page, graph = editor.page, Graph()
     load = graph.load(files[0])
@@ -211,6 +211,7 @@ def test_only_a_run_sets_other_nodes_widgets_working(files, editor):
     expect(editor.panel(load)).to_contain_text("ComfyUI cannot read this graph")
 
 
+@in_one_window
 def test_a_click_never_discards_a_line_with_a_mistake(files, editor):
     page, graph = editor.page, Graph()
     pruned = graph.add("Prune", graph.load(files[0]))
@@ -226,6 +227,7 @@ def test_a_click_never_discards_a_line_with_a_mistake(files, editor):
     assert editor.value(pruned, "keep") == "single_blocks: 1-2"
 
 
+@in_one_window
 def test_a_lora_has_true_totals_and_each_warning_once(editor, comfy):
     lora, graph = (
         lora_of("lora", {f"diffusion_model.single_blocks.{n}.linear2": (128, 640) for n in (1, 2, 5)}),
@@ -244,6 +246,7 @@ def test_a_lora_has_true_totals_and_each_warning_once(editor, comfy):
     expect(panel.locator("button")).to_have_count(0)
 
 
+@in_one_window
 def test_a_save_is_marked_once_its_file_is_gone(files, editor):
     graph = Graph()
     load = graph.load(files[0])
@@ -260,6 +263,7 @@ def test_a_save_is_marked_once_its_file_is_gone(files, editor):
     expect(editor.page.locator(".wl-gone")).to_have_count(0)
 
 
+@in_one_window
 def test_a_save_outlives_a_dropped_socket_but_not_the_server(editor, comfy, tmp_path, request):
     graph = Graph()
     load = graph.load(comfy.add("checkpoints/held.safetensors", models.wan(depth=1)))
@@ -297,6 +301,7 @@ def test_a_save_outlives_a_dropped_socket_but_not_the_server(editor, comfy, tmp_
     editor.errors[:] = [error for error in editor.errors if "net::ERR_" not in error]
 
 
+@in_one_window
 def test_the_panel_is_no_row_in_the_side_panel(files, editor):
     page, graph = editor.page, Graph()
     load = graph.load(files[0])
@@ -310,6 +315,7 @@ def test_the_panel_is_no_row_in_the_side_panel(files, editor):
     toggle.click()
 
 
+@in_one_window
 def test_save_as_keeps_the_reports(files, editor):
     page, graph = editor.page, Graph()
     saved = graph.add("Save", graph.load(files[0]), filename="ui/kept")

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import PACK
-from support.editor import opened
+from support.editor import in_one_window
 from support.loras import wan_lora
 from support.tensors import assert_same, read_all
 from weightloom.cli.main import main
@@ -82,10 +82,9 @@ def add_models(server):
 
 
 @pytest.fixture(scope="module")
-def runner(browser, comfy):
-    add_models(comfy)
-    with opened(browser, comfy) as editor:
-        yield editor
+def with_models(window):
+    add_models(window.server)
+    window.js("await app.refreshComboInNodes()")
 
 
 def open_template(editor, name):
@@ -121,9 +120,11 @@ def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
             assert page.read().decode().startswith(f"# {node.TITLE}\n")
 
 
+@in_one_window
+@pytest.mark.usefixtures("with_models")
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(runner, name, tmp_path):
-    editor, server, template = runner, runner.server, tmp_path / "replay.json"
+def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(editor, name, tmp_path):
+    server, template = editor.server, tmp_path / "replay.json"
     open_template(editor, name)
     editor.js(PICK_MODELS)
     assert editor.js("return app.graph.findNodesByType('MarkdownNote').length") == 1

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import Failure
+from support.editor import once_per_frontend
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.tensors import assert_same, read_all
@@ -94,6 +95,7 @@ def test_a_save_tells_only_its_own_tab_and_says_why_it_did_not_happen(editor):
     expect_report(editor, saved, "Not saved. The run was cancelled.")
 
 
+@once_per_frontend
 def test_no_answer_is_forgotten_when_the_server_is_back(editor):
     errors = list(editor.errors)
     editor.page.route("**/weightloom/*", lambda route: route.abort())
@@ -126,6 +128,7 @@ def test_wired_rules_and_keep_only_show(editor):
         expect(editor.panel(node)).to_contain_text("is wired")
 
 
+@once_per_frontend
 def test_strips_and_bars_behind_nodes_that_only_comfy_runs(editor):
     page, graph = editor.page, Graph()
     for name, depth in (("behind", 4), ("behind_deeper", 5)):
@@ -165,6 +168,7 @@ def test_strips_and_bars_behind_nodes_that_only_comfy_runs(editor):
     expect(page.locator(".wl-strip button")).to_have_count(0)
 
 
+@once_per_frontend
 def test_a_dropped_model_opens_as_its_graph_and_names_a_source_that_differs(editor):
     server, graph = editor.server, Graph()
     a, b = (graph.load(server.add(f"checkpoints/drop_{n}.safetensors", models.wan(n, depth=1))) for n in (0, 1))
@@ -245,6 +249,7 @@ def test_many_warnings_leave_room_for_the_diffusion_models_strips(editor):
     expect(notes.locator(".wl-warning").last).to_be_in_viewport()
 
 
+@once_per_frontend
 def test_save_gives_the_verdict_before_a_run_and_follows_the_graph(editor):
     graph = Graph()
     model = graph.load(editor.server.add("diffusion_models/forecast.safetensors", models.wan()))

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import PACK
+from support.editor import once_per_frontend
 from support.graphs import Graph
 from support.tensors import read_all
 
@@ -72,6 +73,7 @@ def test_reload_paste_and_unpack_keep_every_wire(editor):
     assert first_values(editor) == [5710, 5710]
 
 
+@once_per_frontend
 @pytest.mark.parametrize("form", OLD_SLOTS)
 def test_workflows_with_the_first_releases_slot_order(editor, form):
     slot_models(editor.server)

@@ -15,6 +15,11 @@ _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", 
 # Nothing but loopback is reached. A Playwright route would do that too, but takes every request through Python.
 _FLAGS += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
+WINDOWS = ["own-canvas", "newer-vue", "own-vue", "newer-canvas"]
+# pytest gathers the tests of a window by its position, so these must be how WINDOWS begins.
+in_one_window = pytest.mark.parametrize("window", WINDOWS[:1], indirect=True)
+once_per_frontend = pytest.mark.parametrize("window", WINDOWS[:2], indirect=True)
+
 
 @contextmanager
 def chromium():
