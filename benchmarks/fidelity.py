@@ -3,6 +3,7 @@
 Models are calibrated on one text and judged on another. KL is against the untouched model, in nats per token.
 """
 
+import heapq
 import math
 import tempfile
 from collections.abc import Container, Iterable
@@ -20,7 +21,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from weightloom import core
 from weightloom.core.quant import FORMATS
 
-CALIBRATION, JUDGING = topics["objects"] + topics["naming"], topics["exceptions"] + topics["import"]
+JUDGED = ("exceptions", "import")
+CALIBRATION, JUDGING = topics["objects"] + topics["naming"], "".join(topics[name] for name in JUDGED)
 CALIBRATION_TOKENS, JUDGING_TOKENS = 512, 768
 SMOL, GPT2, DDPM = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "google/ddpm-cifar10-32"
 
@@ -51,6 +53,10 @@ def snr(original: core.StateDict, changed: core.StateDict) -> str:
     return f"{10 * math.log10(signal / noise):.1f} dB"
 
 
+def divergence(expected: torch.Tensor, logits: torch.Tensor) -> float:
+    return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
+
+
 class LanguageModel:
     def __init__(self, name: str) -> None:
         folder = download(name)
@@ -61,24 +67,23 @@ class LanguageModel:
             tokenizer(" ".join(text.split()), return_tensors="pt", truncation=True, max_length=count).input_ids
             for text, count in ((CALIBRATION, CALIBRATION_TOKENS), (JUDGING, JUDGING_TOKENS))
         )
-        self.expected = self._network(self.state_dict)(self.judging).logits.log_softmax(-1)
+        self.expected = self.network(self.state_dict)(self.judging).logits.log_softmax(-1)
         self.profile = self.measure(self.state_dict)
 
     def measure(self, state_dict: core.StateDict) -> core.Profile:
-        network = self._network(state_dict)
+        network = self.network(state_dict)
         with core.listening(network) as profile:
             network(self.calibration)
             return profile()
 
     def kl(self, state_dict: core.StateDict) -> float:
-        found = self._network(state_dict)(self.judging).logits.log_softmax(-1)
-        return float((self.expected.exp() * (self.expected - found)).sum(-1).mean())
+        return divergence(self.expected, self.network(state_dict)(self.judging).logits)
 
     def kl_without(self, blocks: Container[int]) -> float:
         return self.kl(core.prune(self.state_dict, [block for block in range(self.depth) if block not in blocks]))
 
     @staticmethod
-    def _network(state_dict: core.StateDict) -> Any:
+    def network(state_dict: core.StateDict) -> Any:
         with tempfile.TemporaryDirectory() as folder:
             saved = core.save(core.cast(state_dict, "fp32", dequantize=True), Path(folder, "model"), as_folder=True)
             return AutoModelForCausalLM.from_pretrained(saved.path, dtype=torch.float32).eval()
@@ -105,6 +110,22 @@ def pruning(models: Iterable[LanguageModel]) -> None:
         is_searchable = math.comb(depth, gone) < 100
         best = min(map(model.kl_without, combinations(range(depth), gone))) if is_searchable else "too many to try"
         row(f"{model.name}, {gone} of {depth}", fmean(evenly), min(evenly), ours, model.kl(greedy), best)
+
+
+def repairing(model: LanguageModel) -> None:
+    """Fitted on other topics of the manual. The other text is an essay on heaps and tournaments."""
+    tokenizer, network = AutoTokenizer.from_pretrained(download(SMOL)), model.network(model.state_dict)
+    text = " ".join(" ".join(it for name, it in sorted(topics.items()) if name not in JUDGED).split())
+    pieces = tokenizer(text, return_tensors="pt", verbose=False).input_ids.split(512, 1)[:-1]
+    order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))
+    calls = [((pieces[it],), {"use_cache": False}) for it in order[:20]]
+    pruned = core.prune(model.state_dict, profile=model.profile, target=str(model.depth * 4 // 5))
+    repaired, _ = core.repair(pruned, network, calls[:16], calls[16:19], calls[19:])
+    other = tokenizer(" ".join(heapq.__about__.split()), return_tensors="pt").input_ids[:, :JUDGING_TOKENS]
+    table(f"A fifth of the blocks of {model.name} removed (KL)", "Text", "Pruned", "Repaired")
+    for name, tokens in (("like", model.judging), ("other", other)):
+        expected = network(tokens).logits.log_softmax(-1)
+        row(name, *(divergence(expected, model.network(it)(tokens).logits) for it in (pruned, repaired)))
 
 
 def outer_blocks_first(state_dict: core.StateDict, limit: int) -> core.StateDict:
@@ -168,5 +189,6 @@ if __name__ == "__main__":
     with torch.inference_mode():
         both = [LanguageModel(SMOL), LanguageModel(GPT2)]
         pruning(both)
+        repairing(both[0])
         budgets(both)
         formats(both[0])

@@ -9,6 +9,7 @@ from .files.saving.save import Saved, save
 from .measure import Profile, listening, load_profile, save_profile
 from .measure.budget import quantize_to_budget
 from .measure.compare import Comparison, compare
+from .measure.repair import recording, repair
 from .model.selector import select_keys
 from .model.state_dict import StateDict
 from .ops.cast import cast
@@ -61,7 +62,9 @@ __all__ = [
     "prune",
     "quantize",
     "quantize_to_budget",
+    "recording",
     "rename",
+    "repair",
     "resize_lora",
     "save",
     "save_profile",

@@ -20,6 +20,7 @@ from .files.shards import find_set, is_index, stem_of
 from .files.side_files import STANDARD_STEMS, find_side_files
 from .measure.budget import DEFAULT_FORMATS
 from .measure.options import BUDGET_FORMATS
+from .measure.repair import check_repairable
 from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
 from .model.loadability import checkpoint_faults, comfy_faults, comfy_warnings
 from .model.modelspec import borrowed_credit
@@ -104,6 +105,7 @@ __all__ = [
     "block_tensor",
     "borrowed_credit",
     "candidates",
+    "check_repairable",
     "check_space",
     "checkpoint_faults",
     "comfy_faults",

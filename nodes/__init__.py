@@ -9,7 +9,7 @@ from .merging import AddDifference, Blend, Merge, MergeDeltas
 from .node import Node
 from .precision import Cast, Quantize, QuantizeToBudget
 from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
-from .pruning import Prune
+from .pruning import Prune, Repair
 from .save import Save
 from .sweeping import SampleGrid, Sweep
 from .viewing import Compare, Hold, Inspect
@@ -22,7 +22,7 @@ NODES: tuple[type[Node], ...] = (
     *(Select, Rename, Combine, Metadata, ToComfyKeys),
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
     *(ToDiffusersKeys, MergeLoras, ResizeLora, ConvertLora),
-    *(Sweep, SampleGrid),
+    *(Sweep, SampleGrid, Repair),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

@@ -1,16 +1,19 @@
 from typing import Any
 
-from .. import core
+from .. import core, host
 from ..core.toolkit import DROPPED, strips
 from . import schema
+from .bridges import Bridge
 from .node import Node, Result
+from .profiles import Calibrate
+from .schema import STATE_DICT, Input, Output
 
 
 class Prune(Node):
     TITLE = "Prune"
     DESCRIPTION = (
         "Drops some of a model's blocks, renumbers the rest, and updates config.json and the metadata. "
-        "Without retraining this costs quality."
+        "It costs quality, and Repair wins some of that back."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to prune."),
@@ -19,9 +22,7 @@ class Prune(Node):
             "`double_blocks: 0-17`. Clicking the blocks below fills this in.",
             multiline=True,
         ),
-        "stack": schema.text(
-            "The stack that `target`, or a `keep` with no names, is for. Empty if the model has only one."
-        ),
+        "stack": schema.text("The stack that a `keep` with no names is for. It also limits `target` to that stack."),
         "dropped": schema.choice(
             "`remove` discards them. `average` counts a kept block and those dropped after it equally. "
             "`fold` mixes each in turn half and half into the kept block before it.",
@@ -29,7 +30,8 @@ class Prune(Node):
         ),
         "profile": schema.profile("With a `target`, it chooses the blocks of least influence to drop."),
         "target": schema.text(
-            "With a profile and an empty `keep`: the number of blocks to keep, or a size such as `11GB`."
+            "With a profile and an empty `keep`: the number of blocks to keep, "
+            "or a file size such as `11GB` or `8GB in fp8`."
         ),
     }
 
@@ -54,3 +56,39 @@ class Prune(Node):
             except core.WeightloomError as error:
                 report.warn(str(error))
         return report, ()
+
+
+class Repair(Bridge):
+    TITLE = "Repair"
+    DESCRIPTION = (
+        "Samples the original with your prompts, and adjusts the blocks that Prune kept to stand in for those it "
+        "dropped. The model stays as small."
+    )
+    INPUTS = {
+        "state_dict": schema.state_dict("The model as it leaves Prune."),
+        "original": Input(
+            f"MODEL,{STATE_DICT}", "The model before Prune, as a MODEL or a state dict.", is_required=True
+        ),
+        **{name: it for name, it in Calibrate.INPUTS.items() if name != "model"},
+        "positive": Input(
+            "CONDITIONING", "Prompts like yours. Join several with Conditioning (Combine).", is_required=True
+        ),
+        "latent_image": Input(
+            "LATENT", "An empty latent. For a video model, keep it to a few frames.", is_required=True
+        ),
+        "steps": schema.number("They span the whole schedule, so a few are enough.", 6, 1, 200),
+        "samples": schema.number(
+            "The number of pictures to learn from. There is at least one for each prompt.", 4, 1, 256
+        ),
+    }
+    OUTPUTS = (
+        Output("state_dict", STATE_DICT, "The repaired model."),
+        Output("lora", STATE_DICT, "The change alone. Bake LoRA puts it on the pruned model, with no sampling."),
+    )
+
+    def run(self, **inputs: Any) -> Result:
+        from ..host.comfy.repairing import repair
+
+        model, lora = repair(**inputs, label=self.label)
+        host.session().last_runs.remember(self.prompt, self.node_id, (model.outline(), lora.outline()))
+        return model.report, (model, lora)

@@ -10,14 +10,15 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # Oracles and contenders. Most of what they depend on is of no use to us.
-PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4"]
-BENCHMARKS = ("speed", "steps", "scale", "fidelity", "rounding", "loras", "blocks")
+PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4", "mlxtend==0.25.0"]
+BENCHMARKS = ("speed", "steps", "scale", "rounding", "loras", "blocks", "sweeps")
 # The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
 TASKS = {
     "demo": ("", [["-I", "-m", "weightloom", "demo"]]),
     "test": ("[test]", [["-I", "-m", "pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]]),
     "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
     **{name: ("[test]", [[f"benchmarks/{name}.py"]]) for name in BENCHMARKS},
+    "fidelity": ("[test]", [["benchmarks/fidelity_of_digits.py"], ["benchmarks/fidelity.py"]]),
 }
 
 

@@ -1,5 +1,6 @@
 """Measuring any torch module while something else runs it."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,25 +19,27 @@ from ..model.tensor import PlainTensor
 _TOKENS_AT_ONCE = 4096  # bounds the fp32 copies of a video's activations
 
 
+def outline_of_network(network: torch.nn.Module) -> StateDict:
+    shapes = {key: tuple(it.shape) for key, it in network.named_parameters()}
+    return StateDict(
+        {key: PlainTensor(it, FP32, Step(math.prod(it), torch.float32, key)) for key, it in shapes.items()}
+    )
+
+
 @contextmanager
 def listening(network: torch.nn.Module) -> Iterator[Callable[[], Profile]]:
     """Gives a function for the profile so far. Only running sums are kept, and every hook goes on the way out."""
-    model = StateDict(
-        {
-            key: PlainTensor(tuple(it.shape), FP32, Step(it.numel(), torch.float32, key))
-            for key, it in network.named_parameters()
-        }
-    )
+    model = outline_of_network(network)
     anatomy, shapes, hooks = model.anatomy, linear_shapes(model), _Hooks()
 
     def profile() -> Profile:
         if not hooks.influence and not hooks.energy:
             raise WeightloomError("No block of the model ran while it was measured. Calibrate it uncompiled.")
-        influence = {name: (float(total), count) for name, (total, count) in hooks.influence.items()}
+        blocks = {name: (float(total), count) for name, (total, count) in hooks.influence.items()}
         energy = {name: (total.float().cpu(), count) for name, (total, count) in hooks.energy.items()}
-        if not all(torch.as_tensor(total).isfinite().all() for total, _ in (*influence.values(), *energy.values())):
+        if not all(torch.as_tensor(total).isfinite().all() for total, _ in (*blocks.values(), *energy.values())):
             raise WeightloomError("The model produced NaN or inf while it was measured. Check that it samples at all.")
-        return Profile(shapes, influence, energy)
+        return Profile(shapes, blocks, energy)
 
     with ExitStack() as registered:
         for block in anatomy.blocks:
@@ -61,14 +64,17 @@ class _Hooks:
 
     def enter(self, name: str, block: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         # Copies, since many blocks add to their input in place.
-        self._inputs[name] = [stream.detach().clone() for stream in _streams([*arguments, *named.values()])]
+        self._inputs[name] = [stream.detach().clone() for stream in streams_among([*arguments, *named.values()])]
 
     def leave(self, name: str, block: torch.nn.Module, arguments: Any, output: Any) -> None:
         """Each output stream is paired with the input of its shape that is most like it."""
-        inputs, streams = self._inputs.pop(name), _streams(output if isinstance(output, tuple | list) else [output])
+        inputs, streams = (
+            self._inputs.pop(name),
+            streams_among(output if isinstance(output, tuple | list) else [output]),
+        )
         for stream in streams:
             if stream.ndim == streams[0].ndim and (
-                influences := [_influence(it, stream) for it in inputs if it.shape == stream.shape]
+                influences := [influence(it, stream) for it in inputs if it.shape == stream.shape]
             ):
                 _add(self.influence, name, torch.stack(influences).min(), 1)
 
@@ -80,13 +86,13 @@ class _Hooks:
             _add(self.energy, name, squares[:, None] if is_transposed else squares[None], len(tokens))
 
 
-def _streams(values: Any) -> list[torch.Tensor]:
+def streams_among(values: Any) -> list[torch.Tensor]:
     return [
         it for it in values if isinstance(it, torch.Tensor) and it.is_floating_point() and it.ndim >= 3 and it.numel()
     ]
 
 
-def _influence(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def influence(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
     """The mean over tokens of 1 - cosine, as half the squared distance of unit vectors: that stays exact near 0."""
     pieces = (it.detach().reshape(-1, it.shape[-1]).split(_TOKENS_AT_ONCE) for it in (before, after))
     unit = partial(torch.nn.functional.normalize, dim=-1)

@@ -13,16 +13,15 @@ from ..model.dtypes import BF16
 from ..model.state_dict import StateDict
 from ..model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import rounded
+from ..ops.file_size import file_bytes
 from ..ops.quantize import is_allowed, is_foreign
 from ..ops.quantize_to_blocks import type_for
 from ..quant import CODECS, FORMATS, Mix
 from ..quant.gguf.blocks import encode
-from ..quant.gguf.plain import dtype_in_gguf
 from ..quant.gguf.types import BLOCK_TYPES
 from ..steps.neighbours import Rounding
 
 BUDGET_FORMATS = (*CODECS, *BLOCK_TYPES)
-_ENTRY_BYTES = 100  # of header for one tensor, besides its key
 _SAMPLE_VALUES, _SAMPLE_STRIPS = 2**19, 16
 
 
@@ -47,10 +46,7 @@ class Menu:
             raise WeightloomError(f"No file can hold both {self._names[0]} and {other}. Take one out of `formats`.")
 
     def file_bytes(self, key: str, tensor: LazyTensor) -> int:
-        nbytes, entries = tensor.nbytes, len(tensor.parts) + 3 if isinstance(tensor, QuantizedTensor) else 1
-        if self.is_for_gguf and isinstance(tensor, PlainTensor):
-            nbytes = dtype_in_gguf(self._state_dict, key, tensor.dtype).nbytes(tensor.numel)
-        return nbytes + entries * (len(key) + _ENTRY_BYTES)
+        return file_bytes(self._state_dict, key, tensor, self.is_for_gguf)
 
     def options(self, key: str, rounding: Rounding, energy: torch.Tensor | None) -> list[Option]:
         """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""

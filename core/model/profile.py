@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from .matching import plain_name
 from .state_dict import StateDict
 
 Sum = TypeVar("Sum", float, torch.Tensor)
+Value = TypeVar("Value")
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -34,15 +35,13 @@ class Profile:
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
         """The mean, for each block of the stack that was measured."""
-        self.check(state_dict)
-        sums = {
-            block: self.influence.get(plain_name(stack.component, f"{stack.name}.{block}")) for block in stack.blocks
-        }
+        influence = self._for(state_dict).influence
+        sums = {block: influence.get(plain_name(stack.component, f"{stack.name}.{block}")) for block in stack.blocks}
         return {block: found[0] / found[1] for block, found in sums.items() if found}
 
     def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
         """Each layer's mean squared inputs. One that was not measured counts as a typical one of its kind."""
-        means = {name: total / count for name, (total, count) in self.energy.items()}
+        means = {name: total / count for name, (total, count) in self._for(state_dict).energy.items()}
         names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
         if unmeasured := [key for key in keys if names[key] not in means]:
             report.warn(
@@ -62,10 +61,27 @@ class Profile:
         }
 
     def check(self, state_dict: StateDict) -> None:
-        """Fine-tunes and merges of the measured model pass: only names and shapes are compared."""
-        _require_alike(
-            self.shapes, linear_shapes(state_dict), f"The profile is of another model than {state_dict.name}"
-        )
+        """Fine-tunes, merges and pruned copies of the measured model pass: only names and shapes are compared."""
+        self._for(state_dict)
+
+    def _for(self, state_dict: StateDict) -> "Profile":
+        """Under the numbers that Prune has since given the blocks."""
+        profile, records = self, {record.stack: record for record in state_dict.renumbered}
+        for stack in (it for it in state_dict.anatomy.stacks if it.name in records):
+            start = plain_name(stack.component, f"{stack.name}.")
+            depth = len({_split(name, start)[0] for name in profile.shapes if name.startswith(start)})
+            if stack.component is state_dict.anatomy.blocks[0].stack.component and (
+                numbers := records[stack.name].numbers_from(depth)
+            ):
+                profile = replace(
+                    profile,
+                    shapes=_renumbered(profile.shapes, start, numbers),
+                    influence=_renumbered(profile.influence, start, numbers),
+                    energy=_renumbered(profile.energy, start, numbers),
+                )
+        claim = f"The profile is of another model than {state_dict.name}"
+        _require_alike(profile.shapes, linear_shapes(state_dict), claim)
+        return profile
 
     @property
     def report(self) -> Report:
@@ -98,6 +114,21 @@ def linear_shapes(state_dict: StateDict) -> Shapes:
     }
 
 
+def _split(name: str, start: str) -> tuple[str, str, str]:
+    return name.removeprefix(start).partition(".")
+
+
+def _renumbered(named: Mapping[str, Value], start: str, numbers: Mapping[int, int]) -> dict[str, Value]:
+    result, new = {}, {str(old): str(number) for old, number in numbers.items()}
+    for name, value in named.items():
+        block, dot, rest = _split(name, start)
+        if not name.startswith(start):
+            result[name] = value
+        elif block in new:
+            result[start + new[block] + dot + rest] = value
+    return result
+
+
 def _kind(name: str) -> str:
     """A layer's name without its block's number."""
     parts = name.split(".")
@@ -111,7 +142,7 @@ def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:
 
     if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
         found = some([f"{name} is {text(ours, name)} and {text(theirs, name)}" for name in differing], 2)
-        raise WeightloomError(f"{claim}: {found}. Calibrate this very model, and use the profile before any Prune.")
+        raise WeightloomError(f"{claim}: {found}. Calibrate this model, or the one that it was pruned from.")
 
 
 def _added(one: Mapping[str, tuple[Sum, int]], other: Mapping[str, tuple[Sum, int]]) -> dict[str, tuple[Sum, int]]:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
@@ -18,6 +18,12 @@ class Renumbering:
     stack: str
     kept: tuple[int, ...]  # the number that each block had before any pruning
     depth: int  # before any pruning; 0 for a LoRA, which need not cover every block
+    before: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # `kept` after earlier Prunes; not saved
+
+    def numbers_from(self, depth: int) -> dict[int, int] | None:
+        """Each block's number when the stack was that deep, with its number now."""
+        then = next((it for it in (range(self.depth), *self.before) if len(it) == depth), None)
+        return None if then is None else {then.index(block): number for number, block in enumerate(self.kept)}
 
     def __str__(self) -> str:
         return f"pruned to {ranges_text(self.kept)}"
@@ -34,7 +40,7 @@ def after_pruning(
     if earlier is None:
         return records | {Renumbering(stack, tuple(kept), depth)}
     originals = tuple(earlier.kept[block] for block in kept if block < len(earlier.kept))
-    return records - {earlier} | {replace(earlier, kept=originals)}
+    return records - {earlier} | {replace(earlier, kept=originals, before=(*earlier.before, earlier.kept))}
 
 
 def are_misaligned(one: Renumbering | None, other: Renumbering | None, blocks: Iterable[int]) -> bool:

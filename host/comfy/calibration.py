@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,26 +10,32 @@ import comfy.utils
 from ...core import Profile, listening
 
 
-def calibrate(model: Any, latent_image: dict[str, Any], sample_seed: int, steps: int, **settings: Any) -> Profile:
-    """Sample as KSampler does, and throw the picture away."""
-    latent = comfy.sample.fix_empty_latent_channels(model, latent_image["samples"])
-    noise = comfy.sample.prepare_noise(latent, sample_seed, latent_image.get("batch_index"))
+def calibrate(model: Any, steps: int, **settings: Any) -> Profile:
     bar = comfy.utils.ProgressBar(steps)
-
-    def advance(step: int, *_: Any) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.update_absolute(step + 1)
-
-    with _every_layer_called(), listening(model.model.diffusion_model) as profile:
-        mask = latent_image.get("noise_mask")
-        comfy.sample.sample(
-            model, noise, steps, latent_image=latent, noise_mask=mask, callback=advance, seed=sample_seed, **settings
-        )
+    with every_layer_called(), listening(model.model.diffusion_model) as profile:
+        sample(model, lambda step: bar.update_absolute(step + 1), steps=steps, **settings)
         return profile()
 
 
+def sample(
+    model: Any, after_step: Callable[[int], object], latent_image: dict[str, Any], sample_seed: int, **settings: Any
+) -> None:
+    """As KSampler does, and throw the picture away."""
+    latent = comfy.sample.fix_empty_latent_channels(model, latent_image["samples"])
+    noise = comfy.sample.prepare_noise(latent, sample_seed, latent_image.get("batch_index"))
+
+    def advance(step: int, *_: Any) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        after_step(step)
+
+    mask = latent_image.get("noise_mask")
+    comfy.sample.sample(
+        model, noise, latent_image=latent, noise_mask=mask, callback=advance, seed=sample_seed, **settings
+    )
+
+
 @contextmanager
-def _every_layer_called() -> Iterator[None]:
+def every_layer_called() -> Iterator[None]:
     """The host fuses an activation into an int8 layer's kernel and never calls the layer, or its hooks."""
     fused = getattr(comfy.ops, "linear_input_act", None)
     if fused is None:

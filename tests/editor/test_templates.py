@@ -8,7 +8,8 @@ from support import models
 from support.comfy import PACK
 from support.editor import in_one_window
 from support.loras import wan_lora
-from support.tensors import assert_same, read_all
+from support.tensors import assert_same, read_all, real_values
+from weightloom import core
 from weightloom.cli.main import main
 from weightloom.nodes import NODE_CLASS_MAPPINGS
 
@@ -16,13 +17,14 @@ TEMPLATES = sorted(path.stem for path in (PACK / "example_workflows").glob("*.js
 # A tiny Wan has no text encoder or VAE, so random conditioning takes their place.
 WITHOUT_TEXT_AND_VAE = """
 const typed = (...types) => app.graph.nodes.filter((it) => types.includes(it.type));
-for (const sampler of typed("KSampler", "WeightloomCalibrate")) {
+for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair", "WeightloomSampleGrid")) {
   const probe = app.graph.add(LiteGraph.createNode("ProbeInputs"));
   [4096, 0, "1,16,1,8,8"].forEach((value, index) => { probe.widgets[index].value = value; });
   ["positive", "negative", "latent_image"].forEach((name, index) => probe.connect(index >> 1, sampler, name));
   widget(sampler.id, "steps").value = 2;
-  if (sampler.type === "KSampler") sampler.connect(0, app.graph.add(LiteGraph.createNode("ProbeKeep")), 0);
+  if (/Sample/.test(sampler.type)) sampler.connect(0, app.graph.add(LiteGraph.createNode("ProbeKeep")), 0);
 }
+typed("WeightloomToClip").forEach((it) => app.graph.remove(it));
 typed("CLIPLoader", "CLIPTextEncode", "VAELoader", "VAEDecode", "PreviewImage").forEach((it) => app.graph.remove(it));
 typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "8MB"; });
 """
@@ -35,6 +37,13 @@ loader.connect(0, calibrate.getOutputNodes(0)[0], "profile");
 """
 
 
+WITHOUT_REPAIR = """
+return app.graph.findNodesByType("WeightloomRepair").map((repair) => {
+  repair.getInputNode(0).connect(0, repair.getOutputNodes(0)[0], "state_dict");
+  app.graph.remove(repair);
+}).length;
+"""
+SWEEPS = ("Find the best ratio", "Release in five precisions")
 PICK_MODELS = """
 const models = ["model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
 const others = {
@@ -122,7 +131,7 @@ def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
 
 @in_one_window
 @pytest.mark.usefixtures("with_models")
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", [it for it in TEMPLATES if it not in SWEEPS])
 def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(editor, name, tmp_path):
     server, template = editor.server, tmp_path / "replay.json"
     open_template(editor, name)
@@ -130,6 +139,9 @@ def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command
     assert editor.js("return app.graph.findNodesByType('MarkdownNote').length") == 1
     editor.js(WITHOUT_TEXT_AND_VAE)
     paths = editor.saved()
+    if editor.js(WITHOUT_REPAIR):  # only ComfyUI can run it
+        repaired, paths[-1] = paths[-1], editor.saved()[-1]
+        assert core.compare(core.load(repaired), core.load(paths[-1])).total.relative_error > 0
     for profile in [path for path in paths if "profile" in path.name]:
         paths.remove(profile)
         editor.js(WITH_THE_SAVED_PROFILE, file=f"weightloom_profiles/{profile.name}")
@@ -139,4 +151,27 @@ def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command
     editor.close_tabs()
     assert main(["run", str(template), "--models", str(server.models), "--output", str(tmp_path)]) == 0
     (ours,) = (path for path in tmp_path.glob("*/*") if "profile" not in path.name)
-    assert_same(read_all(ours), read_all(*paths))
+    assert_same(*(real_values(core.load(it)) if it.suffix == ".gguf" else read_all(it) for it in (ours, *paths)))
+
+
+@in_one_window
+@pytest.mark.usefixtures("with_models")
+def test_the_ratio_template_gives_seven_pictures(editor):
+    open_template(editor, SWEEPS[0])
+    editor.js(PICK_MODELS)
+    editor.js(WITHOUT_TEXT_AND_VAE)
+    assert "Sampled  7 pictures" in editor.queue().text(["9"])
+
+
+@in_one_window
+@pytest.mark.usefixtures("with_models")
+def test_a_file_of_the_release_template_opens_as_the_workflow_that_makes_it_alone(editor):
+    open_template(editor, SWEEPS[1])
+    editor.js(PICK_MODELS)
+    table = editor.queue().text(["8"])
+    assert table.count(".gguf |") == 3 and table.count(".safetensors |") == 2
+    (path,) = editor.server.output.rglob("model_a-Q5_K_M.gguf")
+    editor.drop(path)
+    editor.page.wait_for_function("() => app.extensionManager.workflow.activeWorkflow.filename.includes('Q5_K_M')")
+    assert editor.js("return widget(5, 'x').value") == "Q5_K_M"
+    editor.close_tabs()

@@ -7,6 +7,7 @@ import torch
 from support import models
 from support.tensors import lazy, metadata_of, read_all, real_values, refused, written
 from weightloom import core
+from weightloom.core.model.profile import linear_shapes
 
 
 class Block(torch.nn.Module):
@@ -104,7 +105,7 @@ def test_a_newer_or_damaged_profile_is_refused(change, words, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("target", "keep"), [("4", "0-1,3-4"), ("3 blocks", "0-1,3"), ("13kB", "0-1,3"), ("1GB", "0-4")]
+    ("target", "keep"), [("4", "0-1,3-4"), ("3 blocks", "0-1,3"), ("15kB", "0-1,3"), ("1GB", "0-4")]
 )
 def test_prune_to_a_target_prints_its_keep_list(target, keep):
     pruned = core.prune(MODEL, profile=profile_of(Tower(), X), target=target)
@@ -133,6 +134,58 @@ def test_bad_targets_and_a_profile_of_another_model():
         lambda it: core.quantize_to_budget(it, "1GB", profile),
     ):
         with refused("of another model", "blocks.4.mix.weight"):
-            job(core.prune(MODEL, "0-3"))
+            job(lazy(Tower((1, 1, 1, 1)).state_dict()))
     with refused("different models"):
         profile + profile_of(Tower((1, 1)), X)
+
+
+def test_a_profile_follows_its_model_through_two_prunes_and_a_save(tmp_path):
+    profile = profile_of(Tower(), X)
+    whole, once = influence(profile, MODEL), core.prune(MODEL, "1-4")
+    twice = core.load(core.save(core.prune(once, profile=profile, target="2"), tmp_path / "m.safetensors").path)
+    assert influence(profile, twice) == {0: whole[1], 1: whole[3]}
+    key = "model.diffusion_model.blocks.{}.mix.weight".format
+    assert torch.equal(
+        profile.input_energies(twice, [key(1)], core.Report())[key(1)],
+        profile.input_energies(MODEL, [key(3)], core.Report())[key(3)],
+    )
+    assert core.quantize_to_budget(twice, "8kB", profile).nbytes < 8000
+    later = profile_of(Tower((0.5, 0.001, 2, 0.1)), X)
+    assert influence(later, core.prune(once, "0,2"))[1] == influence(later, once)[2]
+
+
+def flux_profile(model, **influences):
+    blocks = {f"{name}.{n}": (it, 1) for name, values in influences.items() for n, it in enumerate(values)}
+    return core.Profile(linear_shapes(model), blocks, {})
+
+
+@pytest.mark.parametrize(
+    ("ending", "format"), [("", ""), (" in fp8", "fp8_e4m3fn_scaled"), (" as q4_k_m", "Q4_K_M"), (" in nvfp4", "nvfp4")]
+)
+def test_a_size_is_met_across_stacks_by_the_saved_file(tmp_path, ending, format):
+    model = lazy(models.flux(double=4, single=8))
+    profile = flux_profile(model, double_blocks=(9, 1, 9, 3), single_blocks=(9, 2, 0.1, 9, 1, 1.1, 9, 9))
+
+    def saved(state_dict):
+        path = tmp_path / ("m.gguf" if "Q" in format else "m.safetensors")
+        return core.save(core.quantize(state_dict, format) if format else state_dict, path).nbytes
+
+    whole, block = saved(model), saved(model) - saved(core.prune(model, "single_blocks: 1-7"))
+    for gone in (0.5, 1.7, 3.1, 4.4, 6.2):
+        limit = int(whole - gone * block)
+        pruned = core.prune(model, profile=profile, target=f"fit {limit} B{ending}")
+        assert limit - 1.8 * block < saved(pruned) <= limit
+    assert all(f"{it}_blocks: " in dict(pruned.report.rows)["Chose"] for it in ("double", "single"))
+    assert [it.depth for it in pruned.anatomy.stacks] < [4, 8]
+
+
+def test_a_count_spans_the_stacks_and_a_narrower_format_is_advised():
+    model = lazy(models.flux(double=3, single=4))
+    profile = flux_profile(model, double_blocks=(9, 1, 9), single_blocks=(9, 2, 3, 9))
+    chose = core.prune(model, profile=profile, target="5").report.rows[0]
+    assert chose == ("Chose", "keep = double_blocks: 0,2; single_blocks: 0,2-3")
+    assert core.prune(model, "", "single_blocks", profile=profile, target="3").report.rows[0][1] == "keep = 0,2-3"
+    (advice,) = core.prune(model, profile=profile, target=f"{int(model.nbytes * 0.9)}B").report.warnings
+    assert "Quantize to fp8_e4m3fn_scaled alone" in advice
+    with refused("format in `target`", "fp7"):
+        core.prune(model, profile=profile, target="1GB in fp7")

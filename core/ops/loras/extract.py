@@ -1,5 +1,4 @@
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -8,8 +7,7 @@ from ...basics.errors import WeightloomError
 from ...basics.wording import counted, require_choice, some
 from ...engine import Progress, Step, stream
 from ...lora.adapters import Adapter, spell_lora
-from ...lora.targets import Target, targets_in, text_encoders
-from ...model.anatomy import Component
+from ...lora.naming import lora_modules
 from ...model.anatomy.lora_names import ModuleName
 from ...model.dtypes import BY_NAME, DType
 from ...model.renumbering import carried
@@ -58,9 +56,13 @@ def extract_lora(
         unchanged = deltas.keys() - _differing(suspects, progress)
         if deltas and len(unchanged) == len(deltas):
             raise WeightloomError(f"{tuned.name} and {base.name} do not differ in any selected layer. Check the wires.")
+    for component in tuned.anatomy.of_kind("diffusion"):
+        is_unet = any(component.bare(key).startswith("down_blocks.") for key in component.keys)
+        if component.family.is_convertible and not is_unet:  # the loader knows a UNet's modules under both spellings
+            raise WeightloomError(f"{tuned.name} is {component.family}. Put To Comfy Keys after both models.")
     adapters: list[Adapter] = []
     covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it
-    for name, target in _modules(tuned):
+    for name, target in lora_modules(tuned):
         if target.key not in deltas or target.key in unchanged:
             continue
         delta = part_of(deltas[target.key], *target.span)
@@ -85,39 +87,6 @@ def extract_lora(
     sources = tuned.sources | base.sources
     lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
     return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
-
-
-def _modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
-    """Every module under the name that the stock LoRA loader knows it by."""
-    for component in state_dict.anatomy.of_kind("diffusion"):
-        family = component.family
-        is_unet = any(component.bare(key).startswith("down_blocks.") for key in component.keys)
-        if family.is_convertible and not is_unet:  # the loader knows a UNet's modules under both spellings
-            raise WeightloomError(f"{state_dict.name} is {family}. Put To Comfy Keys after both models.")
-        for target in _first_per_key(state_dict, component):
-            name = (
-                f"lora_unet_{target.module.replace('.', '_')}"
-                if family.diffusers_names
-                else f"diffusion_model.{target.module}"
-            )
-            yield name, target
-    for number, component in enumerate(text_encoders(state_dict), 1):
-        if not component.family.is_a("clip"):
-            for target in _first_per_key(state_dict, component):
-                yield f"{component.prefix or 'text_encoders.'}transformer.{target.module}", target
-            continue
-        for target in targets_in(state_dict, component):
-            module = target.module.removeprefix("text_model.")
-            if module.startswith("encoder.layers.") and "norm" not in module:
-                yield f"lora_te{number}_text_model_{module.replace('.', '_')}", target
-
-
-def _first_per_key(state_dict: StateDict, component: Component) -> Iterator[Target]:
-    seen = set()
-    for target in targets_in(state_dict, component):
-        if target.key not in seen:
-            seen.add(target.key)
-            yield target
 
 
 def _factors(

@@ -45,14 +45,14 @@ def prune(
     if state_dict.anatomy.of_kind("lora"):
         return prune_lora(state_dict, keep_by_stack(keep, stack), dropped)
     report, kept = Report(), {}
-    for name, text in keep_by_stack(keep, stack):
-        chosen = choose_stack(state_dict, name)
-        if chosen.name in kept:
-            raise named_twice(chosen.name)
-        if target.strip() and not keep.strip():
-            kept[chosen.name] = blocks_for_target(state_dict, chosen, profile, target)
-            report.add("Chose", f"keep = {ranges_text(kept[chosen.name])}")
-        else:
+    if target.strip() and not keep.strip():
+        kept = {it.name: blocks for it, blocks in blocks_for_target(state_dict, stack, profile, target, report).items()}
+        lists = (f"{name}: " * (len(kept) > 1) + ranges_text(blocks) for name, blocks in kept.items())
+        report.rows.insert(0, ("Chose", f"keep = {'; '.join(lists)}"))
+    else:
+        for name, text in keep_by_stack(keep, stack):
+            if (chosen := choose_stack(state_dict, name)).name in kept:
+                raise named_twice(chosen.name)
             kept[chosen.name] = kept_blocks(text, chosen, state_dict)
     if target.strip() and keep.strip():
         report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")

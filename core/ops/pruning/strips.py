@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...basics.errors import WeightloomError
+from ...basics.report import Report
 from ...model.anatomy import Stack
 from ...model.profile import Profile
 from ...model.state_dict import StateDict
@@ -55,12 +56,10 @@ def _kept(
     """What the lines that can be read keep, and whether that is all of them."""
     kept, lines = {}, None
     with suppress(WeightloomError):
+        if not keep.strip():
+            return blocks_for_target(state_dict, stack, profile, target, Report()), True
         for name, text in (lines := keep_by_stack(keep, stack)):
             with suppress(WeightloomError):
                 chosen = choose_stack(state_dict, name)
-                kept[chosen] = (
-                    kept_blocks(text, chosen, state_dict)
-                    if keep.strip()
-                    else blocks_for_target(state_dict, chosen, profile, target)
-                )
+                kept[chosen] = kept_blocks(text, chosen, state_dict)
     return kept, not keep.strip() or (lines is not None and len(kept) == len(lines))

@@ -1,39 +1,92 @@
 """Choosing the blocks to keep from a profile."""
 
 import re
+from collections.abc import Callable, Mapping
 
 from ...basics.errors import WeightloomError
-from ...basics.wording import counted, parse_size, size_text
+from ...basics.report import Report
+from ...basics.wording import counted, size_text
 from ...model.anatomy import Stack
 from ...model.profile import Profile
 from ...model.state_dict import StateDict
+from .size_target import SizeTarget
+from .stacks import choose_stack
+
+Kept = dict[Stack, list[int]]
+Place = tuple[Stack, int]
 
 
-def blocks_for_target(state_dict: StateDict, stack: Stack, profile: Profile | None, target: str) -> list[int]:
+def blocks_for_target(state_dict: StateDict, stack: str, profile: Profile | None, target: str, report: Report) -> Kept:
     """Drop the blocks of least influence until `target`, a number of blocks or a size, is met."""
     if profile is None:
         raise WeightloomError("`target` needs a `profile` to choose by. Connect Calibrate or Load Profile.")
-    if any(facts.divides for facts in stack.component.family.stacks):
-        raise WeightloomError(f"{stack.component.family.name} is pruned in whole groups. List them in `keep`.")
-    influence = profile.block_influence(state_dict, stack)
+    stacks = _stacks(state_dict, stack)
+    if any(facts.divides for facts in stacks[0].component.family.stacks):
+        raise WeightloomError(f"{stacks[0].component.family.name} is pruned in whole groups. List them in `keep`.")
+    names = " and ".join(it.name for it in stacks)
+    influence = {
+        (it, block): value for it in stacks for block, value in profile.block_influence(state_dict, it).items()
+    }
     if not influence:
-        raise WeightloomError(f"The profile has no measure of {stack.name}. List the blocks in `keep`.")
-    count = re.fullmatch(r"([0-9]{1,6})( *blocks?)?", target.strip())
-    most_blocks, most_bytes = (
-        (int(count[1]), state_dict.nbytes) if count else (stack.depth, parse_size(target, "`target`"))
-    )
-    if most_blocks > stack.depth:
-        raise WeightloomError(f"`target` is the number of blocks to keep, and {stack.name} has only {stack.depth}.")
-
-    kept, nbytes = list(stack.blocks), state_dict.nbytes
-    for block in sorted(influence, key=influence.__getitem__):
-        if (len(kept) > most_blocks or nbytes > most_bytes) and _is_dispensable(stack, block, kept):
-            kept.remove(block)
-            nbytes -= sum(state_dict.tensors[key].nbytes for key in stack.blocks[block])
-    if len(kept) > most_blocks or nbytes > most_bytes:
-        least = f"{counted(len(kept), 'block')}, {size_text(nbytes)}"
-        raise WeightloomError(f"`target` {target} cannot be met: the least is {least}. Raise it.")
+        raise WeightloomError(f"The profile has no measure of {names}. List the blocks in `keep`.")
+    if not (count := re.fullmatch(r"([0-9]{1,6})( *blocks?)?", target.strip())):
+        return _for_size(state_dict, stacks, influence, SizeTarget.of(target), report)
+    if int(count[1]) > (depth := sum(it.depth for it in stacks)):
+        raise WeightloomError(f"`target` is the number of blocks to keep, and {names} has only {depth}.")
+    kept = _dropping(stacks, influence, lambda kept: _count(kept) <= int(count[1]))
+    if _count(kept) > int(count[1]):
+        raise WeightloomError(
+            f"`target` {target} cannot be met: the least is {counted(_count(kept), 'block')}. Raise it."
+        )
     return kept
+
+
+def _stacks(state_dict: StateDict, name: str) -> list[Stack]:
+    """With no name, all of the trunk that can be pruned."""
+    trunk = dict.fromkeys(block.stack for block in state_dict.anatomy.trunk if not block.stack.facts.fixed_because)
+    return list(trunk) if trunk and not name.strip() else [choose_stack(state_dict, name)]
+
+
+def _for_size(
+    state_dict: StateDict, stacks: list[Stack], influence: Mapping[Place, float], target: SizeTarget, report: Report
+) -> Kept:
+    sizes = target.sizes(state_dict)
+    whole = sum(sizes.values())
+    of_block = {(it, block): sum(sizes[key] for key in keys) for it in stacks for block, keys in it.blocks.items()}
+    typical = {it: sum(of_block[it, block] for block in it.blocks) / it.depth for it in stacks}
+
+    def nbytes(kept: Kept) -> int:
+        return whole - sum(size for (stack, block), size in of_block.items() if block not in kept[stack])
+
+    worth = {place: value / typical[place[0]] for place, value in influence.items()}
+    kept = _dropping(stacks, worth, lambda kept: nbytes(kept) <= target.room)
+    advice = target.advice(state_dict) if whole > target.room else ""
+    if nbytes(kept) > target.room:
+        least = f"{counted(_count(kept), 'block')}, {size_text(nbytes(kept))}"
+        raise WeightloomError(
+            f"`target` {size_text(target.nbytes)} cannot be met: the least is {least}. Raise it. {advice}".strip()
+        )
+    for stack, block in sorted(worth, key=worth.__getitem__, reverse=True):  # a large block may have made room
+        if block not in kept[stack] and nbytes(kept) + of_block[stack, block] <= target.room:
+            kept[stack] = sorted([*kept[stack], block])
+    report.add(
+        "File", f"about {size_text(nbytes(kept))}" + (f", once it is in {target.format}" if target.format else "")
+    )
+    if advice:
+        report.warn(advice)
+    return kept
+
+
+def _dropping(stacks: list[Stack], worth: Mapping[Place, float], is_enough: Callable[[Kept], bool]) -> Kept:
+    kept = {stack: list(stack.blocks) for stack in stacks}
+    for stack, block in sorted(worth, key=worth.__getitem__):
+        if not is_enough(kept) and _is_dispensable(stack, block, kept[stack]):
+            kept[stack].remove(block)
+    return kept
+
+
+def _count(kept: Kept) -> int:
+    return sum(map(len, kept.values()))
 
 
 def _is_dispensable(stack: Stack, block: int, kept: list[int]) -> bool:

@@ -1,0 +1,70 @@
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ...lora.adapters import Adapter, spell_lora
+from ...lora.naming import lora_modules
+from ...model import rows
+from ...model.anatomy.lora_names import ModuleName
+from ...model.dtypes import BF16
+from ...model.renumbering import carried
+from ...model.state_dict import StateDict
+from ...model.tensor import PlainTensor
+from ...steps.scratch import Scratch
+from .fitting import Fit
+from .pairing import Pair
+from .probing import Hook
+
+
+class Changes:
+    """The fits so far. They wait on disk, since all of them are a good part of the model."""
+
+    def __init__(self, pruned: StateDict, folder: Path | None, label: str) -> None:
+        self._pruned, self._label, self._scratch = pruned, label, Scratch(folder)
+        self._modules = {target.key: (name, target) for name, target in lora_modules(pruned)}
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._transposed: set[str] = set()
+        self.layers = self.blocks = 0
+
+    def has_bias(self, key: str) -> bool:
+        return _bias(key) in self._modules
+
+    def add(self, pair: Pair, fits: Mapping[str, Fit]) -> None:
+        for layer, fit in fits.items():
+            key = pair.keys[layer]
+            for name, value in {key: fit.weight, _bias(key): fit.bias}.items():
+                if value is not None:
+                    self._scratch.put(name, value)
+                    self._shapes[name] = tuple(value.shape)
+        self._transposed |= {pair.keys[layer] for layer in pair.transposed}
+        self.layers, self.blocks = self.layers + len(fits), self.blocks + bool(fits)
+
+    def hooks(self, pair: Pair) -> dict[str, Hook]:
+        def added(key: str, given: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+            bias = self._scratch.get(_bias(key)) if _bias(key) in self._shapes else None
+            return Fit(self._scratch.get(key), bias).added(given, output)
+
+        return {layer: partial(added, key) for layer, key in pair.keys.items() if key in self._shapes}
+
+    def as_lora(self) -> StateDict:
+        adapters = {}
+        for key, shape in self._shapes.items():
+            name, target = self._modules[key]
+            diff = PlainTensor(shape, BF16, self._scratch.step(key, self._label))
+            adapters[key] = Adapter(
+                ModuleName.of(name),
+                {"diff": rows.transposed(diff) if key in self._transposed else diff},
+                target.is_bias,
+            )
+        lora = StateDict(
+            spell_lora(list(adapters.values())), name=f"the LoRA of {self._label}", sources=self._pruned.sources
+        )
+        new_keys = {key: next(iter(spell_lora([adapter]))) for key, adapter in adapters.items()}
+        return replace(lora, renumbered=carried(self._pruned.renumbered, self._pruned.anatomy, lora.anatomy, new_keys))
+
+
+def _bias(key: str) -> str:
+    return key.removesuffix("weight") + "bias"

@@ -1,0 +1,131 @@
+"""Running a few blocks of any torch module, by calling the whole of it and letting the others pass their streams on."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...basics.errors import WeightloomError
+from ..listening import influence, streams_among
+
+Call = tuple[Sequence[Any], Mapping[str, Any]]  # the arguments of one forward pass
+Streams = list[torch.Tensor]
+
+
+@contextmanager
+def recording(network: torch.nn.Module) -> Iterator[list[Call]]:
+    """Gives a list that fills with the calls of a module, while something else runs it."""
+    calls: list[Call] = []
+    with network.register_forward_pre_hook(lambda _, *call: calls.append(_copied(call)), with_kwargs=True):
+        yield calls
+
+
+def _copied(value: Any) -> Any:
+    """Networks change their inputs, and samplers their options."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    if type(value) is dict:
+        return {name: _copied(it) for name, it in value.items()}
+    return value.clone() if isinstance(value, torch.Tensor) else value
+
+
+class _Reached(Exception):
+    pass
+
+
+class Stepper:
+    """Blocks go by their paths. The code between them runs as always, such as that which joins Flux's two streams."""
+
+    def __init__(self, network: torch.nn.Module, paths: Collection[str], call: Call) -> None:
+        self.network, self._paths = network, paths
+        self.order: list[str] = []
+        self._sources: dict[str, list[int]] = {}  # for each stream that a block gives, the input that it continues
+        self._outputs: dict[str, Any] = {}  # what a block returns, without its streams
+        self._pass(call, self._survey)
+        if sorted(self.order) != sorted(paths):
+            raise WeightloomError(
+                "Repair needs each block to run once in a step. Take caching and compiling off the model."
+            )
+
+    def run(
+        self, call: Call, active: Collection[str], after: tuple[str, Streams] | None = None, until: str = ""
+    ) -> Streams:
+        """The streams that `until` gives, or else the network's output. `after` is a block, and what it gave before."""
+        reached: Streams = []
+
+        def forward(path: str, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+            if path in active:
+                output = own(*arguments, **named)
+            else:
+                given = _inputs(arguments, named)
+                streams = [given[index] for index in self._sources[path]]
+                if after and after[0] == path:
+                    streams = [it.to(like.device, copy=True) for it, like in zip(after[1], streams, strict=True)]
+                output = _with_streams(self._outputs[path], streams)
+            if path == until:
+                reached.extend(streams_among(_items(output)))
+                raise _Reached
+            return output
+
+        try:
+            output = self._pass(call, forward)
+        except _Reached:
+            return reached
+        return [it for it in _items(output) if isinstance(it, torch.Tensor)]
+
+    def _pass(self, call: Call, forward: Callable[..., Any]) -> Any:
+        with ExitStack() as replaced:
+            for path in self._paths:
+                replaced.enter_context(_around(self.network.get_submodule(path), partial(forward, path)))
+            return self.network(*_copied(call[0]), **_copied(call[1]))
+
+    def _survey(self, path: str, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        given = [it.clone() for it in _inputs(arguments, named)]
+        output = own(*arguments, **named)
+        streams, self._sources[path] = streams_among(_items(output)), []
+        for stream in streams:
+            alike = {index: float(influence(it, stream)) for index, it in enumerate(given) if it.shape == stream.shape}
+            self._sources[path] += sorted(alike, key=alike.__getitem__)[:1]
+        if not streams or len(self._sources[path]) < len(streams):
+            raise WeightloomError(f"{path} gives something else than it is given, so Repair cannot refit this model.")
+        self._outputs[path] = _with_streams(output, [_PLACE] * len(streams))
+        self.order.append(path)
+        return output
+
+
+_PLACE = torch.empty(1, 1, 1, device="meta")
+
+
+@contextmanager
+def _around(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """A hook could not keep the module from running."""
+    patched = vars(module).get("forward")
+    vars(module)["forward"] = partial(forward, module.forward)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": patched} if patched else {})
+
+
+def _items(output: Any) -> list[Any]:
+    return (
+        list(output.values())
+        if isinstance(output, Mapping)
+        else list(output)
+        if isinstance(output, tuple | list)
+        else [output]
+    )
+
+
+def _inputs(arguments: Sequence[Any], named: Mapping[str, Any]) -> Streams:
+    values = (*arguments, *named.values())
+    return streams_among(item for value in values for item in (value if isinstance(value, tuple | list) else [value]))
+
+
+def _with_streams(output: Any, streams: Streams) -> Any:
+    remaining = iter(streams)
+    items = [next(remaining) if streams_among([it]) else it for it in _items(output)]
+    return type(output)(items) if isinstance(output, tuple | list) else items[0]
