@@ -46,6 +46,10 @@ class Host(ABC):
         """Of the result that the running node is asked for."""
         return 0
 
+    def running_graph(self) -> dict[str, Any]:
+        """For `IS_CHANGED`, which is not told."""
+        return {}
+
     def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
         """The type or the choices of an input of another pack's node, and its options."""
         return None

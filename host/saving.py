@@ -1,5 +1,6 @@
 """One run of Save: a file for each result of a sweep, all planned before the first is written."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from .recipes.recipe import embedded_metadata
 from .sweeps import names, table
 from .sweeps.grid import Cell, Item, naming
 from .sweeps.pinning import pinned_drawing, pinned_graph
+from .sweeps.values import matches
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,21 @@ def files_for(items: Sequence[Item]) -> list[File]:
     filenames = names.distinct(
         [names.filled_in(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
     )
-    return [_file(item.cell, name, item.inputs) for item, name in zip(items, filenames, strict=True)]
+    files = [_file(item.cell, name, item.inputs) for item, name in zip(items, filenames, strict=True)]
+    for file in files:
+        _require_out_of_reach(file)
+    return files
+
+
+def _require_out_of_reach(file: File) -> None:
+    """A pattern that took in its own results would double them on every run."""
+    for pattern in filter(None, (it.value.pattern for it in file.cell)):
+        name = Path(os.path.relpath(file.path, host.current().output_folder())).as_posix()
+        if any(matches(name + ending, pattern) for ending in ("", ".safetensors", ".gguf")):
+            raise core.WeightloomError(
+                f"{name} would be among the Sweep's `{pattern}`, and the next run would work on it again. Give "
+                "`filename` a folder of its own, as in `converted/{model}`."
+            )
 
 
 def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:

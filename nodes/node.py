@@ -7,7 +7,7 @@ from .. import host
 from ..core import Report, StateDict, WeightloomError
 from ..core.toolkit import printable
 from ..host.links import Graph
-from ..host.sweeps.grid import Cell, Item, cells_for, described, naming
+from ..host.sweeps.grid import Cell, Item, cells_for, described, naming, without_repeats
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
@@ -159,7 +159,7 @@ class ListNode(Node):
         for given, cell in zip(each, chain(cells, repeat(())), strict=False):
             with naming(cell):
                 items.append(Item(self.accepted(given), cell))
-        result: Result = getattr(self, method)(items=items)
+        result: Result = getattr(self, method)(items=without_repeats(items))
         return result
 
 

@@ -108,6 +108,8 @@ def _result(files: list[File], results: list[saves.Written]) -> Result:
     output = os.path.abspath(host.current().output_folder())
     paths = [it.saved.path.relative_to(output).as_posix() for it in results]
     rows = [row for it in results for row in it.rows or [table.Row(it.saved.path.name, size_text(it.saved.nbytes))]]
+    if len({row.name for row in rows}) < len(rows) == len(paths):  # the values went into the names of folders
+        rows = [replace(row, name=path) for row, path in zip(rows, paths, strict=True)]
     reports = [saves.report_of(it.saved) for it in results]
     report = reports[0] if len(files) == 1 else _summary(files, reports)
     if len(files) > 1 or results[0].rows:

@@ -1,13 +1,15 @@
 import hashlib
 
 from .. import core, host
-from ..core.toolkit import counted, some, suggestion
+from ..core.toolkit import counted, some
+from ..host.links import Graph
 from ..host.sweeps.grid import AXES, Cell, Item, combinations, users
-from ..host.sweeps.values import MOST_COMBINATIONS, Value, read_axis
+from ..host.sweeps.values import MOST_COMBINATIONS, read_axis
 from . import schema
 from .node import ListNode, Node, Result
 from .profiles import Calibrate
 from .schema import ANY, Input, Output
+from .sockets import Socket, for_sockets
 
 
 class Sweep(Node):
@@ -29,73 +31,44 @@ class Sweep(Node):
     def run(self, x: str, y: str) -> Result:
         found = combinations(x, y)
         report = core.Report([("Results", counted(len(found), "combination") if y.strip() else str(len(found)))])
-        columns = list(zip(*found, strict=True))
-        for number, axis in enumerate(AXES):
-            values = list(dict.fromkeys(columns[number])) if number < len(columns) else []
-            wired = list(users(self.prompt, self.node_id, axis))
+        columns, outputs = list(zip(*found, strict=True)), []
+        for number, (axis, text) in enumerate(zip(AXES, (x, y), strict=True)):
+            column = columns[number] if number < len(columns) else ()
+            values, wired = list(dict.fromkeys(column)), _sockets(self.prompt, self.node_id, axis)
             if wired and not values:
-                raise core.WeightloomError(f"`{axis}` is wired to `{wired[0][1]}`, but has no values. Type some.")
-            for node_id, name in wired:
-                self._require_fit(axis, values, self.prompt[node_id]["class_type"], name)
+                raise core.WeightloomError(f"`{axis}` is wired to `{wired[0].name}`, but has no values. Type some.")
+            for socket in wired:
+                socket.require_fit(axis, values)
             if values:
                 report.add(axis, some([" ".join(it.text.split()) for it in values], 20))
             if values and not wired:
                 report.warn(f"`{axis}` is wired to nothing. Drag its output onto the input that it is for.")
+            if len(values) > 1 and "," in text and "\n" not in text.strip() and any(it.takes_lists for it in wired):
+                report.warn(f"`{axis}` was split at its commas. If it is one value, put `---` on a line below it.")
+            outputs.append(for_sockets(column, wired) or [""] * len(found))
         host.session().last_runs.remember(self.prompt, self.node_id, (x, y))
-        return report, ([it[0].typed for it in found], [it[1].typed if it[1:] else "" for it in found])
+        return report, tuple(outputs)
 
     def cells(self) -> list[Cell]:
         return []
 
     @classmethod
-    def IS_CHANGED(cls, x: str | None = "", y: str | None = "", **_: object) -> str:
-        """A folder may have gained a model."""
+    def IS_CHANGED(cls, x: str | None = "", y: str | None = "", unique_id: str = "", **_: object) -> str:
+        """A folder may have gained a model, or a wire may lead to an input that the values were not checked for."""
+        graph = host.current().running_graph()
+        wires = [sorted({(it.node_type, it.name) for it in _sockets(graph, unique_id, axis)}) for axis in AXES]
         try:
-            return hashlib.sha256(repr([read_axis(it or "", "") for it in (x, y)]).encode(errors="replace")).hexdigest()
+            values = [read_axis(it or "", "") for it in (x, y)]
         except core.WeightloomError:
             return "broken"  # the run will say how
-
-    @staticmethod
-    def _require_fit(axis: str, values: list[Value], node_type: str, name: str) -> None:
-        from . import NODE_CLASS_MAPPINGS
-
-        ours = NODE_CLASS_MAPPINGS.get(node_type)
-        spec = ours.INPUTS.get(name) if ours else _foreign_input(node_type, name)
-        if spec is None:
-            return
-        for value in values:
-            try:
-                if not spec.is_widget:
-                    raise core.WeightloomError(
-                        "That takes a wire, not a value. For models, wire the Sweep into a Load."
-                    )
-                accepted = spec.accepted(name, value.typed)
-                if ours:
-                    ours.check({name: accepted})
-                if callable(spec.type) and spec.default is not None and accepted not in (choices := spec.type()):
-                    raise core.WeightloomError(f"It is none of its choices.{suggestion(str(accepted), choices)}")
-            except core.WeightloomError as error:
-                where, hint = f"`{name}` of {ours.TITLE if ours else node_type}", _hint(spec, value)
-                raise core.WeightloomError(
-                    f"`{value.text[:80]}` in `{axis}` does not fit {where}: {error}{hint}"
-                ) from None
+        return hashlib.sha256(repr((values, wires)).encode(errors="replace")).hexdigest()
 
 
-def _hint(spec: Input, value: Value) -> str:
-    if "min" not in spec.options or not isinstance(value.typed, str):
-        return ""
-    presets = " For presets and rules, wire the Sweep into Block Weights." * (spec.type == schema.WEIGHT)
-    return f" List numbers on one line or one a line, and write a range like `0 to 1 in 5`.{presets}"
+def _sockets(graph: Graph, sweep: str, axis: str) -> list[Socket]:
+    from . import NODE_CLASS_MAPPINGS
 
-
-def _foreign_input(node_type: str, name: str) -> Input | None:
-    """ComfyUI checks no value that comes by wire."""
-    kind, options = host.current().input_of(node_type, name) or ("*", {})
-    if isinstance(kind, list | tuple):
-        return Input(lambda: list(map(str, kind)), "", "")
-    if kind in ("INT", "FLOAT"):
-        return schema.number("", 0 if kind == "INT" else 0.0, options.get("min", -(2**64)), options.get("max", 2**64))
-    return schema.switch("", False) if kind == "BOOLEAN" else None
+    found = ((graph[node_id]["class_type"], name) for node_id, name in users(graph, sweep, axis))
+    return [Socket(node_type, name, NODE_CLASS_MAPPINGS.get(node_type)) for node_type, name in found]
 
 
 class SampleGrid(ListNode):

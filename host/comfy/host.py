@@ -11,6 +11,7 @@ import comfy.utils
 import folder_paths
 from comfy.cli_args import args
 from comfy_execution.utils import get_executing_context
+from server import PromptServer
 
 import nodes
 
@@ -48,6 +49,10 @@ class ComfyHost(Host):
     def place_in_list(self) -> int:
         context = get_executing_context()
         return (context and context.list_index) or 0
+
+    def running_graph(self) -> dict[str, Any]:
+        running = list(PromptServer.instance.prompt_queue.currently_running.values())
+        return running[0][2] if running else {}
 
     def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
         declared = nodes.NODE_CLASS_MAPPINGS[node_type].INPUT_TYPES() if node_type in nodes.NODE_CLASS_MAPPINGS else {}

@@ -69,6 +69,6 @@ def _image(picture: torch.Tensor) -> Any:
 
 def _wrapped(texts: Sequence[str], width: int, size: int) -> list[str]:
     characters = max(8, int(width / (0.58 * size)))
-    return [
-        line for text in texts for line in textwrap.wrap(text, characters, max_lines=_MOST_LINES, placeholder="...")
-    ]
+    wrapped = (textwrap.wrap(text, characters) for text in texts)
+    kept = _MOST_LINES // 2  # at each end: long values often differ only at one
+    return [line for it in wrapped for line in (it if len(it) <= _MOST_LINES else [*it[:kept], "...", *it[-kept:]])]

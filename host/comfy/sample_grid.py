@@ -15,7 +15,7 @@ import nodes
 
 from ...core import Report, StateDict
 from ...core.toolkit import counted
-from ..sweeps.grid import Item, described, naming, short_name
+from ..sweeps.grid import Item, described, felt, naming, short_name
 from .loaders import load_model, load_own_vae
 from .pictures import contact_sheet
 
@@ -33,10 +33,11 @@ def sample_grid(
                 latent, image = _sampled(place, bar, label, report, **item.inputs)
             latents.append(latent)
             images.append(image)
+    PromptServer.instance.send_progress_text("", node_id)
     report.add("Sampled", counted(len(items), "picture"))
     _warn_of_unused_text_encoders(items, report)
-    captions = [[str(it) for it in item.cell] for item in items] if items[0].cell else _captions(items)
-    across = len({item.cell[0] for item in items}) if items[0].cell else 0
+    captions = [[str(it) for it in felt(item.cell)] for item in items] if items[0].cell else _captions(items)
+    across = len({felt(item.cell)[0] for item in items}) if items[0].cell else 0
     is_video = [it["samples"].ndim == 5 for it in latents]
     pictures = [it[len(it) // 2 if video else 0] for it, video in zip(images, is_video, strict=True)]
     return contact_sheet(pictures, captions, across), images, latents

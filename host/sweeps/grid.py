@@ -23,12 +23,12 @@ class Setting:
 
     sweep: str  # the node's id
     axis: str
-    title: str  # the input that it is wired to
+    title: str  # the input that it is wired to; empty if that does not lead to this node
     value: Value
 
     @property
     def short(self) -> str:
-        text = self.value.text
+        text = str(self.value.typed) if self.value.text.endswith("%") else self.value.text
         return short_name(text) if is_weights(text) else "; ".join(text.splitlines())
 
     def __str__(self) -> str:
@@ -91,7 +91,7 @@ def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
         texts = list(host.session().last_runs.recall(graph, sweep) or ())
     if not texts:
         return []
-    wired = (next((name for user, name in users(graph, sweep, axis) if user in among), axis) for axis in AXES)
+    wired = (next((name for user, name in users(graph, sweep, axis) if user in among), "") for axis in AXES)
     titles = ["model" if name in ("checkpoint", "file") else name for name in wired]
     return [
         tuple(Setting(sweep, *it) for it in zip(AXES, titles, values, strict=False))
@@ -99,8 +99,23 @@ def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
     ]
 
 
+def felt(cell: Cell) -> Cell:
+    """Without an axis that goes elsewhere, such as the seeds of a sampler beside this node."""
+    return tuple(it for it in cell if it.title)
+
+
+def without_repeats(items: list[Item]) -> list[Item]:
+    """Those that differ only in an axis that goes elsewhere are one."""
+    if all(felt(it.cell) == it.cell for it in items):
+        return items
+    firsts: dict[Cell, Item] = {}
+    for item in items:
+        firsts.setdefault(felt(item.cell), item)
+    return list(firsts.values())
+
+
 def described(cell: Cell) -> str:
-    return ", ".join(map(str, cell))
+    return ", ".join(map(str, felt(cell)))
 
 
 def short_name(model: str) -> str:

@@ -6,7 +6,7 @@ from itertools import count
 
 from ...core import StateDict
 from ...core.toolkit import is_weights, stem_of
-from .grid import Cell, short_name
+from .grid import Cell, felt, short_name
 
 _FIELD = re.compile(r"\{(x|y|model)\}")
 _LONGEST_VALUE = 60  # bytes
@@ -18,7 +18,7 @@ def filled_in(filename: str, cell: Cell, state_dict: StateDict) -> str:
     fields = {it.axis: it.short for it in reversed(cell)} | {"model": swept.short if swept else _model_name(state_dict)}
     used = set(_FIELD.findall(filename))
     placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [swept] * ("model" in used)
-    added = "".join(f"_{_safe(it.short)}" for it in cell if it not in placed and it.title != "filename")
+    added = "".join(f"_{_safe(it.short)}" for it in felt(cell) if it not in placed and it.title != "filename")
     return _FIELD.sub(lambda it: _safe(fields[it[1]]) if it[1] in fields else it[0], _with_ending(filename, added))
 
 

@@ -29,7 +29,7 @@ def measured(state_dict: core.StateDict, saved: core.Saved, progress: Progress) 
     error = "unknown"
     with suppress(core.WeightloomError):  # some formats can only be copied
         comparison = core.compare(unrounded(state_dict), core.load(saved.path), progress=progress)
-        error = f"{100 * comparison.total.relative_error:.3g}%"
+        error = f"{round(100 * comparison.total.relative_error, 4):.3g}%"
     files = [SourceFile.at(path) for path in _weights_in(saved.path)]
     names = (file.path.relative_to(saved.path.parent).as_posix() for file in files)
     return [Row(name, size_text(it.size), error, sha256(it, progress)) for name, it in zip(names, files, strict=True)]

@@ -1,7 +1,7 @@
-"""Reading one axis of a Sweep. What a value means never depends on where it is wired: ComfyUI keeps the result."""
+"""Reading one axis of a Sweep."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
 
@@ -24,6 +24,7 @@ _BY_STEP = re.compile(rf"{_ENDS}(?: ?\((?=[-+])|,? (?:by|step|in steps of) )(?P<
 @dataclass(frozen=True)
 class Value:
     text: str
+    pattern: str = field(default="", compare=False)  # that it was found by, if it is a model
 
     @property
     def typed(self) -> str | int | float | bool:
@@ -50,7 +51,7 @@ def read_axis(text: str, name: str) -> list[Value]:
     items = _on_one_line(lines[0], name) if len(lines) == 1 else [line.rstrip(",; ") for line in lines]
     values: list[Value] = []
     for item in items:
-        values += map(Value, _range(item, name) or _models(item, name) or [item])
+        values += [*map(Value, _range(item, name))] or _models(item, name) or [Value(item)]
         require_few(len(values))
     return values
 
@@ -63,6 +64,8 @@ def require_few(count: int) -> None:
 
 
 def _on_one_line(line: str, name: str) -> list[str]:
+    if re.search(r" (to|by|step) 0,[0-9]+( |$)", line):
+        raise WeightloomError(f"In `{name}`, `{line[:80]}` has a decimal comma. Write 0.5, not 0,5.")
     if _BY_COUNT.fullmatch(_tidy(line)) or _BY_STEP.fullmatch(_tidy(line)):
         return [line]
     words = [word.strip(",") for word in re.split(r"[;\s]+", line.strip("[]()")) if word.strip(",")]
@@ -98,19 +101,23 @@ def _range(item: str, name: str) -> list[str]:
     return [it.rstrip("0").rstrip(".") if "." in it else it for it in numbers]
 
 
-def _models(item: str, name: str) -> list[str]:
+def _models(item: str, name: str) -> list[Value]:
     """A folder, or a name with `*` or `?`. Rules and `keys` have those too, but no slash and no extension."""
     glob = item.replace("\\", "/")
     glob += "*" if glob.endswith("/") else ""
     if "=" in glob or not re.search(r"[*?]", glob) or not ("/" in glob or is_weights(glob)):
         return []
     known = catalogue.model_names(profiles=glob.startswith(catalogue.PROFILES))
-    pattern = glob[:1000].replace("[", "[[]").casefold()
-    found = [it for it in known if fnmatchcase(it.casefold(), pattern) or fnmatchcase(it.casefold(), f"*/{pattern}")]
+    found = [Value(it, glob) for it in known if matches(it, glob)]
     if not found:
         folders = dict.fromkeys(f"{it.rpartition('/')[0]}/*" for it in known)
         raise WeightloomError(f"In `{name}`, `{item}` matches no model in Load's list.{suggestion(glob, folders)}")
     return found
+
+
+def matches(model: str, glob: str) -> bool:
+    pattern = glob[:1000].replace("[", "[[]").casefold()
+    return fnmatchcase(model.casefold(), pattern) or fnmatchcase(model.casefold(), f"*/{pattern}")
 
 
 def _tidy(text: str) -> str:

@@ -220,3 +220,21 @@ def test_the_editor_is_shown_the_values_and_the_first_result(base):
     graph["1"]["inputs"]["x"] = "0 to 1 in 3"
     assert ("x", "0, 0.5, 1") in ANSWERS["preview"]({"graph": graph, "node": "1"})["report"]["rows"]
     assert ANSWERS["preview"]({"graph": graph, "node": save[0]})["report"]["warnings"] == []
+
+
+def test_an_axis_that_does_not_reach_the_model_adds_no_files(base):
+    run_graph(blend("25%, 0.5", "1, 2", share_b=0)[0])
+    assert sorted(it.name for it in (base / "out").rglob("*.safetensors")) == [
+        "mix_0.25.safetensors",
+        "mix_0.5.safetensors",
+    ]
+
+
+def test_a_pattern_may_not_take_in_its_own_results(base):
+    graph = Graph()
+    save = graph.add("Save", graph.add("Load", checkpoint=graph.add("Sweep", x="mine/*")), filename="mine/{model}-2")
+    with refused("would be among the Sweep's `mine/*`"):
+        run_graph(graph)
+    graph[save[0]]["inputs"]["filename"] = "converted/{model}"
+    run_graph(graph)
+    assert len(list((base / "out" / "converted").iterdir())) == 2

@@ -128,3 +128,25 @@ def test_a_sweep_of_a_folder_notices_a_new_model(comfy):
     for count in (1, 2):
         comfy.add(f"vae/swept/{count}.safetensors", models.vae())
         assert len(comfy.run(graph).outputs[shown[0]]["text"]) == count
+
+
+def test_a_wire_that_was_moved_is_checked_and_a_text_input_gets_text(any_comfy):
+    graph = Graph()
+    sweep = graph.add("Sweep", x="0.5, 6")
+    joined = graph.stock("StringConcatenate", string_a=sweep, string_b="x", delimiter="")
+    shown = graph.stock("PreviewAny", source=joined)
+    assert any_comfy.run(graph).outputs[shown[0]]["text"] == ["0.5x", "6x"]
+    graph[joined[0]]["inputs"]["string_a"] = ""
+    kept(
+        graph,
+        graph.stock(
+            "BasicScheduler",
+            model=graph.add("ToModel", pair(any_comfy, graph)["state_dict_a"]),
+            scheduler="simple",
+            steps=2,
+            denoise=sweep,
+        ),
+        0,
+    )
+    with pytest.raises(Failure, match="`6` in `x` does not fit `denoise`"):
+        any_comfy.run(graph)
