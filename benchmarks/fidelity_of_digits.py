@@ -4,6 +4,7 @@ The error is that of its prediction, along the original's sampling path. Fitting
 """
 
 import math
+from typing import Any
 
 import digits
 import torch
@@ -25,7 +26,7 @@ class Digits:
             self.calls(0)
             self.profile = profile()
 
-    def calls(self, *seeds: int) -> list:
+    def calls(self, *seeds: int) -> list[Any]:
         with core.recording(self.network) as calls:
             for seed in seeds:
                 digits.sampled(self.network, _ALL, seed, steps=6)
@@ -89,10 +90,8 @@ def in_comfy_names(model: Digits) -> tuple[core.StateDict, core.Profile]:
     """Quantize refuses diffusers' names, which ComfyUI would load wrongly."""
     renamed, profile = core.to_comfy_keys(model.state_dict), model.profile
     new = {tensor: key for key, tensor in renamed.tensors.items()}
-    shapes, energy = (
-        {new[model.state_dict.tensors[key]]: it for key, it in named.items()}
-        for named in (profile.shapes, profile.energy)
-    )
+    shapes = {new[model.state_dict.tensors[key]]: it for key, it in profile.shapes.items()}
+    energy = {new[model.state_dict.tensors[key]]: it for key, it in profile.energy.items()}
     return core.cast(renamed, "bf16"), core.Profile(shapes, profile.influence, energy)
 
 
