@@ -10,8 +10,9 @@ from .node import Node
 from .precision import Cast, Quantize, QuantizeToBudget
 from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
 from .pruning import Prune, Repair
+from .sample_grid import SampleGrid
 from .save import Save
-from .sweeping import SampleGrid, Sweep
+from .sweeping import Sweep
 from .viewing import Compare, Hold, Inspect
 
 NODES: tuple[type[Node], ...] = (

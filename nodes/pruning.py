@@ -76,7 +76,9 @@ class Repair(Bridge):
         "latent_image": Input(
             "LATENT", "An empty latent. For a video model, keep it to a few frames.", is_required=True
         ),
-        "steps": schema.number("They span the whole schedule, so a few are enough.", 6, 1, 200),
+        "steps": schema.number(
+            "The least for a picture. Some get up to three more, to meet other timesteps.", 6, 4, 200
+        ),
         "samples": schema.number(
             "The number of pictures to learn from. There is at least one for each prompt.", 4, 1, 256
         ),

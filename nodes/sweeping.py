@@ -1,15 +1,90 @@
 import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 from .. import core, host
-from ..core.toolkit import counted, some
+from ..core.toolkit import CAST_DTYPES, counted, some, suggestion
 from ..host.links import Graph
-from ..host.sweeps.grid import AXES, Cell, Item, combinations, users
-from ..host.sweeps.values import MOST_COMBINATIONS, read_axis
+from ..host.sweeps.grid import AXES, Cell, combinations, users
+from ..host.sweeps.values import MOST_COMBINATIONS, Value, read_axis
 from . import schema
-from .node import ListNode, Node, Result
-from .profiles import Calibrate
+from .node import Node, Result
 from .schema import ANY, Input, Output
-from .sockets import Socket, for_sockets
+
+
+@dataclass(frozen=True)
+class Socket:
+    """An input that a Sweep is wired to. ComfyUI neither checks nor converts a value that comes by wire."""
+
+    node_type: str
+    name: str
+    ours: type[Node] | None
+
+    @cached_property
+    def spec(self) -> Input | None:
+        if self.ours:
+            return self.ours.INPUTS.get(self.name)
+        kind, options = host.current().input_of(self.node_type, self.name) or ("*", {})
+        if isinstance(kind, list | tuple):
+            return Input(lambda: list(map(str, kind)), "", "")
+        if kind in ("INT", "FLOAT"):
+            return schema.number(
+                "", 0 if kind == "INT" else 0.0, options.get("min", -(2**64)), options.get("max", 2**64)
+            )
+        if kind == "STRING":
+            return schema.text("", multiline=bool(options.get("multiline")))
+        return schema.switch("", False) if kind == "BOOLEAN" else None
+
+    @property
+    def takes_lists(self) -> bool:
+        """Prompts, rules and lists of blocks have commas of their own."""
+        return bool(self.spec and self.spec.options.get("multiline"))
+
+    def require_fit(self, axis: str, values: Sequence[Value]) -> None:
+        if (spec := self.spec) is None:
+            return
+        for value in values:
+            try:
+                self._check(spec, value)
+            except core.WeightloomError as error:
+                where = f"`{self.name}` of {self.ours.TITLE if self.ours else self.node_type}"
+                typed, hint = (value.pattern or value.text)[:80], self._hint(spec, value)
+                raise core.WeightloomError(f"`{typed}` in `{axis}` does not fit {where}: {error}{hint}") from None
+
+    def _check(self, spec: Input, value: Value) -> None:
+        if not spec.is_widget:
+            raise core.WeightloomError("That takes a wire, not a value. For models, wire the Sweep into a Load.")
+        accepted = spec.accepted(self.name, value.typed)
+        if self.ours:
+            self.ours.check({self.name: accepted})
+        if callable(spec.type) and spec.default is not None and accepted not in (choices := spec.type()):
+            raise core.WeightloomError(f"It is none of its choices.{suggestion(str(accepted), choices)}")
+
+    def _hint(self, spec: Input, value: Value) -> str:
+        if not self.ours and (value.pattern or "*" in value.text):
+            return " A `*` works only with Weightloom's Load. For this node, write the names one a line."
+        if self.node_type == "WeightloomQuantize" and value.text in CAST_DTYPES:
+            return " For that one, use a Cast with a Save of its own."
+        if "min" not in spec.options or not isinstance(value.typed, str):
+            return ""
+        presets = " For presets and rules, wire the Sweep into Block Weights." * (spec.type == schema.WEIGHT)
+        return f" List numbers on one line or one a line, and write a range like `0 to 1 in 5`.{presets}"
+
+
+def for_sockets(values: Sequence[Value], sockets: Sequence[Socket]) -> list[object]:
+    """Our inputs take a number as text too. Other packs' need their own type."""
+    typed: list[object] = [it.typed for it in values]
+    foreign = [(it, it.spec) for it in sockets if not it.ours and it.spec]
+    texts = [it for it, spec in foreign if spec.type == "STRING"]
+    if not texts or all(isinstance(it, str) for it in typed):
+        return typed
+    if others := [it for it, spec in foreign if spec.type != "STRING"]:
+        raise core.WeightloomError(
+            f"`{texts[0].name}` of {texts[0].node_type} needs text, and `{others[0].name}` of {others[0].node_type} "
+            "does not. Put a node that makes text of a number before the first."
+        )
+    return [str(it.typed) if it.text.endswith("%") else it.text for it in values]
 
 
 class Sweep(Node):
@@ -69,40 +144,3 @@ def _sockets(graph: Graph, sweep: str, axis: str) -> list[Socket]:
 
     found = ((graph[node_id]["class_type"], name) for node_id, name in users(graph, sweep, axis))
     return [Socket(node_type, name, NODE_CLASS_MAPPINGS.get(node_type)) for node_type, name in found]
-
-
-class SampleGrid(ListNode):
-    TITLE = "Sample Grid"
-    DESCRIPTION = (
-        "Samples each model of a sweep with the same seed and prompt, and lays the pictures side by side with their "
-        "values. Only one model is in memory at a time."
-    )
-    NEEDS_COMFY = True
-    INPUTS = {
-        "state_dict": schema.state_dict("The models to compare: any node after a Sweep."),
-        "positive": Input("CONDITIONING", "As for KSampler.", is_required=True),
-        "negative": Input("CONDITIONING", "As for KSampler.", is_required=True),
-        "latent_image": Input("LATENT", "As for KSampler.", is_required=True),
-        "vae": Input("VAE", "Without it, a checkpoint's own is used, or else the grid shows rough previews."),
-        "seed": Input(
-            "INT",
-            "The same for every picture.",
-            0,
-            options={"min": 0, "max": 2**64 - 1, "control_after_generate": False},
-        ),
-        "steps": schema.number("As for KSampler.", 20, 1, 10000),
-        "cfg": schema.number("As for KSampler.", 8.0, 0, 100),
-        "sampler_name": Calibrate.INPUTS["sampler_name"],
-        "scheduler": Calibrate.INPUTS["scheduler"],
-        "denoise": schema.number("As for KSampler.", 1.0, 0, 1),
-    }
-    OUTPUTS = (
-        Output("grid", "IMAGE", "One picture, with the values along its edges. Of a video, it has the middle frame."),
-        Output("images", "IMAGE", "Each result's own pictures or frames.", is_list=True),
-        Output("latents", "LATENT", "Each result, as KSampler gives it.", is_list=True),
-    )
-
-    def run(self, items: list[Item]) -> Result:
-        from ..host.comfy.sample_grid import sample_grid
-
-        return (report := core.Report()), sample_grid(items, self.label, self.node_id, report)

@@ -33,11 +33,12 @@ def repair(
         comfy.model_management.throw_exception_if_processing_interrupted()
         bar.update_absolute(int(1000 * share))
 
-    def calls(numbers: range) -> list[Any]:
+    def calls(numbers: range, more_steps: tuple[int, ...]) -> list[Any]:
         with core.recording(network) as recorded:
             for number in numbers:
                 prompt = [positive[number % len(positive)]]
-                sample(model, lambda step: None, positive=prompt, sample_seed=sample_seed + number, **settings)
+                own = settings | {"steps": settings["steps"] + more_steps[number % len(more_steps)]}
+                sample(model, lambda step: None, positive=prompt, sample_seed=sample_seed + number, **own)
                 advance(0.2 * (number + 1) / pictures)
         for _, named in recorded:  # a pass that stops early would leave the weights that it fetched ahead locked
             named.get("transformer_options", {})["prefetch_dynamic_vbars"] = False
@@ -57,7 +58,9 @@ def repair(
 
     results: list[tuple[core.StateDict, core.StateDict]] = []
     with every_layer_called():
-        recorded = calls(range(count)), calls(range(count, count + checks)), calls(range(count + checks, pictures))
+        # Checked on other timesteps than it was fitted on, a fit that suits only those shows itself.
+        held_out, fresh = range(count, count + checks), range(count + checks, pictures)
+        recorded = calls(range(count), (0, 2)), calls(held_out, (1,)), calls(fresh, (3,))
         # Only while a sampler runs is a model loaded and patched for certain.
         one_step: dict[str, Any] = settings | {"steps": 1, "sampler_name": "euler", "scheduler": "simple"}
         sample(model, refit, positive=positive[:1], sample_seed=sample_seed, **one_step)

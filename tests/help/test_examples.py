@@ -405,12 +405,14 @@ def wan_profile():
     return core.Profile(linear, {f"blocks.{number}": (1 / (1 + number), 1) for number in range(40)}, energy)
 
 
-@checks(r"^Wan 14B keeps: (?:(\d+) blocks|as many blocks as fit in (\d+) GB)")
-def pruned_to_target(example, count, gigabytes):
+@checks(r"^Wan 14B keeps: (?:(\d+) blocks|as many blocks as fit in (\d+) GB( in fp8)?)")
+def pruned_to_target(example, count, gigabytes, in_fp8):
     def size(depth):
+        if in_fp8:
+            return core.quantize(core.prune(full_size(), range(depth))).nbytes
         return sum(4 * math.prod(shape) for key, shape in WAN_14B.items() if block(key) < depth)
 
-    depth = int(count) if count else max(depth for depth in range(41) if size(depth) <= int(gigabytes) * 1e9)
+    depth = int(count) if count else next(depth for depth in range(40, 0, -1) if size(depth) <= int(gigabytes) * 1e9)
     pruned = result(example, state_dict=full_size(), profile=wan_profile())
     assert set(pruned.tensors) == {key for key in WAN_14B if block(key) < depth}
 

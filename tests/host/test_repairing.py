@@ -21,7 +21,7 @@ def repairing(graph, loaded, original, family, **settings):
     sampler = graph[graph[wanted[0]]["inputs"]["value"][0]]["inputs"]
     inputs = {name: sampler[name] for name in ("positive", "negative", "latent_image")}
     pruned = graph.add("Prune", loaded, keep=KEEP[family])
-    return wanted, pruned, graph.add("Repair", pruned, original=original, steps=2, samples=12, **inputs | settings)
+    return wanted, pruned, graph.add("Repair", pruned, original=original, steps=4, samples=6, **inputs | settings)
 
 
 @pytest.mark.parametrize(("server", "family"), [("comfy", "wan"), ("comfy", "flux"), ("oldest_comfy", "wan")])
@@ -71,5 +71,5 @@ def test_another_model_as_the_original_is_refused(comfy):
     graph = Graph()
     loaded, other = (graph.load(comfy.add(f"diffusion_models/unlike_{n}.safetensors", models.wan(n))) for n in (0, 1))
     graph.add("Inspect", repairing(graph, loaded, graph.add("ToModel", other), "wan")[2])
-    with pytest.raises(Failure, match="was not pruned from `original`"):
+    with pytest.raises(Failure, match="does not match `original`"):
         comfy.run(graph)

@@ -10,7 +10,8 @@ from weightloom import core
 class Block(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.out, self.text_out, self.idle = (torch.nn.Linear(24, 16) for _ in range(3))
+        self.out, self.text_out = torch.nn.Linear(24, 16), torch.nn.Linear(24, 16)
+        self.idle = torch.nn.Sequential(torch.nn.Linear(24, 16), torch.nn.Linear(16, 16), torch.nn.Linear(16, 16))
 
     def forward(self, text, image, features, gate):
         self.idle(features)  # of a stream's shape, but it writes into none
@@ -75,6 +76,14 @@ def test_the_saved_lora_gives_the_same_model_with_no_network(tmp_path):
     assert "wrong blocks" in core.bake_lora(core.prune(lazy(WEIGHTS), "0,1,4"), lora).report.warnings[0]
 
 
+def test_a_second_repair_starts_from_the_first():
+    once, _ = core.repair(core.prune(lazy(WEIGHTS), "0,2-4"), Tower(), *CALLS)
+    again = core.prune(once, "0-1,3")
+    twice, _ = core.repair(again, Tower(), *CALLS)
+    assert twice.report.view["errors"] == pytest.approx([error_of(again), error_of(twice)], abs=0.002)
+    assert error_of(twice) < 0.01
+
+
 def test_blocks_are_known_by_their_weights_without_any_record():
     renamed = lazy(core.to_tensors(core.cast(core.prune(lazy(WEIGHTS), "0,3-4"), "bf16")))
     assert error_of(core.repair(renamed, Tower(), *CALLS)[0]) < 0.02
@@ -97,7 +106,7 @@ def test_a_fit_that_harms_other_inputs_is_not_kept():
         (lambda: lazy(WEIGHTS), "nothing to repair"),
         (lambda: core.prune(lazy(WEIGHTS), "0,2,4", dropped="average"), "`dropped` at `remove`"),
         (lambda: core.prune(lazy(Tower(seed=1).state_dict()), "0-3"), "weights of no block"),
-        (lambda: lazy(Tower(6).state_dict()), "other names or numbers"),
+        (lambda: lazy(Tower(6).state_dict()), "swapped"),
     ],
 )
 def test_what_was_not_pruned_from_the_original_is_refused(pruned, words):

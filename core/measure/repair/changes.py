@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
 from ...steps.scratch import Scratch
 from .fitting import Fit
-from .pairing import Pair
+from .pairing import Pair, values_of
 from .probing import Hook
 
 
@@ -27,10 +27,28 @@ class Changes:
         self._modules = {target.key: (name, target) for name, target in lora_modules(pruned)}
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._transposed: set[str] = set()
+        self._starts: dict[str, dict[str, Hook]] = {}
         self.layers = self.blocks = 0
 
     def has_bias(self, key: str) -> bool:
         return _bias(key) in self._modules
+
+    def start_from_pruned(self, pair: Pair, layers: Iterable[str]) -> None:
+        """Where these layers are not the original's, a fit must add to the pruned model's own weights."""
+
+        def own(key: str, given: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+            bias = self._scratch.get(("own", _bias(key))) if self.has_bias(key) else None
+            return Fit(self._scratch.get(("own", key)), bias).added(given, torch.zeros_like(output))
+
+        for layer in pair.edited.intersection(layers):
+            weight = values_of(self._pruned.tensors[key := pair.keys[layer]])
+            self._scratch.put(("own", key), weight.T if layer in pair.transposed else weight)
+            if self.has_bias(key):
+                self._scratch.put(("own", _bias(key)), values_of(self._pruned.tensors[_bias(key)]))
+            self._starts.setdefault(pair.path, {})[layer] = partial(own, key)
+
+    def starts(self, pair: Pair) -> dict[str, Hook]:
+        return self._starts.get(pair.path, {})
 
     def add(self, pair: Pair, fits: Mapping[str, Fit]) -> None:
         for layer, fit in fits.items():

@@ -21,7 +21,7 @@ from ..listening import outline_of_network
 from .probing import hooked
 
 _ROWS = 16
-_ROUNDING, _ANOTHER = 0.06, 0.4  # relative errors: up to fp8's, and from that of two blocks averaged
+_EDITED, _ROUNDING, _ANOTHER = 0.01, 0.06, 0.4  # relative errors: above bf16's, above fp8's, below a mix of two blocks'
 Sample = tuple[torch.Tensor, torch.Tensor]  # some inputs of a layer, and the first values of its outputs
 
 
@@ -30,6 +30,11 @@ class Pair:
     path: str  # of the block in the network
     keys: Mapping[str, str]  # the pruned model's weight for each linear layer, by its path within the block
     transposed: frozenset[str]  # the layers that store their weight as GPT-2's do
+    edited: frozenset[str]  # the layers whose weights are not the original's, as after an earlier Repair
+
+
+def values_of(tensor: LazyTensor) -> torch.Tensor:
+    return to_tensors(StateDict({"it": PlainTensor(tensor.shape, FP32, tensor.values)}))["it"]
 
 
 def path_of(block: Block) -> str:
@@ -38,9 +43,13 @@ def path_of(block: Block) -> str:
 
 def check_repairable(pruned: StateDict, network: torch.nn.Module) -> None:
     """What names alone tell, before any sampling."""
+    if pruned.anatomy.of_kind("lora"):
+        raise WeightloomError(f"{pruned.name} is a LoRA. Wire the pruned model into `state_dict`.")
     ours, theirs = _depths(pruned), _depths(outline_of_network(network))
-    if not pruned.anatomy.trunk or ours.keys() != theirs.keys() or any(ours[it] > theirs[it] for it in ours):
-        raise _not_its_original(pruned, "their blocks have other names or numbers")
+    if not pruned.anatomy.trunk or ours.keys() != theirs.keys():
+        raise _not_its_original(pruned, "their blocks have other names")
+    if any(ours[it] > theirs[it] for it in ours):
+        raise WeightloomError(f"{pruned.name} has more blocks than `original`. Check that the wires are not swapped.")
     trunk = {_name(block) for block in pruned.anatomy.trunk if block.number is not None}
     if others := [name for name in ours if ours[name] < theirs[name] and name not in trunk]:
         raise WeightloomError(f"Repair refits a model's main blocks, not {others[0]}. Prune that after Repair.")
@@ -61,19 +70,23 @@ def pair_blocks(
         keys = {_layer(block, key): key for key in block.keys if key in pruned.anatomy.matrices}
         candidates = [it for it in remaining if _name(it) == _name(block)]
         first_rows = _FirstRows(pruned)
-        found = {it: _mismatch(network.get_submodule(path_of(it)), samples[it], keys, first_rows) for it in candidates}
+        by_layer = {
+            it: _mismatches(network.get_submodule(path_of(it)), samples[it], keys, first_rows) for it in candidates
+        }
+        found = {it: median(list(errors.values()) or [1.0]) for it, errors in by_layer.items()}
         nearest = min(found, key=found.__getitem__, default=None)
         if nearest is None or not found[nearest] < _ANOTHER:
             raise _not_its_original(pruned, f"its {block} has the weights of no block there")
         module, remaining = network.get_submodule(path_of(nearest)), remaining[remaining.index(nearest) + 1 :]
         keys = {layer: keys[layer] for layer in samples[nearest] if layer in keys}
         transposed = frozenset(it for it in keys if _is_transposed(module.get_submodule(it)))
-        pairs.append(Pair(path_of(nearest), keys, transposed))
+        edited = frozenset(it for it, error in by_layer[nearest].items() if error > found[nearest] + _EDITED)
+        pairs.append(Pair(path_of(nearest), keys, transposed, edited))
         errors.append(found[nearest])
     if max(errors) > _ROUNDING:
         report.warn(
             f"The kept blocks differ from those of `original` by up to {max(errors):.0%}, and the errors below leave "
-            "that out. It is best to repair first, and to quantize or add LoRAs after."
+            "that out. The less either is quantized, the better the repair. Add LoRAs after it."
         )
     return pairs
 
@@ -114,21 +127,21 @@ class _FirstRows:
     def _rows(self, key: str, tensor: LazyTensor) -> torch.Tensor:
         if key not in self._read:
             part = rows.part(tensor, range(min(_ROWS, tensor.shape[0])))
-            self._read |= to_tensors(StateDict({key: PlainTensor(part.shape, FP32, part.values)}))
+            self._read[key] = values_of(part)
         return self._read[key]
 
 
-def _mismatch(
+def _mismatches(
     module: torch.nn.Module, samples: Mapping[str, Sample], keys: Mapping[str, str], ours: _FirstRows
-) -> float:
-    errors = []
+) -> dict[str, float]:
+    errors = {}
     for layer, (inputs, seen) in samples.items():
         if layer in keys and seen.any():
             found = ours.output(keys[layer], _is_transposed(module.get_submodule(layer)), inputs)
-            errors.append(
+            errors[layer] = (
                 1.0 if found is None or found.shape != seen.shape else float((found - seen).norm() / seen.norm())
             )
-    return median(errors or [1.0])
+    return errors
 
 
 def _is_transposed(layer: torch.nn.Module) -> bool:
@@ -152,6 +165,6 @@ def _layer(block: Block, key: str) -> str:
 def _not_its_original(pruned: StateDict, cause: str) -> WeightloomError:
     is_convertible = any(it.family.is_convertible for it in pruned.anatomy.components)
     return WeightloomError(
-        f"{pruned.name} was not pruned from `original`: {cause}. Connect the model that went into Prune, with "
+        f"{pruned.name} does not match `original`: {cause}. Connect the model that went into Prune, with "
         f"`dropped` at `remove`{', and put To Comfy Keys before both' * is_convertible}."
     )

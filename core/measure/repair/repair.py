@@ -63,9 +63,11 @@ def repair(
         refitter = Refitter(block, pair.path, ahead, behind, calls, poll)
         if (kind := tuple(name for name, _ in block.named_modules())) not in writers:
             writers[kind] = find_writers(block, list(pair.keys), refitter.run)
-        refitter.refit(writers[kind], [layer for layer, key in pair.keys.items() if changes.has_bias(key)])
-        with refitter.repaired():
-            behind.advance([pair.path], pair.path)
+        changes.start_from_pruned(pair, [it.layer for it in writers[kind]])
+        with hooked(block, changes.starts(pair)):
+            refitter.refit(writers[kind], [layer for layer, key in pair.keys.items() if changes.has_bias(key)])
+            with refitter.repaired():
+                behind.advance([pair.path], pair.path)
         changes.add(pair, refitter.fits)
         done += 1
 
@@ -106,11 +108,13 @@ def _errors(
     kept, sums = [pair.path for pair in pairs], torch.zeros(3, dtype=torch.float64)
     for call in calls:
         poll()
-        wanted, before = (stepper.run(call, active)[0].float() for active in (stepper.order, kept))
+        predictions = [stepper.run(call, stepper.order)[0].float()]
         with ExitStack() as registered:
-            for pair in pairs:
-                registered.enter_context(hooked(stepper.network.get_submodule(pair.path), changes.hooks(pair)))
-            after = stepper.run(call, kept)[0]
+            for hooks in (changes.starts, changes.hooks):
+                for pair in pairs:
+                    registered.enter_context(hooked(stepper.network.get_submodule(pair.path), hooks(pair)))
+                predictions.append(stepper.run(call, kept)[0])
+        wanted, before, after = predictions
         sums += torch.stack([it.square().sum() for it in (wanted, before - wanted, after - wanted)]).cpu()
     if not sums[0].isfinite():
         raise WeightloomError("The original produced NaN or inf. Check that it samples at all.")
