@@ -19,9 +19,10 @@ WITHOUT_TEXT_AND_VAE = """
 const typed = (...types) => app.graph.nodes.filter((it) => types.includes(it.type));
 for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair", "WeightloomSampleGrid")) {
   const probe = app.graph.add(LiteGraph.createNode("ProbeInputs"));
-  [4096, 0, "1,16,1,8,8"].forEach((value, index) => { probe.widgets[index].value = value; });
+  const isRepair = sampler.type === "WeightloomRepair"; // it needs tokens to learn from
+  [4096, 0, isRepair ? "1,16,1,32,32" : "1,16,1,8,8"].forEach((value, index) => { probe.widgets[index].value = value; });
   ["positive", "negative", "latent_image"].forEach((name, index) => probe.connect(index >> 1, sampler, name));
-  widget(sampler.id, "steps").value = sampler.type === "WeightloomRepair" ? 4 : 2;
+  widget(sampler.id, "steps").value = isRepair ? 4 : 2;
   if (/Sample/.test(sampler.type)) sampler.connect(0, app.graph.add(LiteGraph.createNode("ProbeKeep")), 0);
 }
 typed("WeightloomToClip").forEach((it) => app.graph.remove(it));
