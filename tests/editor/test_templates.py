@@ -20,7 +20,8 @@ const typed = (...types) => app.graph.nodes.filter((it) => types.includes(it.typ
 for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair", "WeightloomSampleGrid")) {
   const probe = app.graph.add(LiteGraph.createNode("ProbeInputs"));
   const isRepair = sampler.type === "WeightloomRepair"; // it needs tokens to learn from
-  [4096, 0, isRepair ? "1,16,1,32,32" : "1,16,1,8,8"].forEach((value, index) => { probe.widgets[index].value = value; });
+  const shape = isRepair ? "1,16,1,32,32" : "1,16,1,8,8";
+  [4096, 0, shape].forEach((value, index) => { probe.widgets[index].value = value; });
   ["positive", "negative", "latent_image"].forEach((name, index) => probe.connect(index >> 1, sampler, name));
   widget(sampler.id, "steps").value = isRepair ? 4 : 2;
   if (/Sample/.test(sampler.type)) sampler.connect(0, app.graph.add(LiteGraph.createNode("ProbeKeep")), 0);
