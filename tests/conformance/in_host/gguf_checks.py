@@ -13,7 +13,7 @@ import diffusion_cases
 import text_cases
 import text_oracle
 import torch
-from diffusion_oracle import WithoutData
+from diffusion_oracle import without_data
 from files import opened, saved
 
 from weightloom import core
@@ -72,7 +72,7 @@ def sparse_gguf(model, path):
 
 
 def diffusion_network(case, path):
-    with torch.inference_mode(), WithoutData():
+    with torch.inference_mode(), without_data():
         options = {"model_options": {"custom_operations": ops.GGMLOps()}, "metadata": case.metadata}
         model = comfy.sd.load_diffusion_model_state_dict(loader.gguf_sd_loader(path), **options).model
     assert type(model.model_config).__name__ == case.host_class
@@ -83,7 +83,7 @@ def text_network(case, path):
     clip_type, others = case.loads[0]
     files = [loader.gguf_clip_loader(path), *(saved(opened(text_cases.CASES[it].build())) for it in others)]
     options = {"custom_operations": ops.GGMLOps, "initial_device": torch.device("meta")}
-    with torch.inference_mode(), WithoutData():
+    with torch.inference_mode(), without_data():
         return comfy.sd.load_text_encoder_state_dicts(
             files, None, comfy.sd.CLIPType[clip_type], options
         ).cond_stage_model
