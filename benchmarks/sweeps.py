@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import digits
+from contenders import peak_memory
 from fidelity import row, table
 from PIL import Image
 
@@ -42,19 +43,14 @@ def grid(server: Any, models: list[Any], x: str, y: str, steps: int) -> Any:
     return server.run(graph).each(kept)[0][0]
 
 
-def peak_memory(server: Any) -> int:
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-
-
 def memory() -> None:
     models = [random_tensors(wan_shapes(8, 1536, 8960), seed) for seed in (0, 1)]
     table("ComfyUI's peak memory", "Results", "Before", "Peak")
     for count, x in ((1, "0.5"), (9, "0.1 to 0.9 in 9")):
         with fresh_server() as server:
-            before = peak_memory(server)
+            before = peak_memory(server.process.pid)
             grid(server, models, x, "0", steps=1)
-            row(count, f"{before / 1e9:.2f} GB", f"{peak_memory(server) / 1e9:.2f} GB")
+            row(count, f"{before / 1e9:.2f} GB", f"{peak_memory(server.process.pid) / 1e9:.2f} GB")
 
 
 def picture() -> None:

@@ -67,8 +67,7 @@ class Refitter:
     def refit(self, writers: Sequence[Writer], biased: Collection[str]) -> None:
         """One layer for each stream. A fit is kept only if the held-out calls then come nearer to the original."""
         before = self._errors()
-        with self.repaired():
-            tokens, held_out = (self._tokens(writers, numbers) for numbers in (self._fitting, self._held_out))
+        tokens, held_out = (self._tokens(writers, numbers) for numbers in (self._fitting, self._held_out))
         device = self.run()[0].device
         for writer in writers:
             self.fits[writer.layer] = fit(
