@@ -12,6 +12,7 @@ from ..basics.wording import size_text
 from .step import CHUNK
 
 HELD_BUDGET = 384 * 2**20
+MOST_HELD = HELD_BUDGET // 3  # by one job, where it has the choice
 _UNIT = 4 * CHUNK
 _MOST_VIEWS = 64
 

@@ -1,20 +1,14 @@
 """Decides, from shapes alone, what is computed together and what must be held in memory."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
+from . import memory
+from .stage import Stage
 from .step import Step
 
 _ALIGNMENT = 64
-
-
-@dataclass(eq=False)
-class Stage:
-    """Results of one length that are made side by side, chunk by chunk."""
-
-    results: list[Step]
-    steps: list[Step] = field(default_factory=list)  # those that only this stage uses, inputs first
 
 
 @dataclass
@@ -56,7 +50,22 @@ def group(outputs: Mapping[str, Step]) -> list[list[str]]:
 
 
 def plan(outputs: Iterable[Step]) -> Job:
-    """Give each step to the one stage that uses it. A step that several need, or one needs whole, is held."""
+    """What several passes need is held if it fits. If not, each pass reads or computes it again."""
+    outputs, limit = list(outputs), memory.MOST_HELD
+    choices: list[Callable[[Step], bool]] = [
+        lambda step: True,
+        lambda step: bool(step.parents),  # the system still has what was just read
+        lambda step: step.nbytes <= limit // 2,
+        lambda step: step.nbytes <= limit // 16,
+    ]
+    for may_hold in choices:
+        job = _plan(outputs, may_hold)
+        if job.held_bytes <= limit:
+            return job
+    return min((_plan(outputs, it) for it in choices), key=lambda job: job.held_bytes)
+
+
+def _plan(outputs: list[Step], may_hold: Callable[[Step], bool]) -> Job:
     by_length: dict[int, Stage] = {}
     users: dict[Step, set[Stage]] = defaultdict(set)
     for step in dict.fromkeys(outputs):
@@ -65,18 +74,18 @@ def plan(outputs: Iterable[Step]) -> Job:
         users[step].add(stage)
     output_stages = list(by_length.values())
 
-    order = _inputs_first(list(users))
+    order = inputs_first(list(users))
     needed_whole = {parent for step in order for parent in step.whole_inputs}
     held_stages = []
     for step in reversed(order):
-        if step.is_whole or step in needed_whole or len(users[step]) > 1:
-            stage = Stage([step])
-            held_stages.append(stage)
-        else:
-            (stage,) = users[step]
-        stage.steps.append(step)
+        stages = users[step]
+        if step.is_whole or step.is_summary or step in needed_whole or (len(stages) > 1 and may_hold(step)):
+            held_stages.append(Stage([step]))
+            stages = {held_stages[-1]}
+        for stage in stages:
+            stage.steps.append(step)
         for parent in step.parents:
-            users[parent].add(stage)
+            users[parent] |= stages
     held_stages.reverse()
     for stage in held_stages + output_stages:
         stage.steps.reverse()
@@ -89,7 +98,7 @@ def plan(outputs: Iterable[Step]) -> Job:
     return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, checks_itself)
 
 
-def _inputs_first(outputs: list[Step]) -> list[Step]:
+def inputs_first(outputs: list[Step]) -> list[Step]:
     """Depth first and deepest branch first, which keeps few chunks alive. No recursion: chains can be long."""
     order: list[Step] = []
     seen: set[Step] = set()

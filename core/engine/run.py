@@ -11,25 +11,29 @@ import torch
 from . import memory
 from .figures import Findings
 from .plan import group, plan
-from .step import CHUNK, Step
-from .worker import Consume, Worker
+from .step import Step
+from .worker import Consume, Rewrite, Worker
 
 Progress = Callable[[int, int], None]  # bytes done, bytes in all; it cancels the run by raising
 
 POLL_SECONDS = 0.1
-_MOST_WORKERS = 4
+_MOST_COPIERS, _MOST_WORKERS = 4, 16
 _THREAD_COUNT = threading.Lock()  # held while torch's default is not the host's
 
 
 def stream(
-    outputs: Mapping[str, Step], consume: Consume, progress: Progress | None = None, workers: int | None = None
+    outputs: Mapping[str, Step],
+    consume: Consume,
+    progress: Progress | None = None,
+    workers: int | None = None,
+    rewrite: Rewrite = dict,
 ) -> Findings:
     """Compute every output and hand its chunks to `consume`, in order within a key, from any worker."""
     jobs = deque(group(outputs))
     total = sum(step.nbytes for step in outputs.values())
     stop = threading.Event()
     budget = memory.Budget(memory.HELD_BUDGET)
-    all_workers = [Worker(consume, budget, stop) for _ in range(_worker_count(workers))]
+    all_workers = [Worker(consume, budget, stop) for _ in range(workers or _worker_count(outputs))]
     with _THREAD_COUNT:
         torch.get_num_threads()  # a thread takes the default at its first call, which must not be a worker's 1
 
@@ -40,7 +44,7 @@ def stream(
                     keys = jobs.popleft()
                 except IndexError:
                     return
-                worker.run({key: outputs[key] for key in keys})
+                worker.run({key: outputs[key] for key in keys}, rewrite)
 
     with ThreadPoolExecutor(len(all_workers), "weightloom", _use_one_thread) as pool:
         try:
@@ -60,10 +64,10 @@ def stream(
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
     """Roughly the most that `stream` would have in use at once."""
     jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
-    held = sorted((job.held_bytes for job in jobs), reverse=True)[: _worker_count(workers)]
-    steps = [step for job in jobs for stage in job.held_stages + job.output_stages for step in stage.steps]
-    chunks = max((4 * min(step.numel, CHUNK) * (len(step.inputs) + 3) for step in steps), default=0)
-    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + chunks * _worker_count(workers)
+    count = workers or _worker_count(outputs)
+    held = sorted((job.held_bytes for job in jobs), reverse=True)[:count]
+    chunks = sorted((max(it.chunk_bytes() for it in job.held_stages + job.output_stages) for job in jobs), reverse=True)
+    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + sum(chunks[:count])
 
 
 def _use_one_thread() -> None:
@@ -75,5 +79,7 @@ def _use_one_thread() -> None:
         restore.join()
 
 
-def _worker_count(workers: int | None) -> int:
-    return workers or min(os.cpu_count() or 1, _MOST_WORKERS)
+def _worker_count(outputs: Mapping[str, Step]) -> int:
+    """A copy is bound by the disk, which more threads would only make seek."""
+    is_copy = not any(step.parents for step in outputs.values())
+    return min(os.cpu_count() or 1, _MOST_COPIERS if is_copy else _MOST_WORKERS)

@@ -1,3 +1,4 @@
+import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -15,11 +16,13 @@ class Step:
     """A promise of a flat array. It keeps no data and no open file, and is never changed once made."""
 
     is_whole = False  # filled by one call, and held while later steps need it
+    is_summary = False  # its small result starts at zero, and `fill` gathers each range of its inputs into it, in order
     is_source = False  # brings data in from outside
     is_arithmetic = True  # false if it only moves bits
     hides_non_finite = True  # false if NaN or inf in an input always reaches its result, or stops it
     stops_non_finite = False
-    working_bytes = 0  # what it allocates for itself, which counts against the budget
+    working_bytes = 0  # what a whole step allocates for itself, which counts against the budget
+    temporaries = 1  # fp32 copies of a chunk that it makes, for the estimate of memory
 
     def __init__(
         self,
@@ -40,6 +43,18 @@ class Step:
     @property
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
+
+    @property
+    def length(self) -> int:
+        """Of what `fill` goes through."""
+        return self.inputs[0].numel if self.is_summary else self.numel
+
+    def fed_by(self, parents: Sequence["Step"]) -> "Step":
+        """This step with other parents, which give the same values."""
+        twin = copy.copy(self)
+        twin.parents = tuple(parents)
+        twin.inputs, twin.whole_inputs = twin.parents[: len(self.inputs)], twin.parents[len(self.inputs) :]
+        return twin
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         """The ranges of `inputs` from which this range is made."""

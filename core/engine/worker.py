@@ -1,6 +1,6 @@
 import math
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -11,11 +11,13 @@ from ..basics.wording import some
 from .bits import FLOATS, peak
 from .figures import Entry, Figure
 from .memory import Budget, Buffer, is_out_of_memory
-from .plan import Job, Stage, plan
-from .step import CHUNK, Span, Step
+from .plan import Job, plan
+from .stage import Stage
+from .step import Span, Step
 from .workspace import Workspace
 
 Consume = Callable[[str, int, torch.Tensor], None]  # key, first element, chunk (valid during the call)
+Rewrite = Callable[[Mapping[str, Step]], Mapping[str, Step]]  # to other steps that give the same bytes
 
 
 class _CopiedNonFinite(Figure):
@@ -32,12 +34,15 @@ class Worker:
         self._consume = consume
         self._budget = budget
         self._held: dict[Step, torch.Tensor] = {}
+        self._filled: Counter[Step] = Counter()  # values, in this job
+        self._repeated: set[Step] = set()  # an earlier stage made all of these, and has told their figures
         self._has_arithmetic = self._checks_sources = False
 
-    def run(self, outputs: Mapping[str, Step]) -> None:
-        job = plan(outputs.values())
+    def run(self, outputs: Mapping[str, Step], rewrite: Rewrite) -> None:
+        rewritten = rewrite(outputs)
+        job = plan(rewritten.values())
         keys = defaultdict(list)
-        for key, step in outputs.items():
+        for key, step in rewritten.items():
             keys[step].append(key)
         self.work.key = next(iter(outputs))
         self._has_arithmetic = job.has_arithmetic
@@ -45,7 +50,7 @@ class Worker:
             self._run(job, keys, checks_sources=not job.checks_itself)
         except NonFinite:
             if job.checks_itself:  # once more and with care, in case an input is to blame
-                self._run(job, defaultdict(list), checks_sources=True)
+                self._run(plan(outputs.values()), defaultdict(list), checks_sources=True)
             raise
 
     def _run(self, job: Job, keys: Mapping[Step, list[str]], checks_sources: bool) -> None:
@@ -59,19 +64,20 @@ class Worker:
                     self._emit(stage, keys)
             finally:
                 self._held.clear()
+                self._filled.clear()
                 self.work.end_job()
 
     def _hold(self, stage: Stage, destination: torch.Tensor) -> None:
         (step,) = stage.results
-        stride = max(step.numel, 1) if step.is_whole else CHUNK
-        for start in range(0, step.numel, stride):
-            self._pull(stage, start, min(start + stride, step.numel), destination)
+        if step.is_summary:
+            destination.zero_()
+        for start, stop in self._ranges(stage):
+            self._pull(stage, start, stop, destination)
         self._held[step] = destination
 
     def _emit(self, stage: Stage, keys: Mapping[Step, list[str]]) -> None:
-        numel = stage.results[0].numel
-        for start in range(0, numel, CHUNK):
-            chunks, buffers = self._pull(stage, start, min(start + CHUNK, numel), None)
+        for start, stop in self._ranges(stage):
+            chunks, buffers = self._pull(stage, start, stop, None)
             for step, chunk in zip(stage.results, chunks, strict=True):
                 for key in keys[step]:
                     self._consume(key, start, chunk)
@@ -79,12 +85,16 @@ class Worker:
             for buffer in buffers:
                 self.work.pool.give_back(buffer)
 
+    def _ranges(self, stage: Stage) -> list[tuple[int, int]]:
+        self._repeated = {step for step in stage.steps if self._filled[step] >= step.length}
+        length, stride = stage.length, stage.stride
+        return [(start, min(start + stride, length)) for start in range(0, length, stride)]
+
     def _pull(
         self, stage: Stage, start: int, stop: int, destination: torch.Tensor | None
     ) -> tuple[list[torch.Tensor], list[Buffer]]:
         """One range of each of the stage's results, and the buffers that they lie in."""
-        wanted = [(step, start, stop) for step in stage.results]
-        program, readers = _trace(stage, wanted)
+        program, readers = stage.trace(start, stop)
         chunks: dict[Span, torch.Tensor] = {}
         buffers: dict[Span, Buffer] = {}
 
@@ -94,16 +104,18 @@ class Worker:
         for span, needs in program:
             step, low, high = span
             if destination is not None and step is stage.results[0]:
-                chunks[span] = destination[low:high]
+                chunks[span] = destination if step.is_summary else destination[low:high]
             else:
                 chunks[span], buffers[span] = self.work.pool.lend(high - low, step.dtype)
             given = [fetch(need) for need in needs] + [self._held[parent] for parent in step.whole_inputs]
+            self.work.is_repeating = step in self._repeated
             self._fill(step, chunks[span], low, given)
+            self._filled[step] += high - low
             for need in needs:
                 readers[need] -= 1
                 if readers[need] == 0 and need in buffers:
                     self.work.pool.give_back(buffers.pop(need))
-        return [fetch(span) for span in wanted], list(buffers.values())
+        return [fetch((step, start, stop)) for step in stage.results], list(buffers.values())
 
     def _fill(self, step: Step, out: torch.Tensor, start: int, given: Sequence[torch.Tensor]) -> None:
         self.work.check_stop()
@@ -124,25 +136,3 @@ class Worker:
                     "Use an undamaged copy of that model, or leave the tensor out with `!` in `keys`."
                 )
             self.work.add(_CopiedNonFinite(""), step.origin)
-
-
-def _trace(stage: Stage, wanted: list[Span]) -> tuple[list[tuple[Span, Sequence[Span]]], dict[Span, int]]:
-    """Work back from the results: each range to compute, once and inputs first, and how many read it."""
-    readers: dict[Span, int] = {}
-    asked: dict[Step, list[Span]] = defaultdict(list)
-
-    def ask(spans: Sequence[Span]) -> None:
-        for span in spans:
-            if span not in readers:
-                readers[span] = 0
-                asked[span[0]].append(span)
-            readers[span] += 1
-
-    ask(wanted)
-    program = []
-    for step in reversed(stage.steps):
-        for span in asked[step]:
-            needs = step.needs(span[1], span[2])
-            program.append((span, needs))
-            ask(needs)
-    return program[::-1], readers

@@ -20,6 +20,7 @@ class Workspace:
 
     def __init__(self, stop: threading.Event) -> None:
         self.key = ""  # the output in hand, for messages
+        self.is_repeating = False
         self.pool = ChunkPool()
         self.figures: list[tuple[Figure, Entry]] = []
         self._stop = stop
@@ -43,7 +44,8 @@ class Workspace:
 
     def add(self, figure: Figure, *entry: object) -> None:
         """Record what only the data shows."""
-        self.figures.append((figure, entry))
+        if not self.is_repeating:
+            self.figures.append((figure, entry))
 
     def check_stop(self) -> None:
         if self._stop.is_set():

@@ -54,6 +54,11 @@ class Adapter:
         return self.parts.keys() - {"alpha"} == {"up", "down"}
 
     @property
+    def lengths(self) -> LazyTensor | None:
+        """DoRA's."""
+        return self.parts.get("magnitude") or self.parts.get("dora_scale")
+
+    @property
     def needs_base(self) -> bool:
         """What it adds depends on the weight."""
         return bool(self.parts.keys() & BESIDE_FACTORS or (self.kind and self.kind.needs_base))
@@ -90,7 +95,7 @@ class Adapter:
         return {name: flat.view(part.shape) for (name, part), flat in zip(self.parts.items(), flats, strict=True)}
 
     @property
-    def delta(self) -> Callable[[Mapping[str, torch.Tensor]], torch.Tensor]:
+    def delta(self) -> Callable[..., torch.Tensor]:
         assert self.kind
         return self.kind.delta
 

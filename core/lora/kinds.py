@@ -1,6 +1,7 @@
 """What each kind of adapter adds to a weight. Each is a plain function of the adapter's parts, by name.
 
-A kind that needs the base also finds the weight among them, as `base`, and the strength.
+A kind that needs the base also finds the weight among them, as `base`, and the strength. A kind that
+`takes_rows` can give any rows of its change alone.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,36 +10,41 @@ from dataclasses import dataclass
 import torch
 
 Parts = Mapping[str, torch.Tensor]
+_ALL = slice(None)
 
 
-def _product(parts: Parts, name: str, core: str) -> torch.Tensor:
+def _product(parts: Parts, name: str, core: str, rows: slice | torch.Tensor = _ALL) -> torch.Tensor:
     """Two factors, with a convolution's kernel between them if there is one (Tucker)."""
     a, b = parts[f"{name}_a"], parts[f"{name}_b"]
-    return torch.einsum("ijkl,jr,ip->prkl", parts[core], b, a) if core in parts else a @ b.flatten(1)
+    return torch.einsum("ijkl,jr,ip->prkl", parts[core], b, a[:, rows]) if core in parts else a[rows] @ b.flatten(1)
 
 
 def _alpha(parts: Parts, rank: int) -> torch.Tensor | float:
     return parts["alpha"].reshape(()) / rank if "alpha" in parts else 1.0
 
 
-def lora(parts: Parts) -> torch.Tensor:
-    up, down = parts["up"].flatten(1), parts["down"]
+def lora(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+    up, down = parts["up"][rows].flatten(1), parts["down"]
     if "mid" in parts:
         down = torch.einsum("ijkl,jr->irkl", parts["mid"], down.flatten(1))
     return (up * _alpha(parts, len(parts["down"]))) @ down.flatten(1)
 
 
-def loha(parts: Parts) -> torch.Tensor:
-    first, second = _product(parts, "hada_w1", "hada_t1"), _product(parts, "hada_w2", "hada_t2")
+def loha(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+    first, second = _product(parts, "hada_w1", "hada_t1", rows), _product(parts, "hada_w2", "hada_t2", rows)
     return first * second.view(first.shape) * _alpha(parts, len(parts["hada_w1_b"]))
 
 
-def lokr(parts: Parts) -> torch.Tensor:
+def lokr(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
     """Alpha counts only if a side is itself factored."""
     outer = parts["lokr_w1"] if "lokr_w1" in parts else _product(parts, "lokr_w1", "")
-    inner = parts["lokr_w2"] if "lokr_w2" in parts else _product(parts, "lokr_w2", "lokr_t2")
     ranks = [len(parts[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in parts]
-    return torch.kron(outer * (_alpha(parts, ranks[0]) if ranks else 1.0), inner.flatten(1).contiguous())
+    height = len(parts["lokr_w2"]) if "lokr_w2" in parts else parts["lokr_w2_a"].shape["lokr_t2" in parts]
+    numbers = torch.arange(*rows.indices(len(outer) * height), device=outer.device)
+    own = numbers % height
+    inner = parts["lokr_w2"][own] if "lokr_w2" in parts else _product(parts, "lokr_w2", "lokr_t2", own)
+    factors = outer[numbers // height].flatten(1) * (_alpha(parts, ranks[0]) if ranks else 1.0)
+    return (factors[:, :, None] * inner.flatten(1)[:, None]).flatten(1)
 
 
 def diff(parts: Parts) -> torch.Tensor:
@@ -99,34 +105,19 @@ def replacement(parts: Parts) -> torch.Tensor:
 class Kind:
     name: str
     sign: str  # the start of a part's name that gives it away
-    delta: Callable[[Parts], torch.Tensor]
+    delta: Callable[..., torch.Tensor]
+    takes_rows: bool = False
     needs_base: bool = False
     dimensions: int | None = None  # of that part, where two kinds share it
 
 
 KINDS = (
-    Kind("LoRA", "up", lora),
-    Kind("LoHa", "hada", loha),
-    Kind("LoKr", "lokr", lokr),
+    Kind("LoRA", "up", lora, takes_rows=True),
+    Kind("LoHa", "hada", loha, takes_rows=True),
+    Kind("LoKr", "lokr", lokr, takes_rows=True),
     Kind("diff", "diff", diff),
     Kind("GLoRA", "a1", glora, needs_base=True),
     Kind("OFT", "oft_blocks", oft, needs_base=True, dimensions=3),
     Kind("BOFT", "oft_blocks", boft, needs_base=True, dimensions=4),
     Kind("replacement", "set_weight", replacement, needs_base=True),
 )
-
-
-def applied(weight: torch.Tensor, delta: torch.Tensor, parts: Parts, strength: float) -> torch.Tensor:
-    """With the delta added. DoRA then sets the length of each row or column. A replacement has no strength."""
-    if "set_weight" in parts:
-        return parts["set_weight"].reshape(weight.shape)
-    if "magnitude" not in parts and "dora_scale" not in parts:
-        return weight + strength * delta
-    tuned, lengths = weight + delta, parts.get("magnitude", parts.get("dora_scale", weight))
-    axis = 0 if len(lengths) == len(weight) else 1
-    # For rows, ComfyUI's loader divides by the length before the change, where PEFT takes the one after it.
-    measured = weight if axis == 0 and "dora_scale" in parts else tuned
-    norms = torch.linalg.vector_norm(measured, dim=[dim for dim in range(weight.ndim) if dim != axis], keepdim=True)
-    return torch.lerp(
-        weight, tuned * (lengths.reshape(norms.shape) / (norms + torch.finfo(torch.float32).eps)), strength
-    )

@@ -7,7 +7,7 @@ import torch
 from ..engine import Step
 from ..model.dtypes import FP32, INT8
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.functions import Blockwise, Whole
+from ..steps.functions import Blockwise, Scales
 from ..steps.grids import INT8_GRID, Grid
 from ..steps.neighbours import Rounding
 from ..steps.snapping import Snap
@@ -20,14 +20,16 @@ from .scales import TINY, narrowest, peaks, scales_of, source_of
 def row_scales(values: Step, rows: int, old: Step | None, least: float, label: str, grid: Grid = INT8_GRID) -> Step:
     """A row keeps its old scale while its peak would lose half a code at most, and leave a tenth of them unused."""
 
-    def choose(flat: torch.Tensor, *old: torch.Tensor) -> torch.Tensor:
-        needed = (peaks(flat, len(flat) // rows) / grid.limit).clamp(min=least)
+    def choose(runs: torch.Tensor, *old: torch.Tensor) -> torch.Tensor:
+        needed = (peaks(runs) / grid.limit).clamp(min=least)
         if not old:
             return needed
         drift = needed / old[0]
         return torch.where((drift >= 0.9) & (drift <= 1 + 0.5 / grid.limit), old[0], needed)
 
-    return Whole(choose, [values, *([old] if old else [])], rows, label)
+    if old and old.numel == rows:
+        return Scales(choose, [values, old], rows, label)
+    return Scales(choose, [values], rows, label, [old] if old else [])
 
 
 def int8_codes(values: Step, unedited: Step | None, scales: Step, rounding: Rounding, grid: Grid = INT8_GRID) -> Step:

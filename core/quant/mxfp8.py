@@ -7,7 +7,7 @@ import torch
 from ..engine import Step
 from ..model.dtypes import E4M3
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.functions import Blockwise, Whole
+from ..steps.functions import Blockwise
 from ..steps.grids import E4M3_GRID
 from ..steps.neighbours import Rounding
 from ..steps.rounding import widened
@@ -28,12 +28,12 @@ def _powers_of_two(exponents: Step) -> Step:
 
 
 def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
-    def exponents_for(flat: torch.Tensor) -> torch.Tensor:
-        needed = (peaks(flat, _RUN) / E4M3_GRID.limit).clamp(min=2.0**-127)
+    def exponents_for(runs: torch.Tensor) -> torch.Tensor:
+        needed = (peaks(runs) / E4M3_GRID.limit).clamp(min=2.0**-127)
         return (needed.log2().ceil() + 127).nan_to_num(0).clamp(0, 254)
 
     # As bytes, because the host's reader for dynamic VRAM does not know e8m0.
-    exponents = Whole(exponents_for, [narrowest(tensor)], tensor.numel // _RUN, rounding.label, dtype=torch.uint8)
+    exponents = Blockwise(exponents_for, [narrowest(tensor)], tensor.numel // _RUN, 1, rounding.label, torch.uint8)
     codes = Snap(tensor.values, tensor.unedited, E4M3_GRID, rounding, _powers_of_two(exponents), E4M3.carrier)
     parts = {SCALE: tiled(exponents, tensor.shape[0])}
     return QuantizedTensor(

@@ -7,7 +7,7 @@ import torch
 from ..engine import Step
 from ..model.dtypes import E4M3, FP32, UINT8
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.functions import Blockwise, Whole
+from ..steps.functions import Blockwise, Scales
 from ..steps.grids import E2M1_GRID, E4M3_GRID
 from ..steps.neighbours import Rounding
 from ..steps.scales import TensorScale
@@ -26,7 +26,7 @@ def _run_scales(block_scales: Step, tensor_scale: Step) -> Step:
     def product(blocks: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         return blocks.view(E4M3.carrier).float() * scale
 
-    return Whole(product, [block_scales, tensor_scale], block_scales.numel, block_scales.origin)
+    return Scales(product, [block_scales], block_scales.numel, block_scales.origin, [tensor_scale])
 
 
 def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
@@ -36,8 +36,8 @@ def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
     if old_scale:  # then each block finds its old scale again, too
         scale = aligned(scale, old_scale, label)
 
-    def scales_for(flat: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        needed = (peaks(flat, _RUN) / E2M1_GRID.limit / scale).clamp(max=E4M3_GRID.limit)
+    def scales_for(runs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        needed = (peaks(runs) / E2M1_GRID.limit / scale).clamp(max=E4M3_GRID.limit)
         if rounding.mode == "stochastic" and not old_scale:  # a scale that is rounded down would cut the peak off
             spacing = torch.from_numpy(E4M3_GRID.spacing(needed.numpy()))
             return (needed / spacing).ceil() * spacing
@@ -48,7 +48,7 @@ def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
         codes = doubled.clamp(max=4) + (doubled.clamp(4, 10) - 4) // 2 + 8 * pairs.signbit().to(torch.uint8)
         return 16 * codes[:, 0] + codes[:, 1]
 
-    blocks = Whole(scales_for, [stored, scale], tensor.numel // _RUN, label, dtype=E4M3.carrier)
+    blocks = Blockwise(scales_for, [stored], tensor.numel // _RUN, 1, label, E4M3.carrier, [scale])
     snapped = Snap(tensor.values, tensor.unedited, E2M1_GRID, rounding, _run_scales(blocks, scale))
     codes = PlainTensor(
         (rows, columns // 2), UINT8, Blockwise(pack, [snapped], tensor.numel // 2, 1, label, torch.uint8)

@@ -18,14 +18,13 @@ _SMALL_EDIT = 0.2  # of a step
 
 
 def narrowest(tensor: LazyTensor) -> Step:
-    """A scale needs the whole tensor in memory, and the stored form is smaller than the values."""
+    """What a scale is found from is held for the pass that follows, and the stored form is smaller than the values."""
     return tensor.data if isinstance(tensor, PlainTensor) and 16 <= tensor.dtype.bits <= 32 else tensor.values
 
 
-def peaks(flat: torch.Tensor, run: int) -> torch.Tensor:
-    """The largest magnitude in each run of values."""
-    runs = flat.view(-1, run)
-    return torch.maximum(-runs.amin(1), runs.amax(1)).float().abs()
+def peaks(runs: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude in each row, as a column."""
+    return torch.maximum(-runs.amin(1, keepdim=True), runs.amax(1, keepdim=True)).float().abs()
 
 
 def source_of(tensor: LazyTensor, rounding: Rounding) -> LazyTensor | None:

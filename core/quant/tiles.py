@@ -1,42 +1,63 @@
 """A one-byte scale for each short run of values, as the formats of NVIDIA's tensor cores have."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from ..engine import Step
+from ..engine import Span, Step, Workspace
 from ..model.dtypes import E4M3, UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
-from ..steps.functions import Blockwise, Whole
+from ..steps.functions import Blockwise, Function
 from .names import SCALE
+
+_BAND = 128  # rows
 
 
 def _padded(rows: int, columns: int) -> tuple[int, int]:
-    return rows + -rows % 128, columns + -columns % 4
+    return rows + -rows % _BAND, columns + -columns % 4
+
+
+class _Rearranged(Step):
+    """A grid of bytes in another order, a band of rows at a time. `widths` are those of the input and the result."""
+
+    is_arithmetic = False
+
+    def __init__(self, function: Function, grid: Step, widths: tuple[int, int], rows: int, dtype: torch.dtype) -> None:
+        super().__init__(rows * widths[1], dtype, grid.origin, [grid])
+        self._function, self._width = function, widths[0]
+        self._taken, self._given = (_BAND * width for width in widths)
+
+    def needs(self, start: int, stop: int) -> Sequence[Span]:
+        first, last = start // self._given, -(-stop // self._given)
+        return [(self.inputs[0], first * self._taken, min(last * self._taken, self.inputs[0].numel))]
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        bands = self._function(given[0].view(torch.uint8).view(-1, self._width))
+        out.view(torch.uint8).copy_(bands.reshape(-1)[start % self._given :][: len(out)])
 
 
 def tiled(scales: Step, rows: int) -> PlainTensor:
     """One-byte scales in the order that cuBLAS reads: tiles of 128 by 4, each with its rows interleaved."""
-    shape = _padded(rows, scales.numel // rows)
+    columns = scales.numel // rows
+    height, width = _padded(rows, columns)
 
-    def tile(flat: torch.Tensor) -> torch.Tensor:
-        grid = torch.zeros(shape, dtype=torch.uint8)
-        grid[:rows, : len(flat) // rows] = flat.view(torch.uint8).view(rows, -1)
-        return grid.view(-1, 4, 32, shape[1] // 4, 4).permute(0, 3, 2, 1, 4).contiguous().view(scales.dtype)
+    def tile(grid: torch.Tensor) -> torch.Tensor:
+        padded = torch.nn.functional.pad(grid, (0, width - columns, 0, -len(grid) % _BAND))
+        return padded.view(-1, 4, 32, width // 4, 4).permute(0, 3, 2, 1, 4)
 
-    step = Whole(tile, [scales], math.prod(shape), scales.origin, dtype=scales.dtype)
-    return PlainTensor(shape, UINT8 if scales.dtype == torch.uint8 else E4M3, step)
+    step = _Rearranged(tile, scales, (columns, width), height, scales.dtype)
+    return PlainTensor((height, width), UINT8 if scales.dtype == torch.uint8 else E4M3, step)
 
 
 def untiled(tensor: QuantizedTensor, run: int) -> Step:
-    stored, (rows, columns) = tensor.parts[SCALE].data, tensor.shape
-    shape = _padded(rows, columns // run)
+    rows, columns = tensor.shape[0], tensor.shape[1] // run
+    width = _padded(rows, columns)[1]
 
-    def untile(flat: torch.Tensor) -> torch.Tensor:
-        tiles = flat.view(torch.uint8).view(-1, shape[1] // 4, 32, 4, 4)
-        return tiles.permute(0, 3, 2, 1, 4).reshape(shape)[:rows, : columns // run]
+    def untile(grid: torch.Tensor) -> torch.Tensor:
+        return grid.view(-1, width // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(-1, width)[:, :columns]
 
-    return Whole(untile, [stored], tensor.numel // run, stored.origin, dtype=torch.uint8)
+    return _Rearranged(untile, tensor.parts[SCALE].data, (width, columns), rows, torch.uint8)
 
 
 def times_run_scales(codes: Step, scales: Step) -> Step:

@@ -15,6 +15,8 @@ Function = Callable[..., torch.Tensor]
 class Chunked(Step):
     """The function sees the same flat range of each input, then each whole input."""
 
+    temporaries = 4
+
     def __init__(self, function: Function, inputs: Sequence[Step], origin: str, whole: Sequence[Step] = ()) -> None:
         super().__init__(inputs[0].numel, torch.float32, origin, inputs, whole)
         self._function = function
@@ -25,6 +27,8 @@ class Chunked(Step):
 
 class RowWise(Step):
     """The function sees a slice of row numbers, those rows of the input, then each whole input."""
+
+    temporaries = 6
 
     def __init__(
         self,
@@ -51,6 +55,8 @@ class RowWise(Step):
 class Blockwise(Step):
     """Each run of `size` results comes from one run of each input. The function sees those as rows, then `whole`."""
 
+    temporaries = 2
+
     def __init__(
         self,
         function: Function,
@@ -76,6 +82,19 @@ class Blockwise(Step):
     def _runs(self, given: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
         runs = [flat.view(-1, size) for flat, size in zip(given, self._input_sizes, strict=False)]
         return runs, given[len(runs) :]
+
+
+class Scales(Blockwise):
+    """One fp32 scale for each run. NaN or inf in one would spoil its run unseen, so it stops the job."""
+
+    def __init__(
+        self, function: Function, inputs: Sequence[Step], runs: int, origin: str, whole: Sequence[Step] = ()
+    ) -> None:
+        super().__init__(function, inputs, runs, 1, origin, whole=whole)
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        super().fill(out, start, given, work)
+        finite_peak(out, self.origin, work)
 
 
 class Sectioned(Blockwise):
@@ -108,6 +127,20 @@ class Sectioned(Blockwise):
             work.check_stop()
             results.append(self._function(first + at, work, *(it[at : at + self._count] for it in runs), *whole))
         out.copy_(torch.cat(results).view(-1)[start % self._unit :][: len(out)])
+
+
+class Summary(Step):
+    """A few fp64 sums over whole tensors. The function gives those of one range of the inputs."""
+
+    is_summary = True
+    temporaries = 4
+
+    def __init__(self, function: Function, inputs: Sequence[Step], numel: int, origin: str) -> None:
+        super().__init__(numel, torch.float64, origin, inputs)
+        self._function = function
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        out.add_(self._function(*given).reshape_as(out))
 
 
 class Whole(Step):

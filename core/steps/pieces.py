@@ -14,11 +14,11 @@ class Pieces(Step):
     def __init__(self, pieces: Sequence[Span], origin: str) -> None:
         steps = [step for step, _, _ in pieces]
         super().__init__(sum(stop - start for _, start, stop in pieces), steps[0].dtype, origin, steps)
-        self._pieces = pieces
+        self._ranges = [(start, stop) for _, start, stop in pieces]
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         spans, position = [], 0
-        for step, low, high in self._pieces:
+        for step, (low, high) in zip(self.inputs, self._ranges, strict=True):
             first, last = max(start - position, 0), min(stop - position, high - low)
             if first < last:
                 spans.append((step, low + first, low + last))

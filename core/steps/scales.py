@@ -4,8 +4,21 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..engine import CHUNK, Step, Workspace
+from ..engine import Step, Workspace
 from .rounding import count_flushed, finite_peak
+
+
+class Peak(Step):
+    """The largest magnitude."""
+
+    is_summary = stops_non_finite = True
+    hides_non_finite = False
+
+    def __init__(self, values: Step) -> None:
+        super().__init__(1, torch.float32, values.origin, [values])
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        out.clamp_(min=finite_peak(given[0], self.origin, work))
 
 
 class TensorScale(Step):
@@ -15,12 +28,11 @@ class TensorScale(Step):
     hides_non_finite = False
 
     def __init__(self, values: Step, limit: float, origin: str) -> None:
-        super().__init__(1, torch.float32, origin, whole_inputs=[values])
+        super().__init__(1, torch.float32, origin, whole_inputs=[Peak(values)])
         self._limit = limit
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        largest = max(finite_peak(piece, self.whole_inputs[0].origin, work) for piece in given[0].split(CHUNK))
-        out.fill_(largest or self._limit).div_(self._limit).clamp_(min=torch.finfo(torch.float32).tiny)
+        out.fill_(float(given[0]) or self._limit).div_(self._limit).clamp_(min=torch.finfo(torch.float32).tiny)
 
 
 class ScaledCodes(Step):
@@ -57,6 +69,25 @@ class MultiplyByScales(Step):
             if grid.shape[1] > 1:
                 factors = factors[:, torch.arange(columns.start, columns.stop) // self._tile[1]]
             torch.mul(codes[part].view(len(factors), -1), factors, out=out[part].view(len(factors), -1))
+
+
+class Squares(Step):
+    """The sum of the squares in each row of a tensor, or with `axis` 1, in each of its input channels."""
+
+    is_summary = True
+    temporaries = 3
+
+    def __init__(self, values: Step, shape: tuple[int, ...], axis: int) -> None:
+        super().__init__(shape[axis], torch.float64, values.origin, [values])
+        self._width, self._axis = values.numel // shape[0], axis
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        for part, rows, columns in rectangles(start, len(given[0]), self._width):
+            sums = given[0][part].view(rows.stop - rows.start, -1).double().square_().sum(1 - self._axis)
+            if self._axis == 0:
+                out[rows] += sums
+            else:
+                out.index_add_(0, torch.arange(columns.start, columns.stop) // (self._width // len(out)), sums)
 
 
 def rectangles(start: int, numel: int, width: int) -> Iterator[tuple[slice, slice, slice]]:

@@ -22,6 +22,8 @@ def rounded_to(dtype: torch.dtype, values: Step, unedited: Step | None, rounding
 class Snap(Step):
     """Values over their scales, each moved to one of its two neighbours on a grid. Runs of values share a scale."""
 
+    temporaries = 4
+
     def __init__(
         self,
         values: Step,
@@ -31,12 +33,15 @@ class Snap(Step):
         scales: Step | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        inputs = [values] if unedited is None else [values, unedited]
-        super().__init__(values.numel, dtype, rounding.label, inputs, [] if scales is None else [scales])
-        self._grid, self._chooser = grid, Chooser(rounding, astuple(grid))
+        super().__init__(values.numel, dtype, rounding.label, [it for it in (values, unedited, scales) if it])
+        self.is_edit, self.is_scaled = unedited is not None, scales is not None
+        self.run = values.numel // scales.numel if scales else 1
+        self.grid, self.chooser = grid, Chooser(rounding, astuple(grid))
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
-        return [(step, start - start % SECTION, min(stop + -stop % SECTION, self.numel)) for step in self.inputs]
+        first, last = start - start % SECTION, min(stop + -stop % SECTION, self.numel)
+        spans = [(step, first, last) for step in self.inputs[: 1 + self.is_edit]]
+        return [*spans, (self.inputs[-1], first // self.run, -(-last // self.run))] if self.is_scaled else spans
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         finite_peak(given[0], self.inputs[0].origin, work)
@@ -44,26 +49,27 @@ class Snap(Step):
         for offset in range(0, len(codes), SECTION):
             part = slice(offset, offset + SECTION)
             values = given[0].numpy()[part]
-            unedited = given[1].numpy()[part] if len(self.inputs) > 1 else None
-            scales = self._scales(given[-1].numpy(), first + offset, len(values)) if self.whole_inputs else None
-            codes.numpy()[part] = self._codes(values, unedited, scales, first + offset, work)
+            unedited = given[1].numpy()[part] if self.is_edit else None
+            scales = self.scales(given[-1], first % self.run + offset, len(values))
+            codes.numpy()[part] = self.codes(values, unedited, scales, first + offset, work)
         out.copy_(codes[start - first :][: len(out)])
 
-    def _scales(self, scales: Floats, start: int, count: int) -> Floats:
-        """One for each value, or one for all."""
-        run = self.numel // len(scales)
-        own = scales[start // run : (start + count - 1) // run + 1]
-        return own if len(own) == 1 else np.repeat(own, run)[start % run :][:count]
+    def scales(self, given: torch.Tensor, start: int, count: int) -> Floats | None:
+        """One for each value, or one for all. `start` counts from the run of the first that is given."""
+        if not self.is_scaled:
+            return None
+        own = given.numpy()[start // self.run : (start + count - 1) // self.run + 1]
+        return own if len(own) == 1 else np.repeat(own, self.run)[start % self.run :][:count]
 
-    def _codes(
+    def codes(
         self, values: Floats, unedited: Floats | None, scales: Floats | None, start: int, work: Workspace
     ) -> Floats:
         quotients = values if scales is None else divided(values, scales)
-        quotients = quotients.clip(-self._grid.limit, self._grid.limit)
-        spacing = self._grid.spacing(quotients)
+        quotients = quotients.clip(-self.grid.limit, self.grid.limit)
+        spacing = self.grid.spacing(quotients)
         places = quotients / spacing  # the grid is now the whole numbers
         steps = spacing if scales is None or unedited is None else spacing * scales
-        chosen = self._chooser.numbers(Section(start, values, unedited, places, steps), work)
+        chosen = self.chooser.numbers(Section(start, values, unedited, places, steps), work)
         codes: Floats = np.copysign(chosen * spacing, quotients)
         return codes
 

@@ -52,3 +52,11 @@ class Strided(Source):
         target = as_integers(out).view(self._shape)
         storage = given[0][: len(given[0]) // target.itemsize * target.itemsize].view(target.dtype)
         target.copy_(storage[self._offset :].as_strided(self._shape, self._stride))
+
+
+class Zeros(Source):
+    def __init__(self, numel: int, origin: str) -> None:
+        super().__init__(numel, torch.float32, origin)
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        out.zero_()

@@ -14,17 +14,18 @@ class WeightedSum(Step):
         inputs = [values.inputs[0] if isinstance(values, Widen) else values for values, _ in terms]
         super().__init__(inputs[0].numel, torch.float32, origin, inputs)
         self.hides_non_finite = any(isinstance(values, Widen) and values.hides_non_finite for values, _ in terms)
-        self._weights = [weight for _, weight in terms]
+        self.weights = [weight for _, weight in terms]
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         def product(index: int, into: torch.Tensor) -> torch.Tensor:
             values = given[index] if given[index].dtype == torch.float32 else widen(given[index], into, work)
-            return torch.mul(values, self._weights[index], out=into)
+            return values if self.weights[index] == 1 else torch.mul(values, self.weights[index], out=into)
 
-        product(0, out)
-        scratch = work.scratch(out.numel())
+        total, scratch = product(0, out), work.scratch(out.numel())
         for index in range(1, len(given)):
-            out.add_(product(index, scratch))
+            total = torch.add(total, product(index, scratch), out=out)
+        if total is not out:
+            out.copy_(total)
 
 
 def difference(a: Step, b: Step, origin: str) -> Step:

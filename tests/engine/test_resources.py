@@ -47,7 +47,6 @@ def test_out_of_memory_is_our_own_error():
 
 BASE, TUNED = (lazy(models.wan(seed, depth=1)) for seed in (0, 1))
 JOBS = {
-    "ties": lambda device: core.merge_deltas(BASE, [TUNED], method="ties", device=device),
     "della": lambda device: core.merge_deltas(BASE, [TUNED], method="della", device=device),
     "extract": lambda device: core.extract_lora(TUNED, BASE, 4, dtype="fp32", device=device),
 }

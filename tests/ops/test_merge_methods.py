@@ -13,7 +13,6 @@ from support.hub import downloaded
 from support.tensors import lazy, read_all, real_values, refused
 from weightloom import core
 from weightloom.core.engine import CHUNK, Step
-from weightloom.core.ops.merging.methods.sparsifiers import select_threshold
 
 SHAPES = {"a.weight": (33, 20), "a.bias": (33,), "conv.weight": (4, 6, 3, 3), "big.weight": (3, CHUNK // 2 + 7)}
 DELTA_METHODS = ["ties", "task_arithmetic", "dare", "dare_ties", "della", "model_stock"]
@@ -186,9 +185,15 @@ def test_a_graph_that_uses_each_level_twice_does_linear_work(monkeypatch):
     assert steps_run(30) <= 3 * steps_run(10)
 
 
-def test_selection_agrees_with_sorting():
-    values = torch.randn(1000).abs()
-    assert select_threshold(values.clone(), 10) == values.sort().values[-10]
+@pytest.mark.parametrize("density", [1e-9, 0.01, 0.3, 0.95])
+@pytest.mark.parametrize("levels", [2, 300, 10**9])
+def test_ties_keeps_what_a_stable_sort_keeps(density, levels):
+    torch.manual_seed(levels)
+    delta = torch.randint(-levels, levels, (2 * CHUNK + 77,)).float() * (2.0**-140 * levels**3)
+    order = delta.abs().argsort(descending=True, stable=True)[: max(1, int(density * len(delta)))]
+    expected = torch.zeros_like(delta).index_copy_(0, order, delta[order])
+    merged = core.merge_deltas(lazy({"w": torch.zeros_like(delta)}), [lazy({"w": delta})], density=density)
+    assert torch.equal(real_values(merged)["w"], expected)
 
 
 def test_bad_requests():

@@ -8,7 +8,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, shape_text, some
 from ...engine import Step
-from ...lora import kinds
+from ...lora import changes
 from ...lora.adapters import Adapter, extra_keys
 from ...lora.numbering import renumbered_for
 from ...lora.targets import Target, Targets
@@ -16,7 +16,7 @@ from ...lora.trainers import read_as_trained
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 from ...ratios import Weight, per_key
-from ...steps.functions import RowWise, Whole
+from ...steps.functions import Whole
 from ...steps.pieces import Pieces, Transposed, halves_swapped, part_of
 from .mismatch import other_base
 
@@ -110,29 +110,36 @@ def _fits(adapter: Adapter, shape: tuple[int, ...]) -> bool:
     if adapter.is_plain:
         own = adapter.shape or ()
         return bool(own) and own[:1] == shape[:1] and math.prod(own) == math.prod(shape)
-    if adapter.kind is None:
+    if adapter.kind is None or (adapter.shape is None and not adapter.kind.needs_base):
+        return False
+    if "set_weight" in adapter.parts and adapter.parts["set_weight"].numel != math.prod(shape):
         return False
     weight = torch.empty(shape, device="meta")
     parts = adapter.hollow_parts | {"base": weight, "strength": torch.ones((), device="meta")}
     try:
         change = adapter.delta(parts)
-        kinds.applied(weight, change.reshape(shape), parts, 1.0)
+        change.reshape(shape)
+        if adapter.lengths and adapter.lengths.numel != shape[changes.length_axis(adapter, shape)]:
+            return False
     except (RuntimeError, LookupError, TypeError, ValueError):
         return False
     return change.squeeze().shape[:1] == weight.squeeze().shape[:1]
 
 
 def _baked(tensor: LazyTensor, target: Target, adapter: Adapter, strength: float, label: str) -> LazyTensor:
+    def changed(before: Step) -> Step:
+        return changes.applied(adapter, before, target.shape, strength, label)
+
     (start, stop), values = target.span, tensor.values
     if stop > tensor.numel:
         padded = _padded(tensor, target.shape, label)
-        return replace(tensor.with_values(_changed(padded, target, adapter, strength, label)), shape=target.shape)
+        return replace(tensor.with_values(changed(padded)), shape=target.shape)
     if target.is_transposed:
-        after = _changed(Transposed(values, tensor.rows), target, adapter, strength, label)
+        after = changed(Transposed(values, tensor.rows))
         return tensor.with_values(Transposed(after, target.shape[0]))
     if target.swaps_halves:
-        return tensor.with_values(halves_swapped(_changed(halves_swapped(values), target, adapter, strength, label)))
-    after = _changed(part_of(values, start, stop), target, adapter, strength, label)
+        return tensor.with_values(halves_swapped(changed(halves_swapped(values))))
+    after = changed(part_of(values, start, stop))
     if after.numel < values.numel:
         after = Pieces([(values, 0, start), (after, 0, after.numel), (values, stop, values.numel)], label)
     return tensor.with_values(after)
@@ -143,18 +150,3 @@ def _padded(tensor: LazyTensor, shape: tuple[int, ...], label: str) -> Step:
     return Whole(
         lambda it: torch.nn.functional.pad(it.view(tensor.shape), padding), [tensor.values], math.prod(shape), label
     )
-
-
-def _changed(before: Step, target: Target, adapter: Adapter, strength: float, label: str) -> Step:
-    def add_to_rows(rows: slice, weight: torch.Tensor, *flats: torch.Tensor) -> torch.Tensor:
-        parts = adapter.shaped(flats)
-        return adapter.delta(parts | {"up": parts["up"][rows] * (adapter.scale * strength)}).add_(weight)
-
-    def add_to_all(flat: torch.Tensor, *flats: torch.Tensor) -> torch.Tensor:
-        weight = flat.view(target.shape)
-        parts = adapter.shaped(flats) | {"base": weight, "strength": weight.new_tensor(strength)}
-        return kinds.applied(weight, adapter.delta(parts).reshape(target.shape) * adapter.scale, parts, strength)
-
-    if adapter.is_plain:
-        return RowWise(add_to_rows, before, math.prod(target.shape[1:]), label, adapter.steps)
-    return Whole(add_to_all, [before, *adapter.steps], before.numel, label, copies=4)

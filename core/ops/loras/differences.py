@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...basics.report import Report
 from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...lora.changes import change_of
 from ...model.anatomy.lora_bases import Reading
 from ...model.anatomy.lora_names import with_dotted_numbers
 from ...model.dtypes import FP32
@@ -12,7 +13,6 @@ from ...model.selector import select_keys
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
 from .files import adapters_of, aligned
-from .sums import difference_of
 
 
 def as_differences(a: StateDict, b: StateDict, keys: str, report: Report, label: str) -> tuple[StateDict, StateDict]:
@@ -41,7 +41,7 @@ def _changes(adapter: Adapter, reading: Reading | None, label: str) -> dict[str,
     beside = {part: tensor for part, tensor in adapter.parts.items() if part in BESIDE_FACTORS}
     bare = replace(adapter, parts={part: tensor for part, tensor in adapter.parts.items() if part not in beside})
     shape = (adapter.shape[0], math.prod(adapter.shape[1:])) if len(adapter.shape) > 1 else adapter.shape
-    change = PlainTensor(shape, FP32, difference_of(bare, label))
+    change = PlainTensor(shape, FP32, change_of(bare, label))
     return {f"{name}.{'bias' if adapter.is_for_bias else 'weight'}": change} | {
         f"{name}.{it}": beside[it] for it in beside
     }

@@ -10,6 +10,7 @@ from ...basics.wording import counted, require_choice
 from ...engine import Progress, Step
 from ...files.memory import to_tensors
 from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...lora.changes import change_of
 from ...model.dtypes import FP32
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
@@ -18,7 +19,7 @@ from . import svd
 from .describe import ranks_text
 from .files import adapters_of, aligned, as_lora
 from .respelling import is_bare
-from .sums import difference_of, dtype_of, shape_of
+from .sums import dtype_of, shape_of
 
 # How many of the singular values to keep. After them comes the norm of any that were not worked out.
 MEASURES: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -90,7 +91,7 @@ def _decomposition(adapter: Adapter, rank: int, label: str) -> tuple[Callable[..
 
     if _plain_rank(adapter):
         return of_factors, adapter.steps
-    return lambda flat: svd.of_matrix(flat.view(shape_of(adapter)[0], -1), rank), [difference_of(adapter, label)]
+    return lambda flat: svd.of_matrix(flat.view(shape_of(adapter)[0], -1), rank), [change_of(adapter, label)]
 
 
 def _spectrum(adapter: Adapter, limit: int, label: str) -> PlainTensor:

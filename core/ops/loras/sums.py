@@ -6,12 +6,15 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ...engine import Step, Workspace
+from ...engine import Step
 from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...lora.changes import change_of
 from ...model import rows
 from ...model.dtypes import BF16, BY_NAME, FP32, DType
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.functions import Whole
+from ...steps.pieces import Pieces
+from ...steps.sources import Zeros
 from ...steps.sums import WeightedSum
 
 Shape = tuple[int, ...]
@@ -81,11 +84,6 @@ def cut(adapter: Adapter, span: range, swaps_halves: bool, is_linear: bool, labe
     return replace(adapter, parts={**adapter.parts, name: part})
 
 
-def difference_of(adapter: Adapter, label: str) -> Step:
-    """What it adds to its weight."""
-    return _Product(adapter, label) if adapter.is_plain else _added([Term(adapter)], shape_of(adapter), label)
-
-
 def factor_shapes(shape: Shape, rank: int) -> tuple[Shape, Shape]:
     return (shape[0], rank, *[1] * (len(shape) - 2)), (rank, *shape[1:])
 
@@ -117,14 +115,14 @@ def _joined(terms: Sequence[Term], shape: Shape, dtype: DType, label: str) -> di
 
 
 def _added(terms: Sequence[Term], shape: Shape, label: str) -> Step:
-    def add(*flats: torch.Tensor) -> torch.Tensor:
-        total = torch.zeros(math.prod(shape))
-        for term, parts in _with_parts(terms, flats):
-            change = term.adapter.delta(parts).reshape(-1)
-            total[term.first_row * math.prod(shape[1:]) :][: len(change)].add_(change, alpha=term.adapter.scale)
-        return total
+    def placed(term: Term) -> Step:
+        change, before = change_of(term.adapter, label), term.first_row * math.prod(shape[1:])
+        zeros = Zeros(math.prod(shape), label)
+        return Pieces(
+            [(zeros, 0, before), (change, 0, change.numel), (zeros, before + change.numel, zeros.numel)], label
+        )
 
-    return Whole(add, _steps(terms), math.prod(shape), label, copies=3)
+    return WeightedSum([(placed(term), 1.0) for term in terms], label)
 
 
 def _with_identity(matrix: Step, shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
@@ -147,16 +145,3 @@ def _with_parts(terms: Sequence[Term], flats: Sequence[torch.Tensor]) -> Iterato
     remaining = iter(flats)
     for term in terms:
         yield term, term.adapter.shaped([next(remaining) for _ in term.adapter.parts])
-
-
-class _Product(Step):
-    """Of two factors, a few rows at a time."""
-
-    def __init__(self, adapter: Adapter, label: str) -> None:
-        super().__init__(math.prod(shape_of(adapter)), torch.float32, label, whole_inputs=adapter.steps)
-        self._adapter = adapter
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        parts, width = self._adapter.shaped(given), math.prod(shape_of(self._adapter)[1:])
-        up = parts["up"][start // width : -(-(start + len(out)) // width)] * self._adapter.scale
-        out.copy_(self._adapter.delta(parts | {"up": up}).view(-1)[start % width :][: len(out)])

@@ -1,15 +1,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import combinations_with_replacement
 
 import torch
 
 from ....engine import Step
-from ....steps.functions import Chunked, Whole
+from ....steps.functions import Chunked, Summary, Whole
 from ....steps.sums import WeightedSum
 from .sparsifiers import Sparsifier
 
 Function = Callable[..., torch.Tensor]
+Products = list[list[float]]  # the inner product of each tensor with each
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Method:
     is_linear: bool = False  # a weighted sum of its tensors: it is called only to learn the weights
     is_elementwise: bool = False  # it may be given flat pieces, and so streams
     # What an elementwise function must know of the whole flat tensors, such as an angle: its last tensor.
+    # It is computed from the table of their inner products.
     statistics: Function | None = None
     statistics_size: int = 1
 
@@ -42,8 +45,19 @@ class Method:
             return Whole(partial(_in_shape, function, shape), inputs, inputs[0].numel, label, copies=len(inputs) + 1)
         if self.statistics is None:
             return Chunked(function, inputs, label)
-        statistics = Whole(partial(self.statistics, **parameters), inputs, self.statistics_size, label)
+        measure, count = partial(self.statistics, **parameters), len(inputs)
+        products = Summary(_inner_products, inputs, count**2, label)
+        statistics = Whole(lambda it: measure(it.view(count, count).tolist()), [products], self.statistics_size, label)
         return Chunked(function, inputs, label, [statistics])
+
+
+def _inner_products(*pieces: torch.Tensor) -> torch.Tensor:
+    """In fp64, so that they neither drift nor overflow."""
+    wide = [piece.double() for piece in pieces]
+    table = torch.empty(len(wide), len(wide), dtype=torch.float64)
+    for one, other in combinations_with_replacement(range(len(wide)), 2):
+        table[one, other] = table[other, one] = wide[one] @ wide[other]
+    return table
 
 
 def _in_shape(function: Function, shape: tuple[int, ...], *flats: torch.Tensor) -> torch.Tensor:

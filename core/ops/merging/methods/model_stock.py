@@ -6,19 +6,19 @@ from itertools import combinations
 
 import torch
 
-from .geometry import inner
 from .linear import add_up
-from .method import Method
+from .method import Method, Products
 
 _TINY = 1e-6
 
 
-def reach(*deltas: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
-    sized = [(delta, math.sqrt(inner(delta, delta))) for delta in deltas]
-    cosines = [inner(a, b) / max(one * other, _TINY) for (a, one), (b, other) in combinations(sized, 2)]
+def reach(products: Products, weights: Sequence[float]) -> torch.Tensor:
+    count = len(products)
+    lengths = [math.sqrt(products[it][it]) for it in range(count)]
+    cosines = [products[a][b] / max(lengths[a] * lengths[b], _TINY) for a, b in combinations(range(count), 2)]
     agreement = sum(cosines) / len(cosines) if cosines else 1.0
-    divisor = 1 + (len(deltas) - 1) * agreement
-    return torch.tensor(len(deltas) * agreement / divisor if abs(divisor) >= _TINY else 0.0)
+    divisor = 1 + (count - 1) * agreement
+    return torch.tensor(count * agreement / divisor if abs(divisor) >= _TINY else 0.0)
 
 
 def model_stock(*tensors: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:

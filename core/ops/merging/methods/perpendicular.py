@@ -2,13 +2,12 @@
 
 import torch
 
-from .geometry import inner
-from .method import Method
+from .method import Method, Products
 
 
-def overlap(own: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
-    length = inner(own, own)
-    return torch.tensor(inner(own, change) / length if length else 0.0)
+def overlap(products: Products) -> torch.Tensor:
+    length, shared = products[0]
+    return torch.tensor(shared / length if length else 0.0)
 
 
 def perpendicular(own: torch.Tensor, change: torch.Tensor, along: torch.Tensor) -> torch.Tensor:

@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from .geometry import cosine
-from .method import Method
+from .method import Method, Products
 
 _PARALLEL = 0.9995  # beyond this cosine the arc is a line, or has no one direction
 
 
-def arc_shares(a: torch.Tensor, b: torch.Tensor, share: float) -> torch.Tensor:
-    closeness = cosine(a, b, if_zero=1.0)
+def arc_shares(products: Products, share: float) -> torch.Tensor:
+    lengths = math.sqrt(products[0][0] * products[1][1])
+    closeness = products[0][1] / lengths if lengths else 1.0
     if abs(closeness) > _PARALLEL:
         return torch.tensor([1 - share, share])
     angle = math.acos(closeness)

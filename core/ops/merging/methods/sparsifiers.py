@@ -2,18 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 
-from ....engine import CHUNK, Step, Workspace
-from ....steps.devices import call_on
-from ....steps.functions import Chunked, RowWise, Whole
-from ....steps.rounding import finite_peak
-from .geometry import total_magnitude
+from ....engine import Step
+from ....steps.functions import Chunked, RowWise, Summary, Whole
+from ....steps.trimming import largest
 
 _DELLA_SPREAD = 0.15
 _NEGLIGIBLE = 1e-7
@@ -37,38 +34,9 @@ class Thinning:
 Sparsifier = Callable[[Step, Thinning], Step]
 
 
-class Largest(Step):
-    """Exactly floor(density n) entries, and at least one. Among equals, the earliest stay.
-
-    It is a step of its own so that it can select within its result: a fresh copy would cost more than the selection.
-    """
-
-    is_whole = True
-
-    def __init__(self, delta: Step, thinning: Thinning) -> None:
-        super().__init__(delta.numel, torch.float32, thinning.label, whole_inputs=[delta])
-        self._count, self._device = max(1, int(thinning.density * delta.numel)), thinning.device
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        (values,) = given
-        finite_peak(values, self.origin, work)
-        select = partial(select_threshold, count=self._count)
-        threshold = float(call_on(self._device, select, [torch.abs(values, out=out)], self.origin, work))
-        torch.hardshrink(values, threshold, out=out)
-        places_left = self._count - sum(int(np.count_nonzero(kept.numpy() != 0)) for kept in out.split(CHUNK))
-        for piece, kept in zip(values.split(CHUNK), out.split(CHUNK), strict=True):
-            if places_left and threshold:
-                equals = np.flatnonzero(piece.abs().numpy() == threshold)[:places_left]
-                kept[equals], places_left = piece[equals], places_left - len(equals)
-
-
-def select_threshold(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
-    """The `count`-th largest, by selection: sorting is many times slower. It may reorder `magnitudes`."""
-    position = len(magnitudes) - count
-    if magnitudes.device.type != "cpu":
-        return magnitudes.kthvalue(position + 1).values
-    magnitudes.numpy().partition(position)
-    return magnitudes[position]
+def by_size(delta: Step, thinning: Thinning) -> Step:
+    """Exactly floor(density n) entries, and at least one."""
+    return largest(delta, max(1, int(thinning.density * delta.numel)), thinning.label)
 
 
 def at_random(delta: Step, thinning: Thinning) -> Step:
@@ -96,8 +64,13 @@ def by_rank(delta: Step, thinning: Thinning) -> Step:
 def _rescaled(delta: Step, thinned: Step, label: str) -> Step:
     """Back to the L1 norm that it had."""
 
-    def ratio(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-        remaining = total_magnitude(after)
-        return torch.tensor(total_magnitude(before) / remaining if remaining >= _NEGLIGIBLE else 1.0)
+    def magnitudes(*pieces: torch.Tensor) -> torch.Tensor:
+        return torch.stack([piece.abs().sum(dtype=torch.float64) for piece in pieces])
 
-    return Chunked(torch.mul, [thinned], label, [Whole(ratio, [delta, thinned], 1, label)])
+    def ratio(norms: torch.Tensor) -> torch.Tensor:
+        before, after = norms.tolist()
+        return torch.tensor(before / after if after >= _NEGLIGIBLE else 1.0)
+
+    return Chunked(
+        torch.mul, [thinned], label, [Whole(ratio, [Summary(magnitudes, [delta, thinned], 2, label)], 1, label)]
+    )

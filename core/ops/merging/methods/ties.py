@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from .method import Method
-from .sparsifiers import Largest, at_random, by_rank
+from .sparsifiers import at_random, by_rank, by_size
 
 
 def vote(*deltas: torch.Tensor, weights: Sequence[float], average: bool) -> torch.Tensor:
@@ -23,6 +23,6 @@ def vote(*deltas: torch.Tensor, weights: Sequence[float], average: bool) -> torc
 
 
 _MEAN, _SUM = partial(vote, average=True), partial(vote, average=False)
-TIES = Method("ties", _MEAN, ("weights",), is_elementwise=True, sparsifier=Largest, averages=True)
+TIES = Method("ties", _MEAN, ("weights",), is_elementwise=True, sparsifier=by_size, averages=True)
 DARE_TIES = Method("dare_ties", _SUM, ("weights",), is_elementwise=True, sparsifier=at_random)
 DELLA = Method("della", _MEAN, ("weights",), is_elementwise=True, sparsifier=by_rank, averages=True)

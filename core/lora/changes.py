@@ -1,0 +1,74 @@
+"""What an adapter does to a weight, as steps."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..engine import Step, Workspace
+from ..steps.functions import Chunked, Whole
+from ..steps.scales import MultiplyByScales, Squares
+from ..steps.sums import WeightedSum
+from .adapters import Adapter
+
+Shape = tuple[int, ...]
+
+
+def change_of(adapter: Adapter, label: str, strength: float = 1.0) -> Step:
+    """What an adapter that needs no base adds."""
+    if adapter.shape and adapter.kind and adapter.kind.takes_rows:
+        return _ByRows(adapter, adapter.shape, adapter.scale * strength, label)
+    return WeightedSum([(adapter.parts["diff"].values, adapter.scale * strength)], label)
+
+
+def applied(adapter: Adapter, weight: Step, shape: Shape, strength: float, label: str) -> Step:
+    """With the change added. DoRA then sets the length of each row or column. A replacement has no strength."""
+    if "set_weight" in adapter.parts:
+        return adapter.parts["set_weight"].values
+    share = 1.0 if adapter.lengths else strength
+    if adapter.kind and adapter.kind.needs_base:
+        tuned = WeightedSum([(weight, 1.0), (_from_base(adapter, weight, shape, strength, label), share)], label)
+    else:
+        tuned = WeightedSum([(weight, 1.0), (change_of(adapter, label, share), 1.0)], label)
+    if not adapter.lengths:
+        return tuned
+
+    axis = length_axis(adapter, shape)
+    # For rows, ComfyUI's loader divides by the length before the change, where PEFT takes the one after it.
+    squares = Squares(weight if axis == 0 and "dora_scale" in adapter.parts else tuned, shape, axis)
+    factors = Whole(_stretches, [adapter.lengths.values, squares], shape[axis], label)
+    width = math.prod(shape[1:])
+    stretched = MultiplyByScales(tuned, factors, width, (1, width) if axis == 0 else (shape[0], width // shape[1]))
+    return Chunked(lambda before, after: torch.lerp(before, after, strength), [weight, stretched], label)
+
+
+def length_axis(adapter: Adapter, shape: Shape) -> int:
+    return 0 if adapter.lengths and adapter.lengths.shape[:1] == shape[:1] else 1
+
+
+def _stretches(lengths: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
+    return lengths / (squares.sqrt().float() + torch.finfo(torch.float32).eps)
+
+
+def _from_base(adapter: Adapter, weight: Step, shape: Shape, strength: float, label: str) -> Step:
+    def change(flat: torch.Tensor, *flats: torch.Tensor) -> torch.Tensor:
+        parts = adapter.shaped(flats) | {"base": flat.view(shape), "strength": flat.new_tensor(strength)}
+        return adapter.delta(parts) * adapter.scale
+
+    return Whole(change, [weight, *adapter.steps], weight.numel, label, copies=3)
+
+
+class _ByRows(Step):
+    temporaries = 2
+
+    def __init__(self, adapter: Adapter, shape: Shape, scale: float, label: str) -> None:
+        super().__init__(math.prod(shape), torch.float32, label, whole_inputs=adapter.steps)
+        self._adapter, self._width, self._scale = adapter, math.prod(shape[1:]), scale
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        parts, rows = self._adapter.shaped(given), slice(start // self._width, -(-(start + len(out)) // self._width))
+        if "up" in parts:  # the small factor takes the scale
+            change = self._adapter.delta(parts | {"up": parts["up"][rows] * self._scale})
+        else:
+            change = self._adapter.delta(parts, rows).mul_(self._scale)
+        out.copy_(change.reshape(-1)[start % self._width :][: len(out)])
