@@ -18,6 +18,7 @@ CORE = [
     "families",
     "model",
     "quant",
+    "fusion",
     "lora",
     "files",
     "ratios",

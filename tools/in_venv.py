@@ -14,11 +14,11 @@ PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4", "mlxte
 BENCHMARKS = ("speed", "steps", "scale", "rounding", "loras", "blocks", "sweeps")
 # The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
 TASKS = {
-    "demo": ("", [["-I", "-m", "weightloom", "demo"]]),
-    "test": ("[test]", [["-I", "-m", "pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]]),
+    "demo": ("[fast]", [["-I", "-m", "weightloom", "demo"]]),
+    "test": ("[test,fast]", [["-I", "-m", "pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]]),
     "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
-    **{name: ("[test]", [[f"benchmarks/{name}.py"]]) for name in BENCHMARKS},
-    "fidelity": ("[test]", [["benchmarks/fidelity_of_digits.py"], ["benchmarks/fidelity.py"]]),
+    **{name: ("[test,fast]", [[f"benchmarks/{name}.py"]]) for name in BENCHMARKS},
+    "fidelity": ("[test,fast]", [["benchmarks/fidelity_of_digits.py"], ["benchmarks/fidelity.py"]]),
 }
 
 
@@ -30,7 +30,7 @@ def main() -> int:
     if not PYTHON.exists():
         print(f"Setting up {VENV}. Installing torch takes a few minutes, once.", flush=True)
         venv.create(VENV, with_pip=True)
-    installs = [["--editable", f".{extras}"], *([["--no-deps", *PEERS]] if extras == "[test]" else [])]
+    installs = [["--editable", f".{extras}"], *([["--no-deps", *PEERS]] if "test" in extras else [])]
     steps = [["-m", "pip", "install", "--quiet", *what] for what in installs]
     for step in steps + [[*command, *sys.argv[2:]] for command in commands]:
         if status := subprocess.call([PYTHON, *step], cwd=ROOT):

@@ -7,9 +7,10 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import size_text
-from ..engine import Progress, Step, stream
+from ..engine import Progress, Step
 from ..engine.bits import as_integers
 from ..engine.memory import allocate
+from ..fusion import stream
 from ..model.state_dict import StateDict
 from ..steps.sources import InMemory
 from .layers.spell import spell_out

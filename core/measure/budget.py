@@ -9,7 +9,8 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, parse_size, require_choice, size_text
-from ..engine import Figure, Progress, Step, Workspace, stream, totals
+from ..engine import Figure, Progress, Step, Workspace, totals
+from ..fusion import stream
 from ..model.loadability import comfy_warnings
 from ..model.profile import Profile
 from ..model.state_dict import StateDict

@@ -8,8 +8,9 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, some
-from ..engine import Figure, Progress, Step, Workspace, stream
+from ..engine import Figure, Progress, Step, Workspace
 from ..engine.bits import peak
+from ..fusion import stream
 from ..model.anatomy.blocks import layer_kind
 from ..model.matching import match_keys, pair_components
 from ..model.pairing import by_original_numbers

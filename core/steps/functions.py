@@ -19,10 +19,10 @@ class Chunked(Step):
 
     def __init__(self, function: Function, inputs: Sequence[Step], origin: str, whole: Sequence[Step] = ()) -> None:
         super().__init__(inputs[0].numel, torch.float32, origin, inputs, whole)
-        self._function = function
+        self.function = function
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.copy_(self._function(*given).reshape_as(out))  # a result of another size must fail, not broadcast
+        out.copy_(self.function(*given).reshape_as(out))  # a result of another size must fail, not broadcast
 
 
 class RowWise(Step):
@@ -40,7 +40,7 @@ class RowWise(Step):
         device: torch.device = CPU,
     ) -> None:
         super().__init__(matrix.numel, torch.float32, origin, [matrix], whole)
-        self._function, self._width, self._device = function, width, device
+        self.function, self._width, self._device = function, width, device
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         return [(self.inputs[0], start - start % self._width, stop + -stop % self._width)]
@@ -48,7 +48,7 @@ class RowWise(Step):
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         matrix, (first, skipped) = given[0].view(-1, self._width), divmod(start, self._width)
         rows = slice(first, first + len(matrix))
-        result = call_on(self._device, partial(self._function, rows), [matrix, *given[1:]], self.origin, work)
+        result = call_on(self._device, partial(self.function, rows), [matrix, *given[1:]], self.origin, work)
         out.copy_(result.reshape(-1)[skipped : skipped + len(out)])
 
 
@@ -68,7 +68,7 @@ class Blockwise(Step):
         whole: Sequence[Step] = (),
     ) -> None:
         super().__init__(blocks * size, dtype, origin, inputs, whole)
-        self._function, self._size = function, size
+        self.function, self._size = function, size
         self._input_sizes = [step.numel // blocks for step in inputs]
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
@@ -77,7 +77,7 @@ class Blockwise(Step):
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         runs, whole = self._runs(given)
-        out.copy_(self._function(*runs, *whole).reshape(-1)[start % self._size :][: len(out)])
+        out.copy_(self.function(*runs, *whole).reshape(-1)[start % self._size :][: len(out)])
 
     def _runs(self, given: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], Sequence[torch.Tensor]]:
         runs = [flat.view(-1, size) for flat, size in zip(given, self._input_sizes, strict=False)]
@@ -125,7 +125,7 @@ class Sectioned(Blockwise):
         first, results = (start - start % self._unit) // self._size, []
         for at in range(0, len(runs[0]), self._count):
             work.check_stop()
-            results.append(self._function(first + at, work, *(it[at : at + self._count] for it in runs), *whole))
+            results.append(self.function(first + at, work, *(it[at : at + self._count] for it in runs), *whole))
         out.copy_(torch.cat(results).view(-1)[start % self._unit :][: len(out)])
 
 
@@ -137,10 +137,10 @@ class Summary(Step):
 
     def __init__(self, function: Function, inputs: Sequence[Step], numel: int, origin: str) -> None:
         super().__init__(numel, torch.float64, origin, inputs)
-        self._function = function
+        self.function = function
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.add_(self._function(*given).reshape_as(out))
+        out.add_(self.function(*given).reshape_as(out))
 
 
 class Whole(Step):
@@ -160,9 +160,9 @@ class Whole(Step):
     ) -> None:
         super().__init__(numel, dtype, origin, whole_inputs=inputs)
         self.working_bytes = copies * max(4 * numel, *(step.nbytes for step in inputs))
-        self._function, self._device = function, device
+        self.function, self._device = function, device
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        out.copy_(call_on(self._device, self._function, given, self.origin, work).reshape_as(out))
+        out.copy_(call_on(self._device, self.function, given, self.origin, work).reshape_as(out))
         if self.dtype == torch.float32:
             finite_peak(out, self.origin, work)

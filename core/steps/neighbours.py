@@ -18,8 +18,9 @@ from .grids import Floats
 
 ROUNDINGS = ("auto", "nearest", "stochastic")
 SECTION = CHUNK // 4  # values that are rounded together, whatever range is asked for
-_FP32_NOISE = 1e-6  # a change below this share of a value is no edit
-_NEAR_A_TIE = 0.1  # of the spacing, to either side
+LANES = 512
+FP32_NOISE = 1e-6  # a change below this share of a value is no edit
+NEAR_A_TIE = 0.1  # of the spacing, to either side
 _UNEVENNESS = 0.04  # how much of an edit `auto` lets nearest lose
 _SEARCHED_UNEVENNESS = 0.8  # a search for scales thins the ties out by itself, which loses nothing
 _CLOSE_ENOUGH = 0.01
@@ -46,6 +47,29 @@ class Section:
     offsets: Floats | None = None
     is_searched: bool = False  # the grid was fitted to these values
 
+    def at(self, where: NDArray[np.intp]) -> "Section":
+        unedited, offsets = (None if it is None else it[where] for it in (self.unedited, self.offsets))
+        return Section(self.start, self.values[where], unedited, self.places[where], self.steps[where], offsets)
+
+    def edit(self) -> tuple[Floats, NDArray[np.bool_]]:
+        edit = self.values - (self.values if self.unedited is None else self.unedited)
+        is_edited = np.abs(edit) > np.abs(self.values) * np.float32(FP32_NOISE)
+        edit *= is_edited
+        return edit, is_edited
+
+    def errors(self, chosen: Floats) -> Floats:
+        return chosen * self.steps - (self.values if self.offsets is None else self.values - self.offsets)
+
+
+@dataclass
+class Tally:
+    """Inner products over a section."""
+
+    size: float  # of the edit with itself
+    excess: float  # of the errors with the edit: 0 if it arrives at exactly its strength
+    noise: float  # of the errors with themselves
+    signal: float  # of the values with themselves
+
 
 @dataclass(frozen=True)
 class Chooser:
@@ -62,57 +86,62 @@ class Chooser:
         chosen: Floats = below + (section.places - below + self._dither(section.values, section.start) > 0.5)
         return chosen
 
+    def random_numbers(self, start: int, count: int, checksum: int) -> NDArray[np.int16]:
+        name = zlib.crc32(ascii((self.rounding.key, self.grid)).encode())
+        return np.random.PCG64([name, start, checksum]).random_raw(count // 4 + 1).view(np.int16)[:count]
+
+    def must_turn(self, tally: Tally) -> bool:
+        return self.rounding.mode != "nearest" and abs(tally.excess) > _CLOSE_ENOUGH * tally.size
+
+    def record(self, tally: Tally, work: Workspace) -> None:
+        if tally.size:
+            figure = KeptEdit(self.rounding.label, self.rounding.mode)
+            work.add(figure, tally.size + tally.excess, tally.size, tally.noise, tally.signal)
+
     def _keeping_the_edit(self, section: Section, unedited: Floats, work: Workspace) -> Floats:
-        values, places, steps, mode = section.values, section.places, section.steps, self.rounding.mode
-        edit = values - unedited
-        is_edited = np.abs(edit) > np.abs(values) * np.float32(_FP32_NOISE)
-        edit *= is_edited
-        below, chosen = np.floor(places), np.rint(places)
-        fractions = places - below
-        leanings = fractions - 0.5  # above 0, a value goes up
-        targets = values if section.offsets is None else values - section.offsets
+        (edit, is_edited), mode = section.edit(), self.rounding.mode
+        below, chosen = np.floor(section.places), np.rint(section.places)
+        leanings = section.places - below - 0.5  # above 0, a value goes up
 
         def nearest_will_do() -> bool:
+            edited = int(np.count_nonzero(is_edited))
+            near = int(np.count_nonzero((np.abs(leanings) < NEAR_A_TIE) & is_edited))
             if section.is_searched:
-                return _is_even(leanings, is_edited, _SEARCHED_UNEVENNESS) and _arrives(chosen * steps - targets, edit)
-            return _is_even(leanings, is_edited, _UNEVENNESS)
+                return is_even(edited, near, _SEARCHED_UNEVENNESS) and _arrives(section.errors(chosen), edit)
+            return is_even(edited, near)
 
         if mode == "stochastic" or (mode == "auto" and not nearest_will_do()):
             dither = self._dither(unedited, section.start)
             leanings += dither if mode == "stochastic" else dither * is_edited
             chosen = below + (leanings > 0)
 
-        errors, size = chosen * steps - targets, _inner(edit, edit)
-        excess = _inner(errors, edit)  # 0 if the edit arrives at exactly its strength
-        if mode != "nearest" and abs(excess) > _CLOSE_ENOUGH * size:
-            moves = (1 - 2 * (chosen - below)) * (fractions > 0)  # to the other neighbour
-            turned = _turns(leanings, moves * steps, edit, excess)
-            chosen[turned] += moves[turned]
-            errors[turned] += moves[turned] * steps[turned]
-            excess = _inner(errors, edit)
-        if size:
-            figure = KeptEdit(self.rounding.label, mode)
-            work.add(figure, size + excess, size, _inner(errors, errors), _inner(values, values))
+        errors, values = section.errors(chosen), section.values
+        tally = Tally(_inner(edit, edit), _inner(errors, edit), _inner(errors, errors), _inner(values, values))
+        if self.must_turn(tally):
+            close = close_calls(leanings)
+            chosen[close] = turned(section.at(close), chosen[close], leanings[close], tally)
+        self.record(tally, work)
         return chosen
 
     def _dither(self, source: Floats, start: int) -> Floats:
         """Uniform between -0.5 and 0.5."""
-        name = zlib.crc32(ascii((self.rounding.key, self.grid)).encode())
-        seed = [name, start, int(source.view(np.uint32).sum(dtype=np.uint32))]
-        numbers = np.random.PCG64(seed).random_raw(len(source) // 4 + 1).view(np.int16)[: len(source)]
+        numbers = self.random_numbers(start, len(source), int(source.view(np.uint32).sum(dtype=np.uint32)))
         return (numbers.astype(np.float32) + 0.5) / 2**16
 
 
 def _inner(one: Floats, other: Floats) -> float:
-    return float((one * other).sum())
+    """In fixed lanes, so that a fused loop can find the same sum."""
+    terms = one * other
+    if missing := -len(terms) % LANES:
+        terms = np.concatenate([terms, np.zeros(missing, np.float32)])
+    return float(terms.reshape(-1, LANES).sum(0).sum(dtype=np.float64))
 
 
-def _is_even(leanings: Floats, is_edited: NDArray[np.bool_], unevenness: float) -> bool:
-    """Nearest keeps an edit if as many values lie near a tie as anywhere else: only those move."""
-    expected = 2 * _NEAR_A_TIE * np.count_nonzero(is_edited)
-    found = np.count_nonzero((np.abs(leanings) < _NEAR_A_TIE) & is_edited)
+def is_even(edited: int, near_a_tie: int, unevenness: float = _UNEVENNESS) -> bool:
+    """Nearest keeps an edit if as many edited values lie near a tie as anywhere else: only those move."""
+    expected = 2 * NEAR_A_TIE * edited
     by_chance = min(3 * math.sqrt(expected), 0.9 * expected)
-    return bool(abs(found - expected) <= max(unevenness * expected, by_chance))
+    return abs(near_a_tie - expected) <= max(unevenness * expected, by_chance)
 
 
 def _arrives(errors: Floats, edit: Floats) -> bool:
@@ -121,14 +150,24 @@ def _arrives(errors: Floats, edit: Floats) -> bool:
     return bool(-terms.sum() <= _UNEVENNESS * _inner(edit, edit) + 3 * math.sqrt(np.square(terms).sum()))
 
 
-def _turns(leanings: Floats, changes: Floats, edit: Floats, excess: float) -> NDArray[np.intp]:
-    """The closest calls that must go the other way for the edit to arrive at full strength."""
-    helps = np.sign(changes) * np.sign(edit) == -math.copysign(1, excess)
-    (candidates,) = np.nonzero(helps & (np.abs(leanings) < _NEAR_MISS))
-    change, own_edit = changes[candidates].astype(np.float64), edit[candidates]
-    order = np.argsort(np.abs(leanings[candidates] * change / own_edit))
-    gains = np.abs(change * own_edit)[order]
-    return candidates[order[: np.searchsorted(np.cumsum(gains) - gains / 2, abs(excess))]]
+def close_calls(leanings: Floats) -> NDArray[np.intp]:
+    return np.flatnonzero(np.abs(leanings) < _NEAR_MISS)
+
+
+def turned(close: Section, chosen: Floats, leanings: Floats, tally: Tally) -> Floats:
+    """Turns the closest calls the other way, until the edit arrives at full strength. It updates `tally`."""
+    below, (edit, _) = np.floor(close.places), close.edit()
+    moves = (1 - 2 * (chosen - below)) * (close.places > below)  # to the other neighbour
+    changes = (moves * close.steps).astype(np.float64)
+    gains = changes * edit
+    (helpful,) = np.nonzero(gains * tally.excess < 0)
+    helpful = helpful[np.argsort(np.abs(leanings[helpful] * changes[helpful] / edit[helpful]))]
+    sizes = np.abs(gains[helpful])
+    turns = helpful[: np.searchsorted(np.cumsum(sizes) - sizes / 2, abs(tally.excess))]
+    tally.excess += float(gains[turns].sum())
+    tally.noise += float((changes[turns] * (changes[turns] + 2 * close.errors(chosen)[turns])).sum())
+    chosen[turns] += moves[turns]
+    return chosen
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from ..basics.wording import counted
 from ..engine import Entry, Figure, Step, Workspace
 from ..engine.bits import as_array, as_integers, peak
 
+FLUSHED = "flushed to zero"
+
 
 def widened(step: Step) -> Step:
     return step if step.dtype == torch.float32 else Widen(step)
@@ -78,7 +80,7 @@ def count_flushed(before: torch.Tensor, after: torch.Tensor, origin: str, work: 
     elif zeros:
         zeros = int(np.count_nonzero(before.numpy()[flags.nonzero()]))
     if zeros:
-        work.add(Count(origin, "flushed to zero"), zeros)
+        work.add(Count(origin, FLUSHED), zeros)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class Snap(Step):
             values = given[0].numpy()[part]
             unedited = given[1].numpy()[part] if self.is_edit else None
             scales = self.scales(given[-1], first % self.run + offset, len(values))
-            codes.numpy()[part] = self.codes(values, unedited, scales, first + offset, work)
+            section, spacing = self.section(values, unedited, scales, first + offset)
+            np.copysign(self.chooser.numbers(section, work) * spacing, section.places, out=codes.numpy()[part])
         out.copy_(codes[start - first :][: len(out)])
 
     def scales(self, given: torch.Tensor, start: int, count: int) -> Floats | None:
@@ -61,17 +62,15 @@ class Snap(Step):
         own = given.numpy()[start // self.run : (start + count - 1) // self.run + 1]
         return own if len(own) == 1 else np.repeat(own, self.run)[start % self.run :][:count]
 
-    def codes(
-        self, values: Floats, unedited: Floats | None, scales: Floats | None, start: int, work: Workspace
-    ) -> Floats:
+    def section(
+        self, values: Floats, unedited: Floats | None, scales: Floats | None, start: int
+    ) -> tuple[Section, Floats]:
+        """The values with their places, and the grid's spacing at each."""
         quotients = values if scales is None else divided(values, scales)
         quotients = quotients.clip(-self.grid.limit, self.grid.limit)
         spacing = self.grid.spacing(quotients)
-        places = quotients / spacing  # the grid is now the whole numbers
         steps = spacing if scales is None or unedited is None else spacing * scales
-        chosen = self.chooser.numbers(Section(start, values, unedited, places, steps), work)
-        codes: Floats = np.copysign(chosen * spacing, quotients)
-        return codes
+        return Section(start, values, unedited, quotients / spacing, steps), spacing
 
 
 def divided(values: Floats, scales: Floats) -> Floats:

@@ -12,8 +12,9 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.source_file import SourceFile, explained
 from ...basics.wording import counted, require_choice, size_text
-from ...engine import Progress, estimate_memory, stream
+from ...engine import Progress, estimate_memory
 from ...engine.bits import as_bytes
+from ...fusion import stream
 from ...model.state_dict import StateDict
 from ..containers import Container, container_for, read_file
 from .file_plan import FilePlan, plan_files, shard_limit

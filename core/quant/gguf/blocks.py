@@ -1,7 +1,6 @@
 """Between a tensor's values and GGUF's blocks."""
 
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from ...steps.rounding import Count, finite_peak
 from ...steps.snapping import divided
 from ..scales import keeps_its_grid, source_of
 from .layouts import Fields, pack, unpack
-from .search import HALF_LIMIT, search
+from .search import HALF_LIMIT, Groups, search
 from .types import BLOCK_TYPES, BlockType
 
 _IMPORTANCE_RANGE = (0.05, 1e6)  # times the typical one. An input that the prompts left idle still counts a little
@@ -51,7 +50,7 @@ def encode(kind: BlockType, tensor: LazyTensor, rounding: Rounding, energy: torc
         if isinstance(source, BlockTensor) and source.format == kind.name:
             inputs.append(source.codes.data)
     blocks, is_fixed = tensor.numel // kind.size, bool(tensor.unedited) or rounding.mode == "stochastic"
-    function = partial(_packed, kind, rounding, tensor.values.origin, _Importance.of(energy, tensor.shape))
+    function = Packer(kind, rounding, tensor.values.origin, _Importance.of(energy, tensor.shape))
     data = Sectioned(function, inputs, blocks, kind.nbytes, rounding.label, SECTION // kind.size, is_fixed)
     return replace(block_tensor(kind.name, kind.size, tensor.shape, data), is_ours=True, rounded_from=tensor.exact)
 
@@ -72,45 +71,52 @@ class _Importance:
         return levels if self._run == 1 else np.repeat(levels, self._run)[start % self._run :][:count]
 
 
-def _packed(
-    kind: BlockType,
-    rounding: Rounding,
-    origin: str,
-    importance: _Importance | None,
-    first: int,
-    work: Workspace,
-    given: torch.Tensor,
-    unedited: torch.Tensor | None = None,
-    old_blocks: torch.Tensor | None = None,
-) -> torch.Tensor:
-    values, start = given.numpy(), first * kind.size
-    if finite_peak(given.view(-1), origin, work) > HALF_LIMIT:  # ComfyUI-GGUF decodes in fp16
-        work.add(Count(rounding.label, "clamped"), int((given.abs() > HALF_LIMIT).sum()))
-        values = values.clip(-HALF_LIMIT, HALF_LIMIT)
-    weights = importance.at(start, values.size).reshape(values.shape) if importance else None
-    before = None if unedited is None else unedited.numpy()
-    if before is None or old_blocks is None:
-        fields, is_searched = search(kind, values, weights), True
-    else:
-        fields = unpack(kind.layout, old_blocks.numpy())
-        is_searched = _renew_drifted(kind, fields, values, before, weights) > 0.5
-    if before is not None or rounding.mode == "stochastic":
-        steps, offsets = (np.repeat(it, kind.group) for it in kind.grid(fields))
-        flat = values.reshape(-1)
-        places = divided(flat - offsets, steps).clip(-kind.zero, kind.top - kind.zero)
-        section = Section(
-            start, flat, None if before is None else before.reshape(-1), places, steps, offsets, is_searched
-        )
-        numbers = Chooser(rounding, kind.name).numbers(section, work)
-        fields["q"] = (numbers + kind.zero).astype(np.uint8).reshape(values.shape)
-    return torch.from_numpy(pack(kind.layout, fields))
+@dataclass(frozen=True)
+class Packer:
+    """Values to the bytes of their blocks."""
 
+    kind: BlockType
+    rounding: Rounding
+    origin: str
+    importance: _Importance | None
+    groups: type[Groups] = Groups
 
-def _renew_drifted(kind: BlockType, fields: Fields, values: Floats, unedited: Floats, weights: Floats | None) -> float:
-    """Search anew for the blocks that an edit has moved far from their grids. Returns their share."""
-    has_drifted = ~keeps_its_grid(values - unedited, kind.grid(fields)[0])
-    if has_drifted.any():
-        for name, found in search(kind, values[has_drifted], None if weights is None else weights[has_drifted]).items():
-            if name in fields:
-                fields[name][has_drifted] = found
-    return float(has_drifted.mean())
+    def __call__(
+        self,
+        first: int,
+        work: Workspace,
+        given: torch.Tensor,
+        unedited: torch.Tensor | None = None,
+        old_blocks: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        kind, values, start = self.kind, given.numpy(), first * self.kind.size
+        if finite_peak(given.view(-1), self.origin, work) > HALF_LIMIT:  # ComfyUI-GGUF decodes in fp16
+            work.add(Count(self.rounding.label, "clamped"), int((given.abs() > HALF_LIMIT).sum()))
+            values = values.clip(-HALF_LIMIT, HALF_LIMIT)
+        weights = self.importance.at(start, values.size).reshape(values.shape) if self.importance else None
+        before = None if unedited is None else unedited.numpy()
+        if before is None or old_blocks is None:
+            fields, is_searched = search(self.groups(kind, values, weights)), True
+        else:
+            fields = unpack(kind.layout, old_blocks.numpy())
+            is_searched = self._renew_drifted(fields, values, before, weights) > 0.5
+        if before is not None or self.rounding.mode == "stochastic":
+            steps, offsets = (np.repeat(it, kind.group) for it in kind.grid(fields))
+            flat = values.reshape(-1)
+            places = divided(flat - offsets, steps).clip(-kind.zero, kind.top - kind.zero)
+            section = Section(
+                start, flat, None if before is None else before.reshape(-1), places, steps, offsets, is_searched
+            )
+            numbers = Chooser(self.rounding, kind.name).numbers(section, work)
+            fields["q"] = (numbers + kind.zero).astype(np.uint8).reshape(values.shape)
+        return torch.from_numpy(pack(kind.layout, fields))
+
+    def _renew_drifted(self, fields: Fields, values: Floats, unedited: Floats, weights: Floats | None) -> float:
+        """Search anew for the blocks that an edit has moved far from their grids. Returns their share."""
+        has_drifted = ~keeps_its_grid(values - unedited, self.kind.grid(fields)[0])
+        if has_drifted.any():
+            groups = self.groups(self.kind, values[has_drifted], None if weights is None else weights[has_drifted])
+            for name, found in search(groups).items():
+                if name in fields:
+                    fields[name][has_drifted] = found
+        return float(has_drifted.mean())

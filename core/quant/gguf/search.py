@@ -17,7 +17,7 @@ from .types import BlockType
 Grid = tuple[Floats, Floats]  # for each group: the step between its codes, and the value of the code for zero
 HALF_LIMIT = float(np.finfo(np.float16).max)
 _LEAST_HALF = float(np.finfo(np.float16).smallest_subnormal)
-_LEAST_STEP = _LEAST_HALF / 64
+LEAST_STEP = _LEAST_HALF / 64
 _RIDGE = np.float32(1.001)
 
 # What is tried, by the bits of a code: without importance, and with it, where the best lies further afield.
@@ -39,9 +39,8 @@ _OVERSHOOTS = {
 _NEIGHBOURS = {3: (range(-2, 3), range(-4, 5)), 6: (range(-2, 10), range(-4, 16))}
 
 
-def search(kind: BlockType, values: Floats, importance: Floats | None = None) -> Fields:
-    """`values` has a row for each block, and so has `importance`, which is above zero."""
-    groups = _Groups(kind, values, importance)
+def search(groups: "Groups") -> Fields:
+    kind = groups.kind
     steps, offsets = _free_grid(groups)
     if not kind.scale_bits:
         fields = {"d": _half(steps).T, "m": _half(offsets).T}
@@ -51,46 +50,48 @@ def search(kind: BlockType, values: Floats, importance: Floats | None = None) ->
         fields = _signed_scales(groups, steps)
     codes = groups.codes(*(np.ascontiguousarray(it.T) for it in kind.grid(fields)))
     codes += np.float32(kind.zero)
-    return fields | {"q": codes.astype(np.uint8).transpose(2, 1, 0).reshape(values.shape)}
+    return fields | {"q": codes.astype(np.uint8).transpose(2, 1, 0).reshape(-1, kind.size)}
 
 
-class _Groups:
+class Groups:
     def __init__(self, kind: BlockType, values: Floats, importance: Floats | None) -> None:
+        """`values` has a row for each block, and so has `importance`, which is above zero."""
+
         def arranged(blocks: Floats) -> Floats:
             return np.ascontiguousarray(blocks.reshape(len(blocks), -1, kind.group).transpose(2, 1, 0))
 
         self.kind, self.values, self.is_weighted = kind, arranged(values), importance is not None
-        self._weights = None if importance is None else arranged(importance)
+        self.weights = None if importance is None else arranged(importance)
         self._places, self._codes = np.empty_like(self.values), np.empty_like(self.values)
-        self._range = np.float32(-kind.zero), np.float32(kind.top - kind.zero)
+        self.range = np.float32(-kind.zero), np.float32(kind.top - kind.zero)
         self.mass = _total(self._weighted(np.ones_like(self.values)))
         self.sum = _total(self._weighted(self.values.copy()))
 
     def codes(self, steps: Floats, offsets: Floats) -> Floats:
         """The nearest, counted from the code for zero. The next call overwrites them."""
         shifted = np.subtract(self.values, offsets, out=self._places) if self.kind.has_minimum else self.values
-        np.multiply(shifted, _ratio(np.float32(1), steps), out=self._places)
-        codes: Floats = np.rint(self._places, out=self._codes).clip(*self._range, out=self._codes)
+        np.multiply(shifted, ratio(np.float32(1), steps), out=self._places)
+        codes: Floats = np.rint(self._places, out=self._codes).clip(*self.range, out=self._codes)
         return codes
 
     def error(self, steps: Floats, offsets: Floats) -> Floats:
-        steps = np.where(steps == 0, np.float32(_LEAST_STEP), steps)
+        steps = np.where(steps == 0, np.float32(LEAST_STEP), steps)
         misses = np.subtract(self.codes(steps, offsets), self._places, out=self._places)
         return _total(self._weighted(np.square(misses, out=misses))) * (steps * steps)
 
     def moments(self, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
         """The weighted sums of the nearest codes, of their squares, and of their products with the values."""
         codes = self.codes(steps, offsets)
-        weighted = codes if self._weights is None else np.multiply(codes, self._weights)
+        weighted = codes if self.weights is None else np.multiply(codes, self.weights)
         squares = _total(np.multiply(weighted, codes, out=self._places))
         products = _total(np.multiply(weighted, self.values, out=self._places))
         return _total(weighted), squares, products
 
     def _weighted(self, terms: Floats) -> Floats:
-        return terms if self._weights is None else np.multiply(terms, self._weights, out=terms)
+        return terms if self.weights is None else np.multiply(terms, self.weights, out=terms)
 
 
-def _free_grid(groups: _Groups) -> Grid:
+def _free_grid(groups: Groups) -> Grid:
     """Each group's best grid, if its step and offset could be any numbers."""
     kind, low, high = groups.kind, groups.values.min(0), groups.values.max(0)
     if kind.has_minimum:
@@ -107,25 +108,25 @@ def _free_grid(groups: _Groups) -> Grid:
     return _fitted(groups, steps, offsets)[1:]
 
 
-def _fitted(groups: _Groups, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
+def _fitted(groups: Groups, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
     """The grid that least squares give for this one's codes, after its error less a constant."""
     codes, squares, products = groups.moments(steps, offsets)
     if not groups.kind.has_minimum:
-        steps = _ratio(products, squares)
+        steps = ratio(products, squares)
         return -steps * products, steps, offsets
     mean_code = codes / groups.mass
     spread, covariance = squares - mean_code * codes, products - mean_code * groups.sum
-    steps = np.where(spread > np.float32(1e-4) * squares, _ratio(covariance, spread), steps)
+    steps = np.where(spread > np.float32(1e-4) * squares, ratio(covariance, spread), steps)
     offsets = groups.sum / groups.mass - steps * mean_code
     error = steps * (steps * spread - 2 * covariance)
     if groups.kind.scale_bits and (is_above := offsets > 0).any():
-        through_zero = _ratio(products, squares)
+        through_zero = ratio(products, squares)
         error = np.where(is_above, groups.sum * groups.sum / groups.mass - through_zero * products, error)
         steps, offsets = np.where(is_above, through_zero, steps), np.minimum(offsets, 0)
     return error, steps, offsets
 
 
-def _scales_with_minima(groups: _Groups, steps: Floats, offsets: Floats) -> Fields:
+def _scales_with_minima(groups: Groups, steps: Floats, offsets: Floats) -> Fields:
     most, middle = np.float32(2**groups.kind.scale_bits - 1), np.float32(groups.kind.top / 2)
     d, m = _unit(steps.max(0) / most), _unit(-offsets.min(0) / most)
 
@@ -140,12 +141,12 @@ def _scales_with_minima(groups: _Groups, steps: Floats, offsets: Floats) -> Fiel
     terms = (s * s * squares, s * n * codes, n * n * groups.mass, s * products, n * groups.sum)
     ss, sn, nn, sx, nx = map(_total, terms)
     pull_d, pull_m = sx - d * ss + m * sn, d * sn - m * nn - nx
-    d = _half(d + _ratio(pull_d * nn * _RIDGE + pull_m * sn, ss * nn * _RIDGE * _RIDGE - sn * sn)).astype(np.float32)
-    m = np.where(nn > 0, _ratio(d * sn - nx, nn), m)
+    d = _half(d + ratio(pull_d * nn * _RIDGE + pull_m * sn, ss * nn * _RIDGE * _RIDGE - sn * sn)).astype(np.float32)
+    m = np.where(nn > 0, ratio(d * sn - nx, nn), m)
     return {"d": _half(d)[:, None], "m": _half(m)[:, None], "s": np.concatenate([s, n]).T.astype(np.uint8, order="C")}
 
 
-def _signed_scales(groups: _Groups, steps: Floats) -> Fields:
+def _signed_scales(groups: Groups, steps: Floats) -> Fields:
     kind, zeros = groups.kind, np.zeros_like(steps)
     low, high, most = steps.min(0), steps.max(0), np.float32(kind.scale_zero)
     peak = np.where(high > -low, high, low)
@@ -157,7 +158,7 @@ def _signed_scales(groups: _Groups, steps: Floats) -> Fields:
     )
     (s,) = _least((groups.error(d * s, zeros), s) for s in tries)
     _, squares, products = groups.moments(d * s, zeros)
-    d = _ratio(_total(s * products), _total(s * s * squares))
+    d = ratio(_total(s * products), _total(s * s * squares))
     return {"d": _half(d)[:, None], "s": (s + most).T.astype(np.uint8, order="C")}
 
 
@@ -183,13 +184,13 @@ def _total(terms: Floats) -> Floats:
     return total
 
 
-def _ratio(above: Floats | np.float32, below: Floats) -> Floats:
+def ratio(above: Floats | np.float32, below: Floats) -> Floats:
     """Zero where there is next to nothing to divide by."""
     return above / np.where(np.abs(below) > np.float32(1e-20), below, np.float32(np.inf))
 
 
 def _half(numbers: Floats) -> NDArray[np.float16]:
-    return numbers.clip(-HALF_LIMIT, HALF_LIMIT).astype(np.float16)
+    return np.array(numbers.clip(-HALF_LIMIT, HALF_LIMIT) + np.float32(0), np.float16)  # no zero keeps a sign
 
 
 def _unit(numbers: Floats) -> Floats:

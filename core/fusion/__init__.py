@@ -1,0 +1,5 @@
+"""Runs large jobs with fused loops where numba is installed. They give the same bytes as the plain steps."""
+
+from .choice import stream
+
+__all__ = ["stream"]

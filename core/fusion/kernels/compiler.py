@@ -1,0 +1,51 @@
+"""How kernels are compiled and cached, and the two casts that numba lacks."""
+
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba import types
+from numba.extending import intrinsic
+
+_OPTIONS = {"nogil": True, "error_model": "numpy"}  # and no fastmath, which would change the rounding
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("steps/*.py")])
+# numba's cache sees neither a change in what a kernel calls, nor that ComfyUI imports the pack under another name.
+_VERSION = zlib.crc32(b"".join([__name__.encode(), *(path.read_bytes() for path in _SOURCES)]))
+
+FLOATS, INTEGERS = types.float32[::1], types.int64[::1]
+Kernel = Callable[..., Any]
+
+
+def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
+    """Compiles at once, so that a failure shows before any step relies on it."""
+
+    def compiled(function: Kernel) -> Kernel:
+        function.__qualname__ += f"_{_VERSION:x}"
+        result: Kernel = numba.njit(arguments, cache=True, **_OPTIONS)(function)
+        return result
+
+    return compiled
+
+
+def inlined(function: Kernel) -> Kernel:
+    """A part of kernels. The constants that it is called with shape its code."""
+    result: Kernel = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return result
+
+
+def _bit_cast(source: Any, target: Any) -> Kernel:
+    def cast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], context.get_value_type(target))
+
+    result: Kernel = intrinsic(lambda typing, value: (target(source), cast))
+    return result
+
+
+def _to_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
+
+
+bits_of, float_of = _bit_cast(types.float32, types.int32), _bit_cast(types.int32, types.float32)
+pointer: Kernel = intrinsic(lambda typing, address: (types.voidptr(types.int64), _to_pointer))

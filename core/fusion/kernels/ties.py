@@ -1,0 +1,144 @@
+"""The passes of TIES: finding the threshold, trimming, and the vote."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numpy import float32, int32
+from numpy.typing import NDArray
+
+from ...engine import Step, Workspace
+from ...steps.grids import Floats
+from ...steps.trimming import LowerCounts, TiesEnd, Trimmed, UpperCounts
+from ..terms import Sum
+from .compiler import FLOATS, INTEGERS, kernel
+from .floats import magnitude
+from .sums import TABLE, TILE, Fused, Given, Table, sum_into
+
+_FIRST_NON_FINITE = 0x7F80  # as an upper half
+
+
+@kernel(TABLE, types.int64, INTEGERS)
+def _count_upper(table: Table, count: int, counts: NDArray[np.int64]) -> None:
+    buffer = np.empty(TILE, float32)
+    for start in range(0, count, TILE):
+        tile = buffer[: count - start]
+        sum_into(table, start, tile)
+        for i in range(len(tile)):
+            counts[magnitude(tile[i]) >> 16 & 0x7FFF] += 1
+
+
+@kernel(TABLE, types.int64, types.int32, INTEGERS)
+def _count_lower(table: Table, count: int, upper: int32, counts: NDArray[np.int64]) -> None:
+    buffer, matches = np.empty(TILE, float32), np.zeros(TILE, np.uint8)
+    for start in range(0, count, TILE):
+        tile = buffer[: count - start]
+        sum_into(table, start, tile)
+        for i in range(len(tile)):
+            matches[i] = int32(magnitude(tile[i]) >> 16) == upper
+        eights = matches.view(np.int64)
+        for eight in range(len(eights)):
+            if eights[eight]:
+                for i in range(8 * eight, min(8 * eight + 8, len(tile))):
+                    counts[magnitude(tile[i]) & 0xFFFF] += matches[i]
+
+
+@kernel(TABLE, types.int64, types.int32)
+def _count_ties(table: Table, count: int, threshold: int32) -> int32:
+    buffer, ties = np.empty(TILE, float32), int32(0)
+    for start in range(0, count, TILE):
+        tile = buffer[: count - start]
+        sum_into(table, start, tile)
+        for i in range(len(tile)):
+            ties = int32(ties + (magnitude(tile[i]) == threshold))
+    return ties
+
+
+@kernel(TABLE, types.int64, types.int32, FLOATS)
+def _trim(table: Table, start: int, dropped: int32, out: Floats) -> None:
+    for at in range(0, len(out), TILE):
+        tile = out[at : at + TILE]
+        sum_into(table, start + at, tile)
+        for i in range(len(tile)):
+            tile[i] = tile[i] if magnitude(tile[i]) > dropped else float32(0)
+
+
+@kernel(TABLE, INTEGERS, FLOATS, types.boolean, FLOATS)
+def _vote(rows: Table, bounds: NDArray[np.int64], weights: Floats, average: bool, out: Floats) -> None:
+    """The table of each delta lies between two of the `bounds`."""
+    deltas, sums, divisors = np.empty((len(weights), TILE), float32), np.empty(TILE, float32), np.empty(TILE, float32)
+    for start in range(0, len(out), TILE):
+        total = out[start : start + TILE]
+        for i in range(len(total)):
+            total[i] = sums[i] = divisors[i] = 0
+        for model, weight in enumerate(weights):
+            delta = deltas[model, : len(total)]
+            sum_into(rows[bounds[model] : bounds[model + 1]], start, delta)
+            for i in range(len(total)):
+                delta[i] *= weight
+                sums[i] += delta[i]
+        for model, weight in enumerate(weights):
+            delta = deltas[model]
+            for i in range(len(total)):
+                agrees = float32(1) if (delta[i] if sums[i] >= 0 else -delta[i]) > 0 else float32(0)
+                total[i] += delta[i] * agrees
+                divisors[i] += agrees * weight
+        if average:
+            for i in range(len(total)):
+                total[i] /= divisors[i] if divisors[i] != 0 else float32(1)
+
+
+class _UpperCounts(Fused):
+    def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
+        _count_upper(given.tables[0], given.counts[0], out.numpy())
+        return not out.numpy()[_FIRST_NON_FINITE:].any()
+
+
+class _LowerCounts(Fused):
+    def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
+        _count_lower(given.tables[0], given.counts[0], int(given.whole[0][0]), out.numpy())
+        return True
+
+
+class _TiesEnd(Fused):
+    def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
+        (threshold, places), found = given.whole[0].tolist(), out.numpy()
+        if found[0] < places and threshold:
+            ties = _count_ties(given.tables[0], given.counts[0], threshold)
+            if found[0] + ties >= places:  # the last place goes in this range
+                return False
+            found[0] += ties
+        return True
+
+
+class _Trimmed(Fused):
+    def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
+        (threshold, _), (_, ties_end) = (it.tolist() for it in given.whole)
+        end = max(0, ties_end - start)
+        _trim(given.tables[0], 0, max(threshold - 1, 0), out.numpy()[:end])
+        _trim(given.tables[0], end, threshold, out.numpy()[end:])
+        return True
+
+
+class _Vote(Fused):
+    plain: Any
+
+    def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
+        settings, bounds = self.plain.function.keywords, np.cumsum([0, *map(len, given.tables)], dtype=np.int64)
+        weights = torch.tensor(settings["weights"], dtype=torch.float32).numpy()
+        _vote(np.concatenate(given.tables), bounds, weights, settings["average"], out.numpy())
+        return True
+
+
+_TWINS: dict[type[Step], type[Fused]] = {
+    UpperCounts: _UpperCounts,
+    LowerCounts: _LowerCounts,
+    TiesEnd: _TiesEnd,
+    Trimmed: _Trimmed,
+}
+
+
+def fused(plain: Step, operands: Sequence[Sum]) -> Step:
+    return _TWINS.get(type(plain), _Vote)(plain, operands)

@@ -1,0 +1,54 @@
+"""Replaces the steps of a job with fused ones. Kernels are imported, and so compiled, when a job needs them."""
+
+from collections import Counter
+from collections.abc import Mapping
+from importlib import import_module
+
+from ..engine import Step
+from ..engine.plan import inputs_first
+from ..quant.gguf.blocks import Packer
+from ..steps.rounding import Round
+from ..steps.scales import Peak, ScaledCodes
+from ..steps.snapping import Snap
+from ..steps.trimming import LowerCounts, TiesEnd, Trimmed, UpperCounts
+from ..steps.voting import vote
+from .terms import DTYPES, Sum, as_sum, is_sum
+
+# What each module of kernels saves, roughly, in nanoseconds for each value that a step of its kind reads.
+_SAVINGS = {"sums": 0.3, "rounding": 0.5, "snapping": 5, "ties": 1, "blocks": 30}
+
+
+def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:
+    order = inputs_first(list(outputs.values()))
+    readers = Counter([*outputs.values(), *(parent for step in order for parent in step.parents)])
+    twins: dict[Step, Step] = {}
+    inlined: dict[Step, Sum] = {}  # those that each reader works out for itself
+    for step in order:
+        twin = step.fed_by([twins[it] for it in step.parents]) if step.parents else step
+        if name := _kernels_for(step):
+            operands = [inlined.get(it) or Sum.of(twins[it]) for it in step.inputs]
+            if is_sum(step):
+                operands = [as_sum(twin, operands)]
+                if readers[step] == 1 or operands[0].bytes_a_value <= 4:  # no more to hold than the result would be
+                    inlined[step] = operands[0]
+            twin = import_module(f".kernels.{name}", __package__).fused(twin, operands)
+        twins[step] = twin
+    return {key: twins[step] for key, step in outputs.items()}
+
+
+def saving(step: Step) -> float:
+    name = _kernels_for(step)
+    return _SAVINGS[name] * sum(it.numel for it in step.inputs) if name else 0
+
+
+def _kernels_for(step: Step) -> str | None:
+    function = getattr(step, "function", None)
+    if is_sum(step):
+        return "sums"
+    if isinstance(step, Peak) or (isinstance(step, Round | ScaledCodes) and step.dtype in DTYPES[1:]):
+        return "rounding"
+    if isinstance(step, Snap) and step.is_edit:
+        return "snapping"
+    if isinstance(step, UpperCounts | LowerCounts | TiesEnd | Trimmed) or getattr(function, "func", None) is vote:
+        return "ties"
+    return "blocks" if isinstance(function, Packer) else None
