@@ -14,8 +14,8 @@ from statistics import fmean
 import gguf
 import numpy as np
 import torch
-from contenders import peak_memory, reset_peak_memory
 from fidelity import GPT2, SMOL, LanguageModel, real_values, row, table
+from machine import peak_memory, reset_peak_memory
 from safetensors.torch import save_file
 
 from weightloom import core

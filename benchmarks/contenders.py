@@ -4,12 +4,14 @@ Each function imports what it needs and returns the work to be timed.
 """
 
 import json
-import mmap
 import os
 import re
+import signal
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -38,16 +40,44 @@ def bare_io(job: Job, folder: Path, out: Path) -> Work:
     return work
 
 
-def weightloom(job: Job, folder: Path, out: Path) -> Work:
+def weightloom(job: Job, folder: Path, out: Path, kernels: str = "auto") -> Work:
     from weightloom import host
     from weightloom.cli.host import FolderHost
     from weightloom.cli.jobs import run_graph
+
+    os.environ["WEIGHTLOOM_KERNELS"] = kernels
+    for module in ("snapping", "ties") if kernels == "auto" else ():
+        import_module(f"weightloom.core.fusion.kernels.{module}")
 
     def work() -> None:
         with host.using(FolderHost(folder.parent, out)):
             run_graph(graph_of(job, folder, "./out"))
 
     return work
+
+
+def floor(job: Job, folder: Path, out: Path) -> Work:
+    """Our own planning, threads, reading, writing and flushing, with the arithmetic taken out."""
+    from weightloom.core.engine import Step
+    from weightloom.core.engine.plan import inputs_first
+    from weightloom.core.fusion import choice
+
+    class Reads(Step):
+        is_arithmetic, stops_non_finite = False, True
+
+        def __init__(self, result: Step) -> None:
+            sources = [it for it in inputs_first([result]) if not it.parents]
+            chunked = [it for it in sources if it.numel == result.numel]
+            super().__init__(result.numel, result.dtype, "", chunked, [it for it in sources if it.numel < result.numel])
+
+        def fill(self, *given: Any, **more: Any) -> None:
+            pass
+
+    def reading_only(outputs: dict[str, Step]) -> dict[str, Step]:
+        return {key: Reads(step) if step.dtype.is_floating_point else step for key, step in outputs.items()}
+
+    vars(choice)["fused"] = reading_only
+    return weightloom(job, folder, out, "always")
 
 
 def graph_of(job: Job, folder: Path, filename: str) -> dict[str, Any]:
@@ -182,6 +212,8 @@ def comfyui_nodes(job: Job, folder: Path, out: Path) -> Work:
 CONTENDERS: dict[str, tuple[Callable[[Job, Path, Path], Work], set[str]]] = {
     "weightloom": (weightloom, set(JOBS)),
     "bare I/O": (bare_io, set(JOBS)),
+    "floor": (floor, set(JOBS)),
+    "without numba": (partial(weightloom, kernels="never"), set(JOBS)),
     "load everything": (load_everything, set(JOBS) - {"bake", "ties"}),
     "mergekit": (mergekit, {"merge2", "merge8", "ties"}),
     "sd-mecha": (sd_mecha, {"merge2", "merge8"}),
@@ -190,29 +222,13 @@ CONTENDERS: dict[str, tuple[Callable[[Job, Path, Path], Work], set[str]]] = {
 }
 
 
-def wake_free_memory() -> None:
-    """A virtual machine gives idle pages back to its host, and whoever touches them next is several times slower."""
-    with mmap.mmap(-1, os.sysconf("SC_PHYS_PAGES") // 3 * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
-        memory.madvise(mmap.MADV_HUGEPAGE)
-        memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
-
-
-def reset_peak_memory(process: int | str = "self") -> int:
-    Path(f"/proc/{process}/clear_refs").write_text("5")
-    return peak_memory(process)
-
-
-def peak_memory(process: int | str = "self") -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])
-
-
 if __name__ == "__main__":
     output = Path(sys.argv[4])
     timed = CONTENDERS[sys.argv[1]][0](JOBS[sys.argv[2]], Path(sys.argv[3]), output)
-    wake_free_memory()
-    idle, started = reset_peak_memory(), time.perf_counter()
+    os.kill(os.getpid(), signal.SIGSTOP)  # until the benchmark is ready to watch
+    started, used = time.perf_counter(), time.process_time()
     timed()
     for path in output.rglob("*.safetensors"):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
-    (output / "measured.txt").write_text(f"{time.perf_counter() - started} {peak_memory() - idle}")
+    (output / "measured.txt").write_text(f"{time.perf_counter() - started} {time.process_time() - used}")

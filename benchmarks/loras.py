@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from contenders import peak_memory, reset_peak_memory
+from machine import peak_memory, reset_peak_memory
 from safetensors.torch import save_file
 
 from weightloom import core

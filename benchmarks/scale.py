@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from contenders import peak_memory, reset_peak_memory
+from machine import peak_memory, reset_peak_memory
 from safetensors.torch import save_file
 
 from weightloom import core

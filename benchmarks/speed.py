@@ -3,6 +3,7 @@
 import argparse
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -10,17 +11,19 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-from contenders import CONTENDERS, graph_of, peak_memory, reset_peak_memory, wake_free_memory
+from contenders import CONTENDERS, graph_of
 from jobs import JOBS, Job, add_job_arguments, make_inputs
+from machine import AnonymousMemory, processor_seconds, wake_free_memory
 
 from weightloom import core
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.comfy import find_comfy, python_of, running
 
-OURS, BARE, HOSTED = "weightloom", "bare I/O", "weightloom in ComfyUI"
+OURS, BARE, FLOOR, PLAIN = list(CONTENDERS)[:4]
+HOSTED = "weightloom in ComfyUI"
 ONCE_IF_SLOWER = 15  # seconds
 
 
@@ -34,35 +37,48 @@ def prepare_cache(files: list[Path], cold: bool) -> None:
                 pass
 
 
-def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> tuple[float, int]:
-    comfy = find_comfy() if name.startswith("ComfyUI") else None
+class Run(NamedTuple):
+    seconds: float
+    processor_seconds: float
+    memory: int
+
+
+def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> Run:
+    comfy, log = find_comfy() if name.startswith("ComfyUI") else None, out.with_name("log.txt")
     command = [python_of(comfy) if comfy else sys.executable, Path(__file__).with_name("contenders.py"), name, job]
-    done = subprocess.run([*command, folder, out, str(size)], cwd=comfy or out, capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(f"exit {done.returncode}: {done.stderr.strip()[-300:]}")
-    seconds, memory = (out / "measured.txt").read_text().split()
-    return float(seconds), int(memory)
+    with log.open("w") as file:
+        process = subprocess.Popen([*command, folder, out, str(size)], cwd=comfy or out, stdout=file, stderr=file)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    wake_free_memory()
+    with AnonymousMemory(process.pid) as memory:
+        os.kill(process.pid, signal.SIGCONT)
+        os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+    if process.wait():
+        raise RuntimeError(f"exit {process.returncode}: {log.read_text().strip()[-300:]}")
+    seconds, processor = map(float, (out / "measured.txt").read_text().split())
+    return Run(seconds, processor, memory.rise)
 
 
-def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float]) -> tuple[float, int]:
+def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float]) -> Run:
     """By the server's own clock. Meanwhile we time how long it takes to answer, seldom enough not to slow it."""
     graph = graph_of(job, folder, f"{out.name}/{time.time_ns()}")
     wake_free_memory()
-    idle, prompt = reset_peak_memory(server.process.pid), server.queue(graph)
-    calls, history = [], None
-    while not history:
-        time.sleep(0.4)
-        asked, history = time.time(), server.call(f"/history/{prompt}")
-        calls.append((asked, time.time()))
+    used, calls, history = processor_seconds(server.process.pid), [], None
+    with AnonymousMemory(server.process.pid) as memory:
+        prompt = server.queue(graph)
+        while not history:
+            time.sleep(0.4)
+            asked, history = time.time(), server.call(f"/history/{prompt}")
+            calls.append((asked, time.time()))
     events = server.finish(prompt).events
     started, ended = (events[f"execution_{name}"]["timestamp"] / 1000 for name in ("start", "success"))
     waits += [min(answered, ended) - asked for asked, answered in calls]  # after a prompt, ComfyUI collects garbage
-    return ended - started, peak_memory(server.process.pid) - idle
+    return Run(ended - started, processor_seconds(server.process.pid) - used, memory.rise)
 
 
 def measure(name: str, names: list[str], folder: Path, options: argparse.Namespace, server: Any) -> None:
     job, scratch = JOBS[name], options.folder / "output"
-    runs: dict[str, list[tuple[float, int]]] = defaultdict(list)
+    runs: dict[str, list[Run]] = defaultdict(list)
     notes: dict[str, str] = defaultdict(str)
     waits: list[float] = []
     reference, out = scratch / "reference", scratch / "run"
@@ -72,7 +88,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
     expected = core.load(reference)
     for _ in range(options.runs):
         for who in names:
-            if notes[who].startswith("failed") or (who != OURS and runs[who] and runs[who][0][0] > ONCE_IF_SLOWER):
+            if notes[who].startswith("failed") or (who != OURS and runs[who] and runs[who][0].seconds > ONCE_IF_SLOWER):
                 continue
             out.mkdir()
             prepare_cache(job.files(folder), options.cold)
@@ -82,24 +98,28 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
                     if who == HOSTED
                     else in_own_process(who, name, folder, out, expected.nbytes)
                 )
-                if who != BARE and not runs[who]:
+                if who not in (BARE, FLOOR) and not runs[who]:
                     notes[who] = f"{core.compare(expected, core.load(out)).total.relative_error:.1e}"
                 runs[who].append(result)
             except RuntimeError as error:
                 notes[who] = f"failed: {error}"
             shutil.rmtree(out)
 
-    times = {who: median(seconds for seconds, _ in found) for who, found in runs.items() if found}
+    times = {who: median(run.seconds for run in found) for who, found in runs.items() if found}
     for who in names:
-        figures = ["", "", "", "", ""]
+        figures = [""] * 7
         if found := runs[who]:
-            spread = f"{min(found)[0]:.1f} to {max(found)[0]:.1f}" if len(found) > 1 else "one run"
-            memory = f"{max(memory for _, memory in found) / 1e6:,.0f} MB"
-            figures = [f"{times[who]:.2f}", spread, *(f"{times[who] / times[it]:.2f}" for it in (BARE, OURS)), memory]
+            figures = [
+                f"{times[who]:.2f}",
+                f"{min(found).seconds:.1f} to {max(found).seconds:.1f}" if len(found) > 1 else "one run",
+                f"{median(run.processor_seconds for run in found):.1f}",
+                *(f"{times[who] / times[it]:.2f}" for it in (BARE, FLOOR, OURS)),
+                f"{max(run.memory for run in found) / 1e6:,.0f} MB",
+            ]
         answers = f"; answers within {1000 * max(waits):.0f} ms" if who == HOSTED else ""
         print(f"| {job.title} | {who} | {' | '.join(figures)} | {notes[who]}{answers} |", flush=True)
     if unable := [who for who, (_, jobs) in CONTENDERS.items() if name not in jobs]:
-        print(f"| {job.title} | not run: {', '.join(unable)} | | | | | | |", flush=True)
+        print(f"| {job.title} | not run: {', '.join(unable)} | | | | | | | | |", flush=True)
     shutil.rmtree(scratch)
 
 
@@ -110,8 +130,9 @@ def main() -> None:
     parser.add_argument("--no-peers", action="store_true")
     options = parser.parse_args()
     folder = make_inputs(options.folder, options.jobs)
-    print("| Job | Contender | Seconds | Range | Against bare I/O | Against ours | Rise in memory | Differs by |")
-    print("|---" * 8 + "|")
+    against = " | ".join(f"Against {it}" for it in (BARE, FLOOR, OURS))
+    print(f"| Job | Contender | Seconds | Range | Processor | {against} | Rise in memory | Differs by |")
+    print("|---" * 10 + "|")
     with ExitStack() as stack:
         server = None
         if comfy := find_comfy():
@@ -120,7 +141,7 @@ def main() -> None:
             server = stack.enter_context(running(comfy, options.folder))
         for name in options.jobs:
             able = [who for who, (_, jobs) in CONTENDERS.items() if name in jobs and (comfy or "ComfyUI" not in who)]
-            names = [OURS, BARE, *[HOSTED] * bool(server), *([] if options.no_peers else able[2:])]
+            names = [OURS, BARE, FLOOR, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able[4:])]
             measure(name, names, folder, options, server)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from contenders import wake_free_memory, weightloom
+from contenders import weightloom
 from jobs import JOBS, add_job_arguments, make_inputs
+from machine import wake_free_memory
 
 from weightloom.core.engine.worker import Worker
 from weightloom.core.files.saving.writer import Writer
@@ -23,7 +24,7 @@ def profile(name: str, folder: Path) -> Counter[str]:
         def call(owner: Any, subject: Any, *rest: Any) -> None:
             started = time.thread_time()
             method(owner, subject, *rest)
-            spent.append((label or type(subject).__name__, time.thread_time() - started))
+            spent.append((label or type(getattr(subject, "plain", subject)).__name__, time.thread_time() - started))
 
         return call
 

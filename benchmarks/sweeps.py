@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import digits
-from contenders import peak_memory
 from fidelity import row, table
+from machine import peak_memory
 from PIL import Image
 
 from weightloom import core

@@ -70,6 +70,11 @@ class Tally:
     noise: float  # of the errors with themselves
     signal: float  # of the values with themselves
 
+    @property
+    def is_of_use(self) -> bool:
+        """Not if nothing was edited, or if a vast value, such as a mask's, overflowed its square."""
+        return self.size > 0 and math.isfinite(self.size + self.excess + self.noise + self.signal)
+
 
 @dataclass(frozen=True)
 class Chooser:
@@ -91,10 +96,10 @@ class Chooser:
         return np.random.PCG64([name, start, checksum]).random_raw(count // 4 + 1).view(np.int16)[:count]
 
     def must_turn(self, tally: Tally) -> bool:
-        return self.rounding.mode != "nearest" and abs(tally.excess) > _CLOSE_ENOUGH * tally.size
+        return self.rounding.mode != "nearest" and tally.is_of_use and abs(tally.excess) > _CLOSE_ENOUGH * tally.size
 
     def record(self, tally: Tally, work: Workspace) -> None:
-        if tally.size:
+        if tally.is_of_use:
             figure = KeptEdit(self.rounding.label, self.rounding.mode)
             work.add(figure, tally.size + tally.excess, tally.size, tally.noise, tally.signal)
 
@@ -131,10 +136,11 @@ class Chooser:
 
 def _inner(one: Floats, other: Floats) -> float:
     """In fixed lanes, so that a fused loop can find the same sum."""
-    terms = one * other
-    if missing := -len(terms) % LANES:
-        terms = np.concatenate([terms, np.zeros(missing, np.float32)])
-    return float(terms.reshape(-1, LANES).sum(0).sum(dtype=np.float64))
+    with np.errstate(over="ignore", invalid="ignore"):
+        terms = one * other
+        if missing := -len(terms) % LANES:
+            terms = np.concatenate([terms, np.zeros(missing, np.float32)])
+        return float(terms.reshape(-1, LANES).sum(0).sum(dtype=np.float64))
 
 
 def is_even(edited: int, near_a_tie: int, unevenness: float = _UNEVENNESS) -> bool:
