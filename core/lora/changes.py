@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import torch
 
 from ..engine import Step, Workspace
-from ..steps.functions import Chunked, Whole
+from ..steps.functions import Chunked, RowWise, Whole
 from ..steps.scales import MultiplyByScales, Squares
 from ..steps.sums import WeightedSum
 from .adapters import Adapter
+from .kinds import rows_together
 
 Shape = tuple[int, ...]
 
@@ -51,11 +52,13 @@ def _stretches(lengths: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:
 
 
 def _from_base(adapter: Adapter, weight: Step, shape: Shape, strength: float, label: str) -> Step:
-    def change(flat: torch.Tensor, *flats: torch.Tensor) -> torch.Tensor:
-        parts = adapter.shaped(flats) | {"base": flat.view(shape), "strength": flat.new_tensor(strength)}
-        return adapter.delta(parts) * adapter.scale
+    height = rows_together(adapter.hollow_parts)
 
-    return Whole(change, [weight, *adapter.steps], weight.numel, label, copies=3)
+    def change(runs: slice, base: torch.Tensor, *flats: torch.Tensor) -> torch.Tensor:
+        parts = adapter.shaped(flats) | {"base": base.view(-1, *shape[1:]), "strength": base.new_tensor(strength)}
+        return adapter.delta(parts, slice(runs.start * height, runs.stop * height)) * adapter.scale
+
+    return RowWise(change, weight, height * math.prod(shape[1:]), label, adapter.steps)
 
 
 class _ByRows(Step):

@@ -1,9 +1,10 @@
 """What each kind of adapter adds to a weight. Each is a plain function of the adapter's parts, by name.
 
-A kind that needs the base also finds the weight among them, as `base`, and the strength. A kind that
-`takes_rows` can give any rows of its change alone.
+With `rows`, it gives only those rows of its change. A kind that needs the base also finds the strength among the
+parts, and those rows of the weight, as `base`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -51,42 +52,56 @@ def diff(parts: Parts) -> torch.Tensor:
     return parts["diff"]
 
 
-def glora(parts: Parts) -> torch.Tensor:
+def glora(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
     """`base @ A + B`. Old files apply the factors of each in the other order."""
     a1, a2, b1, b2 = (parts[name].flatten(1) for name in ("a1", "a2", "b1", "b2"))
     base = parts["base"]
     fits_old = b2.shape[1] == len(b1) == len(a1) == a2.shape[1]
     fits_new = len(b2) == b1.shape[1] == a1.shape[1] == len(a2)
-    if fits_old and (not fits_new or len(a2) == len(base) == base.shape[1]):
-        return (b2 @ b1 + base.flatten(1) @ a2 @ a1) * _alpha(parts, len(a1))
+    if fits_old and (not fits_new or len(a2) == len(b2) == base.shape[1]):
+        return (b2[rows] @ b1 + base.flatten(1) @ a2 @ a1) * _alpha(parts, len(a1))
     mixed = (base.movedim(1, -1) @ a1 @ a2).movedim(-1, 1)
-    return (b1 @ b2 + mixed.flatten(1)) * _alpha(parts, len(a2))
+    return (b1[rows] @ b2 + mixed.flatten(1)) * _alpha(parts, len(a2))
 
 
-def oft(parts: Parts) -> torch.Tensor:
+def oft(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
     """It turns groups of rows. As in ComfyUI, the strength counts here and once more when this is added."""
-    turns, base = _rotations(parts), parts["base"]
-    groups = base.reshape(*turns.shape[:2], -1)
+    turns, base = _rotations(parts, rows), parts["base"]
+    groups = base.reshape(*turns.shape[:2], math.prod(base.shape[1:]))
     return _with_dora(parts) * parts["strength"] * (turns.mT @ groups - groups).reshape(base.shape)
 
 
-def boft(parts: Parts) -> torch.Tensor:
+def boft(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
     """Stages of OFT, each among rows that lie twice as far apart. The strength counts twice, as in `oft`."""
-    base, stages = parts["base"], _rotations(parts)
-    rows, size = base.flatten(1).clone(), stages.shape[-1]
+    base, stages = parts["base"], _rotations(parts, rows)
+    turned, size = base.flatten(1).clone(), stages.shape[-1]
     for stage, turns in enumerate(stages):
         order = torch.arange(len(base), device=base.device).view(-1, 2, size // 2 << stage).mT.flatten()
         eased = torch.lerp(torch.eye(size, device=base.device), turns, parts["strength"])
-        rows[order] = (eased @ rows[order].view(len(turns), size, -1)).flatten(0, 1)
-    return _with_dora(parts) * (rows.view(base.shape) * parts.get("rescale", 1.0) - base)
+        turned[order] = (eased @ turned[order].view(len(turns), size, -1)).flatten(0, 1)
+    turned = turned.view(base.shape)
+    if "rescale" in parts:
+        is_by_row = parts["rescale"].ndim == base.ndim and len(parts["rescale"]) > 1
+        turned *= parts["rescale"][rows] if is_by_row else parts["rescale"]
+    return _with_dora(parts) * (turned - base)
 
 
-def _rotations(parts: Parts) -> torch.Tensor:
-    """Cayley's transform. Here `alpha` is the most that the norm of the skew matrices may be."""
-    skew = parts["oft_blocks"] - parts["oft_blocks"].mT
+def rows_together(parts: Parts) -> int:
+    """How many rows of the base have a say in each other's change."""
+    if "oft_blocks" not in parts:
+        return 1
+    blocks = parts["oft_blocks"]
+    return blocks.shape[-1] << (len(blocks) - 1 if blocks.ndim == 4 else 0)
+
+
+def _rotations(parts: Parts, rows: slice) -> torch.Tensor:
+    """Cayley's transform. Here `alpha` is the most that the norm of all the skew matrices may be."""
+    blocks = parts["oft_blocks"]
+    own = blocks if rows == _ALL else blocks[..., rows.start // blocks.shape[-1] : rows.stop // blocks.shape[-1], :, :]
+    skew = own - own.mT
     if "alpha" in parts:
         limit = parts["alpha"].reshape(())
-        skew = skew * torch.where(limit > 0, (limit / (skew.norm() + 1e-8)).clamp(max=1), 1)
+        skew = skew * torch.where(limit > 0, (limit / ((blocks - blocks.mT).norm() + 1e-8)).clamp(max=1), 1)
     identity = torch.eye(skew.shape[-1], device=skew.device)
     rotations: torch.Tensor = (identity + skew) @ torch.linalg.inv(identity - skew)
     return rotations

@@ -9,7 +9,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, parse_size, require_choice, size_text
-from ..engine import Figure, Progress, Step, Workspace, totals
+from ..engine import Figure, Progress, Step, Workspace, estimate_memory, totals
 from ..fusion import stream
 from ..model.loadability import comfy_warnings
 from ..model.profile import Profile
@@ -58,10 +58,12 @@ def quantize_to_budget(
             f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
             f"{size_text(least)} ({least:,} bytes). Raise `budget`, add a smaller format, widen `keys`, or Prune first."
         )
+    losses = _losses(options, energies)
     if dry_run:
+        report.add("Memory", f"about {size_text(estimate_memory(losses, workers))} while it measures")
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
     else:
-        _measure(options, energies, progress, workers)
+        _measure(losses, bool(energies), progress, workers)
     chosen = _spend(options, limit - least)
 
     counts = Counter(tensor.encoding for tensor in chosen.values())
@@ -81,9 +83,9 @@ def quantize_to_budget(
 class _Loss(Step):
     """Adds up the squared error and the squared weight, each weighted by its input channel's energy."""
 
-    def __init__(self, exact: LazyTensor, lossy: LazyTensor, energy: torch.Tensor | None, figure: Figure) -> None:
-        super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, lossy.values])
-        self._figure = figure
+    def __init__(self, exact: LazyTensor, option: Option, energy: torch.Tensor | None, figure: Figure) -> None:
+        super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, option.sample.values])
+        self.option, self._figure = option, figure
         self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.rows, exact.numel // exact.rows)
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
@@ -96,23 +98,23 @@ class _Loss(Step):
         work.add(self._figure, error, weighted(torch.square(given[0], out=out)))
 
 
-def _measure(
-    options: Mapping[str, list[Option]],
-    energies: Mapping[str, torch.Tensor],
-    progress: Progress | None,
-    workers: int | None,
-) -> None:
-    measured, steps = {}, {}
+def _losses(options: Mapping[str, list[Option]], energies: Mapping[str, torch.Tensor]) -> dict[str, _Loss]:
+    losses = {}
     for key, (*lossy, exact) in options.items():
         for option in lossy:
             name = f"{key} as {option.tensor.encoding}"
-            measured[name], steps[name] = option, _Loss(exact.sample, option.sample, energies.get(key), Figure(name))
-    findings = stream(steps, lambda *_: None, progress, workers)
-    for name, option in measured.items():
+            losses[name] = _Loss(exact.sample, option, energies.get(key), Figure(name))
+    return losses
+
+
+def _measure(losses: Mapping[str, _Loss], is_weighted: bool, progress: Progress | None, workers: int | None) -> None:
+    findings = stream(losses, lambda *_: None, progress, workers)
+    for name, loss in losses.items():
+        option = loss.option
         share = option.sample.numel / option.tensor.numel
         error, signal = (it / share for it in totals(findings.entries[Figure(name)]))
         # A profile tells how large a layer's output is. Large ones matter more, but not in proportion.
-        option.loss = error / signal ** (0.5 if energies else 1) if signal else 0.0
+        option.loss = error / signal ** (0.5 if is_weighted else 1) if signal else 0.0
 
 
 def _spend(options: Mapping[str, list[Option]], spare: int) -> dict[str, LazyTensor]:

@@ -61,7 +61,9 @@ def save(
     target = Target(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
     if dry_run:
         target.check(state_dict.sources)
-        report.add("Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and torch")
+        report.add(
+            "Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and its libraries"
+        )
         return _saved("Would save", target.path, plan, report)
     folder = target.path.parent
     try:

@@ -1,0 +1,70 @@
+"""When numba is used, and what is said when it cannot be. Each case has a process of its own."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support import models
+from support.tensors import lazy, refused
+from weightloom import core
+
+# Prints a line for each of two saves.
+SAVES = """
+import hashlib, sys, torch
+from weightloom import core
+from weightloom.core.fusion import choice
+{before}
+torch.manual_seed(0)
+a, b = (core.StateDict.from_tensors({{f"blocks.{{n}}.a.weight": torch.randn(64, 64) for n in range(4)}}) for _ in "ab")
+for _ in range(2):
+    saved = core.save(core.quantize(core.merge([a, b], [0.3, 0.7])), sys.argv[1], if_exists="replace")
+    digest = hashlib.sha256(saved.path.read_bytes()).hexdigest()
+    print(digest, "weightloom.core.fusion.kernels.rounding" in sys.modules, ascii(str(saved.report)))
+"""
+LARGE = "choice._WORTH_IT = 1000"
+
+
+def saves(folder, before="", setting=""):
+    command = [sys.executable, "-I", "-c", SAVES.format(before=before), folder / "out"]
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"WEIGHTLOOM_KERNELS": setting})
+    assert run.returncode == 0, run.stderr
+    return [line.split(" ", 2) for line in run.stdout.splitlines()]
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    (digest, is_fused, report), _ = saves(tmp_path_factory.mktemp("plain"), LARGE, " Never")
+    assert is_fused == "False" and "numba" not in report
+    return digest
+
+
+@pytest.mark.parametrize(("before", "is_fused"), [(LARGE, "True"), ("", "False")])
+def test_only_a_large_job_is_fused(before, is_fused, plain, tmp_path):
+    pytest.importorskip("numba")
+    for digest, found, report in saves(tmp_path, before):
+        assert (digest, found) == (plain, is_fused) and "numba" not in report
+
+
+def test_a_large_job_without_it_mentions_it_once(plain, tmp_path):
+    first, second = saves(tmp_path, f"{LARGE}; sys.modules['numba'] = None")
+    assert first[0] == second[0] == plain
+    assert "faster with numba" in first[2] and "Warning" not in first[2] and "numba" not in second[2]
+
+
+@pytest.mark.parametrize(
+    "fault", ["raise ImportError('Numba needs NumPy 2.2 or less.')", "raise OSError('No DLL')", ""]
+)
+def test_a_broken_numba_is_reported_once(fault, plain, tmp_path):
+    (tmp_path / "numba.py").write_text(fault)
+    first, second = saves(tmp_path, f"{LARGE}; sys.path.insert(0, {str(tmp_path)!r})")
+    assert first[0] == second[0] == plain
+    assert first[2].count("Warning: numba is installed but does not work") == 1 and fault[-8:-2] in first[2]
+    assert "Warning" not in second[2]
+
+
+def test_a_misspelt_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("WEIGHTLOOM_KERNELS", "off")
+    with refused("WEIGHTLOOM_KERNELS", "never"):
+        core.to_tensors(lazy(models.wan(depth=1)))
