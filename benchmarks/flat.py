@@ -55,7 +55,7 @@ def _quantized(name: str, load: Load, dry_run: bool) -> core.StateDict:
 CASES: dict[str, Case] = {
     "merge": lambda load, _: core.merge([load("a"), load("b")], [0.7, 0.3]),
     "SLERP": lambda load, _: core.blend(load("a"), load("b"), 0.3, "slerp"),
-    "perpendicular": lambda load, _: core.add_difference(*map(load, "abc"), 1.0, "perpendicular"),
+    "perpendicular": lambda load, _: core.add_difference(load("a"), load("b"), load("c"), 1.0, "perpendicular"),
     **{it: partial(_deltas, it) for it in ("ties", "dare_ties", "della", "model_stock")},
     **{it: partial(_baked, it) for it in list(files(256))[3:]},
     **{it: partial(_quantized, it) for it in (*CODECS, "Q4_K_S")},
