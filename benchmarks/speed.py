@@ -11,6 +11,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from contenders import CONTENDERS, graph_of
@@ -77,15 +78,12 @@ def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float])
 
 
 def measure(name: str, names: list[str], folder: Path, options: argparse.Namespace, server: Any) -> None:
-    job, scratch = JOBS[name], options.folder / "output"
+    job = JOBS[name]
     runs: dict[str, list[Run]] = defaultdict(list)
     notes: dict[str, str] = defaultdict(str)
     waits: list[float] = []
-    reference, out = scratch / "reference", scratch / "run"
-    shutil.rmtree(scratch, ignore_errors=True)
-    reference.mkdir(parents=True)
-    in_own_process(OURS, name, folder, reference, 0)
-    expected = core.load(reference)
+    reference, out = options.folder / "output" / "reference", options.folder / "output" / "run"
+    size = 0
     for _ in range(options.runs):
         for who in names:
             if notes[who].startswith("failed") or (who != OURS and runs[who] and runs[who][0].seconds > ONCE_IF_SLOWER):
@@ -93,17 +91,18 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
             out.mkdir()
             prepare_cache(job.files(folder), options.cold)
             try:
-                result = (
-                    in_comfy(server, job, folder, out, waits)
-                    if who == HOSTED
-                    else in_own_process(who, name, folder, out, expected.nbytes)
-                )
-                if who not in (BARE, FLOOR) and not runs[who]:
-                    notes[who] = f"{core.compare(expected, core.load(out)).total.relative_error:.1e}"
+                if who == HOSTED:
+                    result = in_comfy(server, job, folder, out, waits)
+                else:
+                    result = in_own_process(who, name, folder, out, size)
+                if not size:  # ours goes first
+                    size = core.load(out.rename(reference)).nbytes
+                elif who not in (OURS, BARE, FLOOR) and not runs[who]:
+                    notes[who] = f"{core.compare(core.load(reference), core.load(out)).total.relative_error:.1e}"
                 runs[who].append(result)
             except RuntimeError as error:
                 notes[who] = f"failed: {error}"
-            shutil.rmtree(out)
+            shutil.rmtree(out, ignore_errors=True)
 
     times = {who: median(run.seconds for run in found) for who, found in runs.items() if found}
     for who in names:
@@ -120,7 +119,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
         print(f"| {job.title} | {who} | {' | '.join(figures)} | {notes[who]}{answers} |", flush=True)
     if unable := [who for who, (_, jobs) in CONTENDERS.items() if name not in jobs]:
         print(f"| {job.title} | not run: {', '.join(unable)} | | | | | | | | |", flush=True)
-    shutil.rmtree(scratch)
+    shutil.rmtree(reference)
 
 
 def main() -> None:
@@ -128,13 +127,16 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--write-to", type=Path, help="another disk for the results, such as /dev/shm")
     options = parser.parse_args()
     folder = make_inputs(options.folder, options.jobs)
     against = " | ".join(f"Against {it}" for it in (BARE, FLOOR, OURS))
     print(f"| Job | Contender | Seconds | Range | Processor | {against} | Rise in memory | Differs by |")
     print("|---" * 10 + "|")
     with ExitStack() as stack:
-        server = None
+        link, server = options.folder / "output", None
+        link.unlink(missing_ok=True)
+        link.symlink_to(stack.enter_context(TemporaryDirectory(dir=options.write_to or options.folder)))
         if comfy := find_comfy():
             for leftover in ("custom_nodes", "user"):
                 shutil.rmtree(options.folder / leftover, ignore_errors=True)

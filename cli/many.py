@@ -25,9 +25,9 @@ def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, k
     options = {"normalize": False, "keys": keys, "on_mismatch": "stop" if is_scaled else "keep_first"}
     for start in range(0, len(others), _SLOTS - 2):
         group = slice(start, start + _SLOTS - 2)  # each node adds their differences from the first
-        result = _merge(
-            job, [first, result, *others[group]], [-math.fsum(shares[group]), 1.0, *shares[group]], **options
-        )
+        if any(shares[group]) or not any(shares):  # or its node would warn that nothing was merged
+            weights = [-math.fsum(shares[group]), 1.0, *shares[group]]
+            result = _merge(job, [first, result, *others[group]], weights, **options)
     return _merge(job, [result], [total], normalize=False, keys=keys or _shared_parts(paths)) if is_scaled else result
 
 

@@ -5,6 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack
 
 import torch
 
@@ -38,7 +39,8 @@ def stream(
         torch.get_num_threads()  # a thread takes the default at its first call, which must not be a worker's 1
 
     def work(worker: Worker) -> None:
-        with torch.inference_mode():
+        with torch.inference_mode(), ExitStack() as ending:
+            ending.callback(worker.work.close_files)
             while not stop.is_set():
                 try:
                     keys = jobs.popleft()

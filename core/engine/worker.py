@@ -65,7 +65,6 @@ class Worker:
             finally:
                 self._held.clear()
                 self._filled.clear()
-                self.work.end_job()
 
     def _hold(self, stage: Stage, destination: torch.Tensor) -> None:
         (step,) = stage.results

@@ -35,10 +35,10 @@ class Workspace:
         return chunk
 
     def file(self, source: SourceFile) -> FileIO:
-        """The source, open until another is asked for or this job ends."""
+        """The source, which stays open for later jobs: checking it at each opening costs more than a small tensor."""
         if source not in self._files:
             if len(self._files) == _MOST_OPEN:
-                self._close_files()
+                self.close_files()
             self._files[source] = self._closers.enter_context(source.open())
         return self._files[source]
 
@@ -55,9 +55,7 @@ class Workspace:
         while self._scratch:
             self.pool.give_back(self._scratch.pop())
 
-    def end_job(self) -> None:
-        self._close_files()
-
-    def _close_files(self) -> None:
+    def close_files(self) -> None:
+        """Raises if one of them has changed."""
         self._files.clear()
         self._closers.close()

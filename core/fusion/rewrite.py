@@ -15,7 +15,7 @@ from ..steps.voting import vote
 from .terms import DTYPES, Sum, as_sum, is_sum
 
 # What each module of kernels saves, roughly, in nanoseconds for each value that a step of its kind reads.
-_SAVINGS = {"sums": 0.3, "rounding": 0.5, "snapping": 5, "ties": 1, "blocks": 30}
+_SAVINGS = {"sums": 0.5, "rounding": 1, "snapping": 5, "ties": 1, "blocks": 30}
 
 
 def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:

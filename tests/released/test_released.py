@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.gguf_files import values_in
 from support.surface import surface
-from support.tensors import assert_same, read_all, written
+from support.tensors import assert_same, read_all, real_values, written
 from weightloom import core
 from weightloom.cli.main import main
 
@@ -65,3 +66,23 @@ def test_a_saved_record_of_kept_blocks_pairs_them():
     whole = core.StateDict.from_tensors({f"blocks.{n}.mix.weight": torch.full((2, 2), 10.0 * n) for n in range(4)})
     merged = core.to_tensors(core.merge([core.load(HERE / "kept_blocks_1.safetensors"), whole], normalize=False))
     assert [float(tensor[0, 0]) for tensor in merged.values()] == [0, 22, 33]
+
+
+def test_a_saved_gguf_opens_whole():
+    model, ramp = core.load(HERE / "types_1.gguf"), torch.arange(512.0).view(2, 256)
+    assert model.metadata["title"] == "é" and model.tensors["blocks.1.mix.weight"].encoding == "Q4_K"
+    found = real_values(model)
+    others = {"scalar": torch.tensor(2.5), "bytes": torch.arange(250, 256, dtype=torch.uint8)}
+    assert_same({key: found.pop(key) for key in others}, others)
+    wanted = {f"blocks.{n}.mix.weight": ramp * (n + 1) % 7 - 3 for n in range(2)}
+    torch.testing.assert_close(found, wanted, atol=0.2, rtol=0)  # half a step of Q4_K
+    assert_same(found, {key: values_in(HERE / "types_1.gguf")[key] for key in wanted})
+
+
+def test_a_saved_sweep_gives_the_same_files(tmp_path):
+    a, b = sources().values()
+    for name, tensors in sources().items():
+        written(tmp_path / "checkpoints" / f"{name}.safetensors", tensors)
+    assert main(["run", str(HERE / "sweep.json"), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
+    for share in (0.25, 0.5, 0.75):
+        assert_same(read_all(tmp_path / f"a-{share}.safetensors"), {key: a[key].lerp(b[key], share) for key in a})

@@ -100,7 +100,7 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> N
             raise WeightloomError(f"{ruin(state_dict, layers)} Nothing was written.")
     if grown := sum(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors.values()):
         report.warn(
-            f"The file grew: {counted(grown, 'tensor')} computed from 8-bit weights went to bf16. "
+            f"The file grew: {counted(grown, 'tensor')} computed from quantized weights went to bf16. "
             "To keep it small, put Quantize or Cast before Save, with `keys` that cover them."
         )
     if any(it.unedited for it in tensors.values()) and not any(map(_is_narrow, state_dict.tensors.values())):
