@@ -2,12 +2,15 @@
 
 import argparse
 import ctypes
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
+from itertools import product
 from pathlib import Path
 from statistics import fmean
 
@@ -88,24 +91,27 @@ def divergences(models: list[LanguageModel], peer: Encoder) -> None:
 
 
 def convert(path: Path) -> None:
+    import_module("weightloom.core.fusion.kernels.blocks")
+    import_module("weightloom.core.fusion.kernels.rounding")
     idle, started = reset_peak_memory(), time.process_time()
     core.save(core.quantize(core.load(path), "Q4_K_S"), path.with_suffix(".gguf"), workers=1)
     print(time.process_time() - started, peak_memory() - idle)
 
 
 def speed(library: ctypes.CDLL, folder: Path) -> None:
-    table("Q4_K, million values a processor second", "Values", "llama.cpp", "Weightloom", "Ratio", "Rise in memory")
+    columns = ("llama.cpp", "Weightloom", "Ratio", "Rise in memory")
+    table("Q4_K, million values a processor second", "Values", "Kernels", *columns)
     piece = 0.02 * torch.randn(2**12, 2**12)
-    for copies in (1, 16):
+    for copies, kernels in product((1, 16), ("always", "never")):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             save_file({KEY: piece.bfloat16().repeat(copies, 1)}, path := Path(scratch, "a.safetensors"))
-            seconds, rise = map(
-                float, subprocess.check_output([sys.executable, __file__, "", "--convert", path]).split()
-            )
+            command = [sys.executable, __file__, "", "--convert", path]
+            printed = subprocess.check_output(command, env=os.environ | {"WEIGHTLOOM_KERNELS": kernels})
+        seconds, rise = map(float, printed.split())
         started = time.process_time()
         ggml_bytes(library, "Q4_K", piece, None)
         peer, own = piece.numel() / (time.process_time() - started) / 1e6, copies * piece.numel() / seconds / 1e6
-        row(f"{copies * piece.numel():,}", peer, own, own / peer, f"{rise / 1e6:.0f} MB")
+        row(f"{copies * piece.numel():,}", kernels, peer, own, own / peer, f"{rise / 1e6:.0f} MB")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Memory on one tensor of a billion values, on Linux: `python tools/in_venv.py flat`. It needs 12 GB of disk."""
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from machine import peak_memory, reset_peak_memory
+from machine import AnonymousMemory
 
 from weightloom import core
 from weightloom.cli.demo.random_wan import Shapes, random_model
@@ -76,9 +77,10 @@ def run_case(name: str, folder: Path) -> None:
     planned = CASES[name](load, True)
     said = f"{planned.report}\n{core.save(planned, out, dry_run=True).report}"
     estimate = max(parse_size(it, "") for it in re.findall(r"Memory +about ([\d.]+ \w+)", said))
-    idle, started = reset_peak_memory(), time.perf_counter()
-    saved = core.save(CASES[name](load, False), out)
-    seconds, rise = time.perf_counter() - started, peak_memory() - idle
+    started = time.perf_counter()
+    with AnonymousMemory(os.getpid()) as memory:
+        saved = core.save(CASES[name](load, False), out)
+    seconds, rise = time.perf_counter() - started, memory.rise
     saved.path.unlink()
     print(f"| {name} | {seconds:.0f} | {rise / 1e6:.0f} MB | {estimate / 1e6:.0f} MB | {estimate / rise:.1f} |")
 

@@ -1,9 +1,12 @@
 """Whether a run is fused."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+
+import numpy
 
 from .. import engine
 from ..basics.report import Report
@@ -49,7 +52,9 @@ def _is_large(outputs: Mapping[str, Step]) -> bool:
 @dataclass(frozen=True)
 class _Missing(Figure):
     def describe(self, report: Report, entries: Sequence[Entry]) -> None:
-        report.add("Speed", "a job this large is faster with numba installed; Save's help page says how")
+        # numpy is named so that pip cannot move it, which would break other packs.
+        command = f'"{sys.executable}" -m pip install "numba>=0.61" numpy=={numpy.__version__}'
+        report.add("Speed", f"a job this large is faster with numba. To install it, run {command}")
 
 
 @dataclass(frozen=True)

@@ -206,6 +206,14 @@ def test_merge_takes_any_number_of_models(total, tmp_path):
             torch.testing.assert_close(tensor, expected.float() / ((total or 1) if key.startswith(lacks) else 1))
 
 
+def test_many_ratios_of_zero_do_not_hide_the_one_that_counts(tmp_path, capsys):
+    paths = [str(written(tmp_path / f"{n}.safetensors", {"a.weight": torch.full((2, 2), 2.0 * n)})) for n in range(10)]
+    ratios = ["0.5", *["0"] * 8, "0.5"]
+    assert main(["merge", "--models", *paths, "--ratios", *ratios, "--output", str(tmp_path / "out")]) == 0
+    assert read_all(tmp_path / "out.safetensors")["a.weight"].tolist() == [[9, 9], [9, 9]]
+    assert "Nothing was merged" not in "".join(capsys.readouterr())
+
+
 def test_dtype_in_any_case_on_merge_and_prune_and_then_compare(tmp_path, capsys):
     a = str(written(tmp_path / "a.safetensors", models.wan()))
     assert main(["merge", "--models", a, a, "--dtype", "FP8", "--output", str(tmp_path / "m")]) == 0

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import numpy
 import pytest
 
 from support import models
@@ -50,6 +51,7 @@ def test_only_a_large_job_is_fused(before, is_fused, plain, tmp_path):
 def test_a_large_job_without_it_mentions_it_once(plain, tmp_path):
     first, second = saves(tmp_path, f"{LARGE}; sys.modules['numba'] = None")
     assert first[0] == second[0] == plain
+    assert f"numpy=={numpy.__version__}" in first[2]
     assert "faster with numba" in first[2] and "Warning" not in first[2] and "numba" not in second[2]
 
 
