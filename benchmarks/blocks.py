@@ -105,7 +105,7 @@ def speed(library: ctypes.CDLL, folder: Path) -> None:
     for copies, kernels in product((1, 16), ("always", "never")):
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             save_file({KEY: piece.bfloat16().repeat(copies, 1)}, path := Path(scratch, "a.safetensors"))
-            command = [sys.executable, __file__, "", "--convert", path]
+            command = [sys.executable, __file__, "", "--convert", str(path)]
             printed = subprocess.check_output(command, env=os.environ | {"WEIGHTLOOM_KERNELS": kernels})
         seconds, rise = map(float, printed.split())
         started = time.process_time()

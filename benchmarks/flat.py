@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -77,12 +76,11 @@ def run_case(name: str, folder: Path) -> None:
     planned = CASES[name](load, True)
     said = f"{planned.report}\n{core.save(planned, out, dry_run=True).report}"
     estimate = max(parse_size(it, "") for it in re.findall(r"Memory +about ([\d.]+ \w+)", said))
-    started = time.perf_counter()
     with AnonymousMemory(os.getpid()) as memory:
         saved = core.save(CASES[name](load, False), out)
-    seconds, rise = time.perf_counter() - started, memory.rise
+    rise = memory.rise
     saved.path.unlink()
-    print(f"| {name} | {seconds:.0f} | {rise / 1e6:.0f} MB | {estimate / 1e6:.0f} MB | {estimate / rise:.1f} |")
+    print(f"| {name} | {rise / 1e6:.0f} MB | {estimate / 1e6:.0f} MB | {estimate / rise:.1f} |")
 
 
 def main() -> None:
@@ -96,7 +94,7 @@ def main() -> None:
         run_case(options.cases[0], options.folder)
         return
     options.folder.mkdir(exist_ok=True)
-    print("| Operation | Seconds | Rise in memory | The dry run's estimate | Ratio |\n" + "|---" * 5 + "|", flush=True)
+    print("| Operation | Rise in memory | The dry run's estimate | Ratio |\n" + "|---" * 4 + "|", flush=True)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for seed, (name, shapes) in enumerate(files(-int(-options.values // (256 * WIDTH)) * 256).items()):
             core.save(random_model(shapes, seed), Path(folder, name))

@@ -19,6 +19,7 @@ Progress = Callable[[int, int], None]  # bytes done, bytes in all; it cancels th
 
 POLL_SECONDS = 0.1
 _MOST_COPIERS, _MOST_WORKERS = 4, 16
+_SLACK = 2**22  # bytes a worker: buffers are rounded up, and the allocator keeps some of what is freed
 _THREAD_COUNT = threading.Lock()  # held while torch's default is not the host's
 
 
@@ -69,7 +70,7 @@ def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> 
     count = workers or _worker_count(outputs)
     held = sorted((job.held_bytes for job in jobs), reverse=True)[:count]
     chunks = sorted((max(it.chunk_bytes() for it in job.held_stages + job.output_stages) for job in jobs), reverse=True)
-    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + sum(chunks[:count])
+    return max([*held, min(sum(held), memory.HELD_BUDGET)]) + sum(it + _SLACK for it in chunks[:count])
 
 
 def _use_one_thread() -> None:

@@ -28,7 +28,7 @@ class Chunked(Step):
 class RowWise(Step):
     """The function sees a slice of row numbers, those rows of the input, then each whole input."""
 
-    temporaries = 6
+    temporaries = 8
 
     def __init__(
         self,

@@ -54,11 +54,19 @@ def by_rank(delta: Step, thinning: Thinning) -> Step:
     def drop(rows: slice, values: torch.Tensor) -> torch.Tensor:
         values = values.view(len(values), shape[1], -1)
         ladder = torch.linspace(-spread, spread, shape[1], device=values.device) * (shape[1] > 1) + thinning.density
-        order = values.abs().argsort(dim=1, stable=True)
-        chances = torch.empty_like(values).scatter_(1, order, ladder[:, None].expand_as(values))
+        chances = torch.empty_like(values).scatter_(1, _smallest_first(values), ladder[:, None].expand_as(values))
         return values * (thinning.chances(rows.start * width, values) < chances)
 
     return _rescaled(delta, RowWise(drop, delta, width, thinning.label, device=thinning.device), thinning.label)
+
+
+def _smallest_first(values: torch.Tensor) -> torch.Tensor:
+    """A stable argsort of the magnitudes. With each place under its value's bits, numpy's far faster sort will do."""
+    if values.device.type != "cpu":
+        return values.abs().argsort(dim=1, stable=True)
+    keys = values.abs().view(torch.int32).long() << 32 | torch.arange(values.shape[1], device="cpu")[:, None]
+    keys.numpy().sort(axis=1)
+    return keys.bitwise_and_(0xFFFFFFFF)
 
 
 def _rescaled(delta: Step, thinned: Step, label: str) -> Step:
