@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -42,7 +43,11 @@ def stream(
     def work(worker: Worker) -> None:
         with torch.inference_mode(), ExitStack() as ending:
             ending.callback(worker.work.close_files)
+            checked = time.monotonic()
             while not stop.is_set():
+                if time.monotonic() - checked > POLL_SECONDS:  # so that a source that changes is soon noticed
+                    worker.work.close_files()
+                    checked = time.monotonic()
                 try:
                     keys = jobs.popleft()
                 except IndexError:

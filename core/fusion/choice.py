@@ -54,7 +54,8 @@ class _Missing(Figure):
     def describe(self, report: Report, entries: Sequence[Entry]) -> None:
         # numpy is named so that pip cannot move it, which would break other packs.
         command = f'"{sys.executable}" -m pip install "numba>=0.61" numpy=={numpy.__version__}'
-        report.add("Speed", f"a job this large is faster with numba. To install it, run {command}")
+        report.add("Speed", "a job this large is faster with numba. Close ComfyUI, and run this in a terminal:")
+        report.add("Command", command)
 
 
 @dataclass(frozen=True)
@@ -62,5 +63,5 @@ class _Broken(Figure):
     def describe(self, report: Report, entries: Sequence[Entry]) -> None:
         report.warn(
             f"numba is installed but does not work ({self.origin}). The result is the same without it, only slower. "
-            "Update or uninstall numba, and restart."
+            'See "Make it faster" in Save\'s help.'
         )

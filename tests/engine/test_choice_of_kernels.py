@@ -24,6 +24,11 @@ for _ in range(2):
     digest = hashlib.sha256(saved.path.read_bytes()).hexdigest()
     print(digest, "weightloom.core.fusion.kernels.rounding" in sys.modules, ascii(str(saved.report)))
 """
+DOUBLING = """
+from numba import int64
+from weightloom.core.fusion.kernels.compiler import kernel
+print(kernel(int64)(lambda it: 2 * it)(21))
+"""
 LARGE = "choice._WORTH_IT = 1000"
 
 
@@ -64,6 +69,15 @@ def test_a_broken_numba_is_reported_once(fault, plain, tmp_path):
     assert first[0] == second[0] == plain
     assert first[2].count("Warning: numba is installed but does not work") == 1 and fault[-8:-2] in first[2]
     assert "Warning" not in second[2]
+
+
+def test_a_cache_that_was_cut_off_is_made_again(tmp_path):
+    pytest.importorskip("numba")
+    (tmp_path / "doubling.py").write_text(DOUBLING)
+    for damaged in ("*.nbc", "*.nbi", "*.nbi"):
+        assert subprocess.check_output([sys.executable, "doubling.py"], cwd=tmp_path, text=True) == "42\n"
+        (path,) = tmp_path.rglob(damaged)
+        path.write_bytes(path.read_bytes()[:100])
 
 
 def test_a_misspelt_setting_is_refused(monkeypatch):

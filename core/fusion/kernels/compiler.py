@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import numba
@@ -23,7 +24,14 @@ def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
 
     def compiled(function: Kernel) -> Kernel:
         function.__qualname__ += f"_{_VERSION:x}"
-        result: Kernel = numba.njit(arguments, cache=True, **_OPTIONS)(function)
+        dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
+        try:
+            dispatcher.compile(arguments)
+        except (EOFError, UnpicklingError):  # a cache file was cut off, and this empties the cache
+            dispatcher.recompile()
+            dispatcher.compile(arguments)
+        dispatcher.disable_compile()
+        result: Kernel = dispatcher
         return result
 
     return compiled
