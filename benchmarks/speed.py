@@ -127,6 +127,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--skip", action="append", default=[], choices=[*list(CONTENDERS)[3:], HOSTED])
     parser.add_argument("--write-to", type=Path, help="another disk for the results, such as /dev/shm")
     options = parser.parse_args()
     folder = make_inputs(options.folder, options.jobs)
@@ -144,7 +145,7 @@ def main() -> None:
         for name in options.jobs:
             able = [who for who, (_, jobs) in CONTENDERS.items() if name in jobs and (comfy or "ComfyUI" not in who)]
             names = [OURS, BARE, FLOOR, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able[4:])]
-            measure(name, names, folder, options, server)
+            measure(name, [who for who in names if who not in options.skip], folder, options, server)
 
 
 if __name__ == "__main__":

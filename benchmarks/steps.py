@@ -33,8 +33,9 @@ def profile(name: str, folder: Path) -> Counter[str]:
         patch.object(Worker, "_fill", timed(Worker._fill)),
         patch.object(Writer, "write", timed(Writer.write, "writing")),
     ):
+        work = weightloom(JOBS[name], folder, Path(out))
         wake_free_memory()
-        weightloom(JOBS[name], folder, Path(out))()
+        work()
     totals: Counter[str] = Counter()
     for label, seconds in spent:
         totals[label] += round(1e6 * seconds)
