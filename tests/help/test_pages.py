@@ -12,6 +12,7 @@ from .pages import EXAMPLES, FOLDER, PAGES, prose
 
 each_page = pytest.mark.parametrize(("node", "page"), PAGES.items(), ids=[node.__name__ for node in PAGES])
 _FILES = {"_map.pt", "adapter_config.json", "config.json", "models/weightloom_profiles", "output/weightloom_profiles"}
+_NUMBA = {"-m pip install numba", "-m pip install --upgrade numba", "core/fusion/kernels/__pycache__"}
 _SIGNS = {"=", "#", "!", "*", "in", "out", "config"}
 
 
@@ -45,7 +46,7 @@ def test_a_page_mentions_every_input_and_choice(node, page):
 def test_quoted_text_is_a_name_that_exists_or_part_of_an_example(node, page):
     names = {name for other in PAGES for name in (*other.INPUTS, *other.RETURN_NAMES, *choices(other))}
     typed = {word for it in EXAMPLES if it.node is node for text in it.widgets.values() for word in text.split()}
-    assert not quoted(prose(page)) - names - typed - _FILES - _SIGNS
+    assert not quoted(prose(page)) - names - typed - _FILES - _NUMBA - _SIGNS
 
 
 @each_page
