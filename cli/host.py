@@ -6,8 +6,8 @@ from ..host import Host
 from ..host.catalogue import PROFILES
 
 # As in ComfyUI: folders with a second name, and those under the output folder that also hold models.
-_OLDER_NAMES = {"diffusion_models": "unet", "text_encoders": "clip"}
-_IN_OUTPUT = {
+OLDER_NAMES = {"diffusion_models": "unet", "text_encoders": "clip"}
+IN_OUTPUT = {
     "checkpoints": "checkpoints",
     "diffusion_models": "diffusion_models",
     "loras": "loras",
@@ -27,9 +27,9 @@ class FolderHost(Host):
         if self.models is None:
             return {}
         folders = {path.name: [path] for path in self.models.glob("*") if path.is_dir()}
-        for kind, older in _OLDER_NAMES.items():
+        for kind, older in OLDER_NAMES.items():
             folders.setdefault(kind, []).extend(folders.get(older, ()))
-        for kind, name in _IN_OUTPUT.items():
+        for kind, name in IN_OUTPUT.items():
             folders.setdefault(kind, []).append(self.output / name)
         return folders
 

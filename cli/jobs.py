@@ -2,8 +2,6 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +13,16 @@ from ..core.toolkit import (
     candidates,
     container_for,
     find_entry,
-    find_side_files,
     is_weights,
     printable,
     some,
 )
-from ..graphs.api_format import PRIMITIVES, output_nodes, run_order, title
+from ..graphs.api_format import output_nodes, run_order, title
 from ..graphs.running import Outputs, run_nodes
 from ..host.catalogue import PROFILES
-from ..host.links import Graph
+from ..host.links import PRIMITIVES, Graph
 from .host import FolderHost
+from .names import names_for
 
 
 def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True) -> dict[str, Outputs]:
@@ -58,7 +56,7 @@ class Job:
 
     def load(self, path: Path) -> list[Any]:
         entry = find_entry(path)
-        name = next(name for name in _names_for(entry) if self._aliases.setdefault(name, entry) == entry)
+        name = next(name for name in names_for(entry) if self._aliases.setdefault(name, entry) == entry)
         return self.add("Load", checkpoint=name)
 
     def load_profile(self, path: Path) -> list[Any]:
@@ -95,16 +93,6 @@ class Job:
 
 def _is_in_blocks(inputs: dict[str, Any]) -> bool:
     return isinstance(FORMATS.get(inputs.get("format", "")), Mix)
-
-
-def _names_for(entry: Path) -> Iterator[str]:
-    """Ever longer ends of the path, and then numbered ones: two paths may differ only in their drives."""
-    parts = [part.replace("\\", "/") for part in entry.parts[1:]]  # as Load reads a name
-    shortest = 2 if find_side_files(entry) or entry.name.endswith(".json") else 1
-    for depth in range(shortest, len(parts) + 1):
-        yield "/".join(["checkpoints", *parts[-depth:]])
-    for number in count(2):
-        yield "/".join(["checkpoints", str(number), *parts[-shortest:]])
 
 
 def note(text: str) -> None:

@@ -3,6 +3,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import core
+from ..core.toolkit import printable
 from .parser import build_parser
 
 
@@ -16,8 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except core.WeightloomError as error:
         print(f"weightloom: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        print("weightloom: cancelled", file=sys.stderr)
+    except KeyboardInterrupt as cancel:  # it tells what was written before
+        print(
+            printable(f"weightloom: cancelled. {cancel}") if str(cancel) else "weightloom: cancelled", file=sys.stderr
+        )
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,7 +15,7 @@ from .files.listing import is_weights, originals, walk
 from .files.load import files_of, find_entry
 from .files.paths import relative_parts, require_portable
 from .files.saving.file_plan import shard_limit
-from .files.saving.target import IF_EXISTS, candidates, check_space, folder_for
+from .files.saving.target import IF_EXISTS, Losses, candidates, check_space, folder_for
 from .files.shards import find_set, is_index, stem_of
 from .files.side_files import STANDARD_STEMS, find_side_files
 from .measure.budget import DEFAULT_FORMATS
@@ -91,6 +91,7 @@ __all__ = [
     "TAG",
     "BlockTensor",
     "LazyTensor",
+    "Losses",
     "Mix",
     "Pieces",
     "PlainTensor",

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..core import WeightloomError
 from ..core.toolkit import limits, some, suggestion
-from ..host.links import Graph, ancestry, is_link, parents
+from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
 from ..nodes import NODE_CLASS_MAPPINGS
 
-PRIMITIVES = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean", "PrimitiveString", "PrimitiveStringMultiline")
+GET = "GetNode"  # of KJNodes. It stays in a graph only if it stands for no one Set
 
 
 class NodeError(WeightloomError):
@@ -52,6 +52,13 @@ def run_order(graph: Graph, targets: Iterable[str], known: Container[str] = ()) 
         if lost := [parent for parent in parents(graph[node_id]) if parent not in graph]:
             raise WeightloomError(f"{title(graph, node_id)} is linked to node {lost[0]}, which is not there.")
         kind = graph[node_id]["class_type"]
+        if kind == GET:
+            inputs = graph[node_id]["inputs"]
+            found = "several Set nodes have" if inputs.get("sets") else "no Set node has"
+            raise WeightloomError(
+                f"Get #{node_id} asks for `{str(inputs.get('name'))[:80]}`, and {found} that name in its graph or in "
+                "those around it. Give exactly one Set that name, or use a wire."
+            )
         if kind.startswith("Weightloom") and kind not in NODE_CLASS_MAPPINGS:
             raise WeightloomError(
                 f"This version has no {title(graph, node_id)}. Update Weightloom, or correct the name."

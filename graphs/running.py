@@ -2,9 +2,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..core import Report, WeightloomError
-from ..host.links import Graph, is_link
+from ..host.links import PRIMITIVES, Graph, is_link
+from ..host.targets import so_far
 from ..nodes import NODE_CLASS_MAPPINGS
-from .api_format import PRIMITIVES, NodeError
+from .api_format import NodeError
 
 Outputs = tuple[list[Any], ...]  # as in ComfyUI, every output is a list, and most have one item
 
@@ -21,6 +22,7 @@ def run_nodes(
 
     With a `last_method`, only the first result of a sweep is followed.
     """
+    graph = dict(graph)  # as in ComfyUI, each run has a prompt of its own
     results: dict[str, Outputs] = {name: tuple([it] for it in outputs) for name, outputs in (known or {}).items()}
     extra_pnginfo, most = {"workflow": workflow} if workflow else None, 1 if last_method else None
     for node_id in (it for it in order if it not in results):
@@ -36,4 +38,6 @@ def run_nodes(
             )
         except WeightloomError as error:
             raise NodeError(graph, node_id, error) from None
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(so_far(graph)) from None
         yield node_id, reports, results[node_id]

@@ -6,13 +6,14 @@ from typing import Any
 
 from ..core import WeightloomError
 from ..core.toolkit import limits
-from ..host.links import Graph
+from ..host.links import PRIMITIVES, Graph
 from ..nodes import NODE_CLASS_MAPPINGS
-from .api_format import PRIMITIVES
+from .api_format import GET
 
 _MUTED, _BYPASSED = 2, 4
 _SUBGRAPH_INPUTS, _SUBGRAPH_OUTPUTS = "-10", "-20"
-_VIRTUAL = ("Reroute", "PrimitiveNode", "Note", "MarkdownNote")
+_SET = "SetNode"
+_VIRTUAL = ("Reroute", "PrimitiveNode", "Note", "MarkdownNote", _SET)
 _TYPE_CHARACTERS = 200
 _NOTHING = object()  # no link, and no value but the widget's own
 
@@ -60,16 +61,33 @@ class _Scope:
         return {_whole(link["target_slot"]): link for link in reversed(ends)}
 
     @cached_property
+    def sets(self) -> dict[str, list[Json]]:
+        """KJNodes' Set nodes, by their names. Muting one does not hide it from a Get."""
+        found: dict[str, list[Json]] = {}
+        for node in self.nodes.values():
+            if node["type"] == _SET and (name := _name(node)):
+                found.setdefault(name, []).append(node)
+        return found
+
+    @cached_property
+    def proxied_values(self) -> dict[str, Json]:
+        """Where an instance lists its widgets, their values by the node inside. That of a subgraph's input is -1."""
+        instance = self.outer[1] if self.outer else {}
+        proxies = (instance.get("properties") or {}).get("proxyWidgets") or ()
+        self.effort.spend(len(proxies))
+        values: dict[str, Json] = {_id(proxy[0]): {} for proxy in proxies}
+        for proxy, value in zip(proxies, instance.get("widgets_values") or (), strict=False):
+            if value is not None:
+                values[_id(proxy[0])][proxy[1]] = value
+        return values
+
+    @cached_property
     def promoted_values(self) -> Json:
         """Widget values that a subgraph's instance holds for the nodes inside."""
         assert self.outer
         instance = self.outer[1]
-        if isinstance(named := instance.get("widgets_values_named"), dict):
-            return named
-        if proxies := (instance.get("properties") or {}).get("proxyWidgets"):
-            self.effort.spend(len(proxies))
-            pairs = zip(proxies, instance.get("widgets_values") or (), strict=False)
-            return {proxy[1]: value for proxy, value in pairs if proxy[0] in (-1, "-1")}
+        if self.proxied_values:
+            return self.proxied_values.get("-1", {})
         linked = {it.get("link") for node in self.nodes.values() for it in node.get("inputs") or () if "widget" in it}
         self.effort.spend(sum(len(it.get("linkIds") or ()) for it in self.definition["inputs"]))
         names = [it["name"] for it in self.definition["inputs"] if linked.intersection(it.get("linkIds") or ())]
@@ -82,8 +100,13 @@ def to_api_format(workflow: Json, where: object) -> Graph:
         graph: Graph = {}
         for scope in _scopes(workflow, subgraphs, where):
             for node_id, node in scope.nodes.items():
-                if _is_active(node) and node["type"] not in _VIRTUAL and node_id not in scope.inner:
+                if not _is_active(node) or node["type"] in _VIRTUAL or node_id in scope.inner:
+                    continue
+                if node["type"] != GET:
                     graph[scope.prefix + node_id] = _converted(scope, node)
+                elif len(sets := _sets_for(scope, node)) != 1:  # it stops the run only if it leads to an output
+                    inputs = {"name": _name(node), "sets": len(sets)}
+                    graph[scope.prefix + node_id] = {"class_type": GET, "inputs": inputs}
         return graph
     except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
         raise WeightloomError(
@@ -130,6 +153,7 @@ def _is_active(node: Json) -> bool:
 
 def _converted(scope: _Scope, node: Json) -> Json:
     inputs = _widget_values(node)
+    inputs |= {name: it for name, it in scope.proxied_values.get(_id(node["id"]), {}).items() if name in inputs}
     for socket in node.get("inputs") or ():
         if (value := _follow(scope, socket)) is not _NOTHING:
             if not isinstance(socket["name"], str):
@@ -140,14 +164,11 @@ def _converted(scope: _Scope, node: Json) -> Json:
 
 
 def _widget_values(node: Json) -> Json:
-    ours = NODE_CLASS_MAPPINGS.get(node["type"])
-    names = (
-        [name for name, spec in ours.INPUTS.items() if spec.is_widget]
-        if ours
-        else ["value"] * (node["type"] in PRIMITIVES)
-    )
-    if isinstance(named := node.get("widgets_values_named"), dict):
-        return {name: value for name, value in named.items() if name in names or (not names and not ours)}
+    """By position, as the editor restores them. A tool that edits those leaves `widgets_values_named` as it was."""
+    if ours := NODE_CLASS_MAPPINGS.get(node["type"]):
+        names = list(ours.widgets())
+    else:
+        names = ["value"] if node["type"] in PRIMITIVES else list(map(str, node.get("widgets_values_named") or ()))
     values = node.get("widgets_values")
     return dict(zip(names, values, strict=False)) if isinstance(values, list) else {}
 
@@ -170,10 +191,14 @@ def _follow(scope: _Scope, socket: Json) -> Any:
             )
             continue
         node = scope.nodes.get(origin)
-        if node is None or _mode(node) == _MUTED or node["type"] == "PrimitiveNode":  # its value is in the target
+        if node is None or _mode(node) == _MUTED:
             return value
-        if node["type"] == "Reroute":
-            link = scope.links.get(node["inputs"][0].get("link"))
+        if node["type"] == "PrimitiveNode":  # the editor copies its value into the target before a run
+            return next(iter(node.get("widgets_values") or ()), value)
+        if node["type"] == GET and _is_active(node) and len(sets := _sets_for(scope, node)) == 1:
+            scope, node = sets[0]
+        if node["type"] in ("Reroute", _SET):
+            link = scope.links.get(next(iter(node.get("inputs") or [{}])).get("link"))
         elif _mode(node) == _BYPASSED:
             scope.effort.spend(len(node.get("inputs") or ()))
             link = scope.links.get(_bypass(node, slot, kind).get("link"))
@@ -183,6 +208,23 @@ def _follow(scope: _Scope, socket: Json) -> Any:
         else:
             return [scope.prefix + origin, slot]
     raise ValueError("its links form a loop")
+
+
+def _name(set_or_get: Json) -> str:
+    return str(next(iter(set_or_get.get("widgets_values") or ()), ""))
+
+
+def _sets_for(scope: _Scope, get: Json) -> list[tuple[_Scope, Json]]:
+    """As in KJNodes: the first Set of that name beside the Get, or else all of them in the graphs around it."""
+    name = _name(get)
+    found = [(scope, it) for it in scope.sets.get(name, [])[:1]]
+    if found:
+        return found
+    while scope.outer:
+        scope = scope.outer[0]
+        scope.effort.spend(1)
+        found += [(scope, it) for it in scope.sets.get(name, [])[:2]]
+    return found
 
 
 def _bypass(node: Json, slot: int, kind: Any) -> Json:

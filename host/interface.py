@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ..core import Report, StateDict
 from ..core.toolkit import Progress
+from .links import PRIMITIVES
 
 
 class Host(ABC):
@@ -50,9 +51,13 @@ class Host(ABC):
         """For `IS_CHANGED`, which is not told."""
         return {}
 
-    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
-        """The type or the choices of an input of another pack's node, and its options."""
-        return None
+    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]]:
+        """The type or the choices of an input of another pack's node, and its options. `*` if it is not known."""
+        return PRIMITIVES.get(node_type, "*"), {}
+
+    def ignores(self, node_type: str, name: str) -> bool:
+        """Whether a value of that name in a prompt never reaches the node."""
+        return False
 
     def verdict(
         self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False

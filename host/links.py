@@ -4,10 +4,22 @@ from collections.abc import Iterable
 from typing import Any
 
 Graph = dict[str, dict[str, Any]]
+# ComfyUI's nodes that pass on their `value`, with its type.
+PRIMITIVES = {
+    "PrimitiveInt": "INT",
+    "PrimitiveFloat": "FLOAT",
+    "PrimitiveBoolean": "BOOLEAN",
+    "PrimitiveString": "STRING",
+    "PrimitiveStringMultiline": "STRING",
+}
 
 
 def is_link(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and type(value[1]) is int
+
+
+def label_of(graph: Graph, node_id: str) -> str:
+    return f"{graph[node_id]['class_type'].removeprefix('Weightloom')} #{node_id}"
 
 
 def parents(node: dict[str, Any]) -> list[str]:

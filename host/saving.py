@@ -2,30 +2,20 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import check_space, container_for, is_weights
-from . import saves
-from .links import Graph
+from ..core.toolkit import candidates, check_space, container_for, is_weights, shard_limit
+from . import saves, targets
+from .embedding import Embedded, Origin, embedded_workflow
 from .recipes.recipe import embedded_metadata
 from .sweeps import names, table
-from .sweeps.grid import Cell, Item, naming
-from .sweeps.pinning import pinned_drawing, pinned_graph
+from .sweeps.grid import Cell, Item, described, naming
 from .sweeps.values import matches
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The Save node, and the workflow that it is in."""
-
-    label: str
-    node_id: str
-    graph: Graph
-    drawing: Any
+from .targets import Target
 
 
 @dataclass(frozen=True)
@@ -41,44 +31,54 @@ class File:
     def path(self) -> Path:
         return saves.path_for(self.state_dict, self.filename)
 
-    def planned(self) -> core.Saved:
-        return core.save(self.state_dict, self.path, dry_run=True, avoid=host.current().namesakes, **self.options)
+    def target(self, node_id: str, label: str) -> Target:
+        as_folder = self.options["as_folder"] or shard_limit(self.options["shard_size"]) is not None
+        container = container_for(self.filename, self.options["format"])
+        path = next(candidates(Path(os.path.abspath(self.path)), container, as_folder))
+        label += f" (with {described(self.cell)})" if self.cell else ""
+        sources = frozenset(it.path for it in self.state_dict.sources)
+        return Target(path, node_id, label, self.options["if_exists"], sources)
+
+    def planned(self, origin: Origin, taken: Sequence[Target]) -> core.Saved:
+        saved = core.save(self.state_dict, self.path, dry_run=True, avoid=targets.avoiding(taken), **self.options)
+        return self._told(saved, self._workflow(origin))
 
     def verdict(self) -> core.Report:
         container, layout = container_for(self.filename, self.options["format"]), self.options["quant_layout"]
         container.spell(self.state_dict, layout, core.Report())  # raises if that kind of file cannot hold it
         return host.current().verdict(self.state_dict, layout, stops=True, is_gguf=container.name == "gguf")
 
-    def written(self, origin: Origin, verdict: core.Report, is_measured: bool) -> saves.Written:
-        current, embedded = host.current(), {}
-        with current.progress(origin.label) as progress:
-            if self.embed_workflow and current.embeds_workflows and origin.graph:
-                graph, drawing = self._workflow(origin)
-                embedded = embedded_metadata(
-                    graph, drawing, origin.node_id, self.state_dict.sources, self.full_hash, progress
-                )
+    def written(
+        self, origin: Origin, taken: Sequence[Target], verdict: core.Report, is_measured: bool
+    ) -> saves.Written:
+        model, target, workflow = self.state_dict, self.target(origin.node_id, origin.label), self._workflow(origin)
+        with host.current().progress(origin.label) as progress:
+            embedded = {}
+            if workflow:
+                embedded = embedded_metadata(workflow.graph, workflow.drawing, model.sources, self.full_hash, progress)
+            is_replaced = target.if_exists == "replace" and os.path.lexists(target.path)
             saved = core.save(
-                self.state_dict,
-                self.path,
-                embedded=embedded,
-                progress=progress,
-                avoid=current.namesakes,
-                **self.options,
+                model, self.path, embedded=embedded, progress=progress, avoid=targets.avoiding(taken), **self.options
             )
+            targets.written(origin.graph).append((replace(target, path=saved.path, if_exists="stop"), is_replaced))
             saved.report.insert(1, verdict)
-            return saves.Written(saved, table.measured(self.state_dict, saved, progress) if is_measured else [])
+            rows = table.measured(model, saved, progress) if is_measured else []
+        return saves.Written(self._told(saved, workflow), rows)
 
-    def _workflow(self, origin: Origin) -> tuple[Graph, Any]:
-        if not self.cell:
-            return origin.graph, origin.drawing
-        graph = pinned_graph(origin.graph, self.cell)
-        graph[origin.node_id]["inputs"] |= {"filename": self.filename, "format": self.options["format"]}
-        return graph, pinned_drawing(origin.drawing, self.cell)
+    def _workflow(self, origin: Origin) -> Embedded | None:
+        if not (self.embed_workflow and host.current().embeds_workflows and origin.node_id in origin.graph):
+            return None
+        return embedded_workflow(origin, self.cell, {"filename": self.filename, "format": self.options["format"]})
+
+    def _told(self, saved: core.Saved, workflow: Embedded | None) -> core.Saved:
+        if workflow and container_for(self.filename, self.options["format"]).holds_metadata:
+            saved.report.rows += workflow.rows
+        return saved
 
 
 def files_for(items: Sequence[Item]) -> list[File]:
     filenames = names.distinct(
-        [names.filled_in(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
+        [names.name_for(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
     )
     files = [_file(item.cell, name, item.inputs) for item, name in zip(items, filenames, strict=True)]
     for file in files:
@@ -105,7 +105,8 @@ def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:
     return File(state_dict, filename, cell, embed_workflow, full_hash, options)
 
 
-def write_all(files: Sequence[File], origin: Origin) -> list[saves.Written]:
+def write_all(files: Sequence[File], origin: Origin, taken: Sequence[Target]) -> list[saves.Written]:
+    """`taken` are the targets of the whole run."""
     is_swept = len(files) > 1 or bool(files[0].cell)
     requests = {
         place: repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for place, it in enumerate(files)
@@ -115,7 +116,7 @@ def write_all(files: Sequence[File], origin: Origin) -> list[saves.Written]:
     results = []
     for place, file in enumerate(files):
         with naming(file.cell):
-            result = done[place] or file.written(origin, verdicts[place], is_swept or file.full_hash)
+            result = done[place] or file.written(origin, taken, verdicts[place], is_swept or file.full_hash)
         saves.remember(file.state_dict, requests[place], result)
         results.append(result)
     return results
@@ -131,7 +132,7 @@ def _verdicts(files: dict[int, File], is_swept: bool) -> dict[int, core.Report]:
             if look not in known:
                 known[look] = file.verdict()
             if is_swept:
-                planned = file.planned()
+                planned = core.save(model, file.path, dry_run=True, avoid=host.current().namesakes, **file.options)
                 nbytes += 0 if planned.path.exists() else planned.nbytes
         verdicts[place] = known[look]
     for file in list(files.values())[:1]:

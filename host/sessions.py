@@ -14,6 +14,7 @@ from .watch import Stamp, Watch
 
 if TYPE_CHECKING:
     from .saves import Written
+    from .targets import Target
 
 Stamps = dict[Path, Stamp]
 
@@ -25,6 +26,7 @@ class Session:
     listings: dict[Path, tuple[Stamps, list[str]]] = field(default_factory=dict)  # the models under each root
     saves: WeakKeyDictionary[StateDict, dict[str, tuple["Written", Stamps]]] = field(default_factory=WeakKeyDictionary)
     last_runs: LastRuns = field(default_factory=LastRuns)
+    run: tuple[object, list[tuple["Target", bool]]] = (None, [])  # the last prompt that saved, and what it wrote
 
 
 _session: Session | None = None

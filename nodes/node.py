@@ -7,7 +7,8 @@ from .. import host
 from ..core import Report, StateDict, WeightloomError
 from ..core.toolkit import printable
 from ..host.links import Graph
-from ..host.sweeps.grid import Cell, Item, cells_for, described, naming, without_repeats
+from ..host.sweeps.grid import AXES, Cell, Item, cells_for, described, naming, without_repeats
+from ..host.sweeps.values import require_few
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
@@ -36,6 +37,7 @@ class Node:
     label: str  # names this node in messages that a sink raises on its behalf
     node_id: str
     prompt: Graph
+    cell: Cell = ()  # the values of a sweep that it is running with
     extra_pnginfo: dict[str, Any]
 
     def __init_subclass__(cls) -> None:
@@ -51,6 +53,11 @@ class Node:
             "optional": {name: spec.declared() for name, spec in cls.INPUTS.items() if not spec.is_required},
             "hidden": {"unique_id": "UNIQUE_ID", "prompt": "PROMPT", "extra_pnginfo": "EXTRA_PNGINFO"},
         }
+
+    @classmethod
+    def widgets(cls) -> dict[str, Any]:
+        """Their defaults, in the order in which the editor stores their values."""
+        return {name: spec.default for name, spec in cls.INPUTS.items() if spec.is_widget}
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
@@ -95,10 +102,23 @@ class Node:
     def call_at(self, place: int, method: str, given: dict[str, Any]) -> Result:
         """`call` for one result of a sweep, whose values go into its report or its error."""
         cells = self.cells()
-        cell = cells[place] if place < len(cells) else ()
+        self.cell = cell = cells[place] if place < len(cells) else ()
         with naming(cell):
-            report, outputs = self.call(method, given)
+            report, outputs = self.call(method, self._as_typed(given, cell))
         return (replace(report, rows=[("With", described(cell)), *report.rows]) if cell else report), outputs
+
+    def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
+        """One wire of a Sweep may go to a number and to a text, and carries only one of `1.1` and `1.10`."""
+        given = dict(given)
+        for setting in cell:
+            value, wire = setting.value, [setting.sweep, AXES.index(setting.axis)]
+            for name, spec in self.INPUTS.items():
+                if self.prompt[self.node_id]["inputs"].get(name) == wire and given.get(name) in (
+                    value.text,
+                    value.typed,
+                ):
+                    given[name] = value.text if spec.takes_text else value.typed
+        return given
 
     def cells(self) -> list[Cell]:
         return cells_for(self.prompt, self.node_id)
@@ -158,7 +178,7 @@ class ListNode(Node):
         items = []
         for given, cell in zip(each, chain(cells, repeat(())), strict=False):
             with naming(cell):
-                items.append(Item(self.accepted(given), cell))
+                items.append(Item(self.accepted(self._as_typed(given, cell)), cell))
         result: Result = getattr(self, method)(items=without_repeats(items))
         return result
 
@@ -167,6 +187,7 @@ def _zipped(lists: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     if empty := [name for name, items in lists.items() if not items]:
         raise WeightloomError(f"`{empty[0]}` got an empty list. Check the node that feeds it.")
     places = range(max(map(len, lists.values()), default=1))
+    require_few(len(places))  # a Sweep that is fed a list makes its values once for each item
     return [{name: items[min(place, len(items) - 1)] for name, items in lists.items()} for place in places]
 
 

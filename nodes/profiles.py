@@ -1,8 +1,9 @@
 from typing import Any
 
 from .. import core, host
-from ..host import catalogue, saves
+from ..host import catalogue, saves, targets
 from ..host.catalogue import PROFILES
+from ..host.sweeps import names
 from ..host.watch import digest, stamp
 from . import schema
 from .bridges import Bridge
@@ -60,10 +61,12 @@ class SaveProfile(Node):
     OUTPUTS = (_PROFILE,)
 
     def run(self, profile: core.Profile, filename: str, dry_run: bool = False) -> Result:
-        target = host.current().output_folder().joinpath(PROFILES, *saves.filename_parts(filename))
+        parts = saves.filename_parts(names.filled_in(filename, self.cell))
+        target = host.current().output_folder().joinpath(PROFILES, *parts)
         saved = core.save_profile(profile, target, dry_run=dry_run, avoid=host.current().namesakes)
         if not dry_run:
             saves.watch(self.TITLE, filename, saved)
+            targets.written(self.prompt).append((targets.Target(saved.path, self.node_id, self.label, "stop"), False))
         return saves.report_of(saved), (profile,)
 
     def plan(self, profile: core.Profile, filename: str) -> Result:

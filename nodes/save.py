@@ -1,7 +1,9 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from .. import core, host
@@ -16,10 +18,13 @@ from ..core.toolkit import (
     size_text,
     some,
 )
-from ..host import saves
-from ..host.saving import File, Origin, files_for, write_all
+from ..host import saves, targets
+from ..host.embedding import HOLDS, LEFT_OUT, Origin
+from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
+from ..host.saving import File, files_for, write_all
 from ..host.sweeps import table
 from ..host.sweeps.grid import Item, described, naming
+from ..host.targets import Target
 from . import schema
 from .node import ListNode, Result
 from .schema import STATE_DICT, Output
@@ -56,7 +61,11 @@ class Save(ListNode):
             QUANT_LAYOUTS,
         ),
         "if_exists": schema.choice("`number` adds _2, _3 and so on. `replace` swaps in the finished file.", IF_EXISTS),
-        "embed_workflow": schema.switch("Store this workflow in the file, so that dropping it opens the graph.", True),
+        "embed_workflow": schema.switch(
+            "Store the nodes that lead here in the file, so that dropping it opens them. Secrets and local paths are "
+            "left out.",
+            True,
+        ),
         "full_hash": schema.switch(
             "Record each source's SHA-256 in the recipe, and measure the saved file. It reads everything once more.",
             False,
@@ -68,22 +77,45 @@ class Save(ListNode):
         Output("table", "STRING", "The saved files in Markdown, for a model card."),
     )
 
+    foreseen: Sequence[Target] = ()
+
     def run(self, items: list[Item]) -> Result:
-        files = files_for(items)
-        results = write_all(files, Origin(self.label, self.node_id, self.prompt, self.extra_pnginfo.get("workflow")))
+        with targets.owning_up(self.prompt):
+            files = files_for(items)
+            results = write_all(files, self._origin(), self._checked_targets(files))
         for item, result in zip(items, results, strict=True):
             saves.watch(self.TITLE, item.inputs["filename"], result.saved)
         return _result(files, results)
 
     def plan(self, items: list[Item]) -> Result:
-        results = []
-        for file in (files := files_for(items)):
+        files, results = files_for(items), []
+        origin, taken = self._origin(), self._checked_targets(files)
+        for file in files:
             with naming(file.cell):
-                results.append(saves.Written(file.planned(), []))
+                results.append(saves.Written(file.planned(origin, taken), []))
         return _result(files, results)
 
+    def foresee(self, items: list[Item]) -> Result:
+        """Only where its files will go, for another Save that runs first."""
+        self.foreseen = [it.target(self.node_id, self.label) for it in files_for(items)]
+        return core.Report(), ([it.inputs["state_dict"] for it in items],)
+
+    def _checked_targets(self, files: list[File]) -> list[Target]:
+        """Those of the whole run."""
+        found = [*(it.target(self.node_id, self.label) for it in files), *_other_targets(self.prompt, self.node_id)]
+        targets.require_no_loss(found, self.prompt)
+        return found
+
+    def _origin(self) -> Origin:
+        from . import NODE_CLASS_MAPPINGS
+
+        widgets = {name: node.widgets() for name, node in NODE_CLASS_MAPPINGS.items()}
+        return Origin(self.label, self.node_id, self.prompt, self.extra_pnginfo.get("workflow"), widgets)
+
     def preview(self, items: list[Item]) -> Result:
-        (file,) = files_for(items[:1])
+        # The editor's graph may lack the Sweep that fills in the name, and the verdict needs only its ending.
+        filename = items[0].inputs["filename"].replace("{x}", "x").replace("{y}", "y")
+        (file,) = files_for([replace(items[0], inputs=items[0].inputs | {"filename": filename})])
         report = core.Report(warnings=[*comfy_warnings(file.state_dict), *borrowed_credit(file.state_dict)])
         report.extend(file.verdict())
         return report, ()
@@ -104,6 +136,37 @@ class Save(ListNode):
         return saves.changes(cls.TITLE, filename[0])
 
 
+def _other_targets(graph: Graph, node_id: str) -> list[Target]:
+    """ComfyUI runs each Save when it likes, so the others are planned here, from headers alone.
+
+    One that waits for a node which cannot be planned is left to check itself.
+    """
+    from . import NODE_CLASS_MAPPINGS
+
+    all_saves = [it for it, node in graph.items() if NODE_CLASS_MAPPINGS.get(node["class_type"]) is Save]
+    if all(graph[it]["inputs"].get("if_exists", "number") == "number" for it in all_saves):
+        return []
+    needed = ancestry(graph, (it for it in all_saves if it != node_id))
+    try:
+        order = list(TopologicalSorter({it: parents(graph[it]) for it in needed}).static_order())
+    except CycleError:  # ComfyUI runs the outputs that are sound
+        return []
+    found: list[Target] = []
+    outputs: dict[tuple[str, int], list[Any]] = {}
+    for name in filter(graph.__contains__, order):
+        kind, inputs = graph[name]["class_type"], graph[name]["inputs"]
+        lists = {key: outputs.get((it[0], it[1]), []) if is_link(it) else [it] for key, it in inputs.items()}
+        if kind in PRIMITIVES:
+            outputs[name, 0] = lists.get("value", [])
+        elif kind in NODE_CLASS_MAPPINGS and not NODE_CLASS_MAPPINGS[kind].NEEDS_COMFY:
+            node = NODE_CLASS_MAPPINGS[kind]().placed(name, graph, None)
+            with suppress(core.WeightloomError):  # an input is not known, or the node will refuse when it runs
+                _, results = node.call_for_lists("foresee" if isinstance(node, Save) else "plan", lists)
+                outputs |= {(name, slot): it for slot, it in enumerate(results)}
+            found += node.foreseen if isinstance(node, Save) and name != node_id else ()
+    return found
+
+
 def _result(files: list[File], results: list[saves.Written]) -> Result:
     output = os.path.abspath(host.current().output_folder())
     paths = [it.saved.path.relative_to(output).as_posix() for it in results]
@@ -120,6 +183,7 @@ def _result(files: list[File], results: list[saves.Written]) -> Result:
 def _summary(files: list[File], reports: list[core.Report]) -> core.Report:
     verb, folders = reports[0].rows[0][0], dict.fromkeys(os.path.dirname(it.rows[0][1]) for it in reports)
     summary = core.Report([(verb, f"{counted(len(files), 'file')} in {some(folders)}")], view=reports[0].view)
+    summary.rows += dict.fromkeys(row for report in reports for row in report.rows if row[0] in (HOLDS, LEFT_OUT))
     counts = Counter(warning for report in reports for warning in report.warnings)
     for number, (file, report) in enumerate(zip(files, reports, strict=True), 1):
         name = described(file.cell) or f"number {number}"

@@ -26,6 +26,10 @@ class Input:
     def is_widget(self) -> bool:
         return self.default is not None or callable(self.type)
 
+    @property
+    def takes_text(self) -> bool:
+        return self.is_widget and not isinstance(self.default, int | float)
+
     def declared(self) -> tuple[Any, dict[str, Any]]:
         kind = self.type if isinstance(self.type, str) else self.type() if callable(self.type) else list(self.type)
         default = {} if self.default is None else {"default": self.default}

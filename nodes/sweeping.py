@@ -1,7 +1,8 @@
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from .. import core, host
 from ..core.toolkit import CAST_DTYPES, counted, some, suggestion
@@ -22,10 +23,20 @@ class Socket:
     ours: type[Node] | None
 
     @cached_property
+    def declared(self) -> tuple[Any, Mapping[str, Any]]:
+        """By another pack."""
+        return host.current().input_of(self.node_type, self.name)
+
+    def given(self, value: Value) -> object:
+        if self.ours:
+            return value.text if self.spec and self.spec.takes_text else value.typed
+        return value.given_to(self.declared[0])
+
+    @cached_property
     def spec(self) -> Input | None:
         if self.ours:
             return self.ours.INPUTS.get(self.name)
-        kind, options = host.current().input_of(self.node_type, self.name) or ("*", {})
+        kind, options = self.declared
         if isinstance(kind, list | tuple):
             return Input(lambda: list(map(str, kind)), "", "")
         if kind in ("INT", "FLOAT"):
@@ -55,7 +66,7 @@ class Socket:
     def _check(self, spec: Input, value: Value) -> None:
         if not spec.is_widget:
             raise core.WeightloomError("That takes a wire, not a value. For models, wire the Sweep into a Load.")
-        accepted = spec.accepted(self.name, value.typed)
+        accepted = spec.accepted(self.name, self.given(value))
         if self.ours:
             self.ours.check({self.name: accepted})
         if callable(spec.type) and spec.default is not None and accepted not in (choices := spec.type()):
@@ -72,19 +83,17 @@ class Socket:
         return f" List numbers on one line or one a line, and write a range like `0 to 1 in 5`.{presets}"
 
 
-def for_sockets(values: Sequence[Value], sockets: Sequence[Socket]) -> list[object]:
-    """Our inputs take a number as text too. Other packs' need their own type."""
-    typed: list[object] = [it.typed for it in values]
-    foreign = [(it, it.spec) for it in sockets if not it.ours and it.spec]
-    texts = [it for it, spec in foreign if spec.type == "STRING"]
-    if not texts or all(isinstance(it, str) for it in typed):
-        return typed
-    if others := [it for it, spec in foreign if spec.type != "STRING"]:
+def for_sockets(value: Value, sockets: Sequence[Socket]) -> object:
+    """Other packs' inputs need their own type. Ours find the value in the prompt, so they give way."""
+    deciding = [it for it in sockets if not it.ours and it.spec] or [it for it in sockets if not it.ours] or sockets
+    texts = [it for it in deciding if isinstance(it.given(value), str)]
+    others = [it for it in deciding if it not in texts]
+    if texts and others and not texts[0].ours:
         raise core.WeightloomError(
             f"`{texts[0].name}` of {texts[0].node_type} needs text, and `{others[0].name}` of {others[0].node_type} "
             "does not. Put a node that makes text of a number before the first."
         )
-    return [str(it.typed) if it.text.endswith("%") else it.text for it in values]
+    return (others or texts)[0].given(value) if deciding else value.typed
 
 
 class Sweep(Node):
@@ -120,7 +129,7 @@ class Sweep(Node):
                 report.warn(f"`{axis}` is wired to nothing. Drag its output onto the input that it is for.")
             if len(values) > 1 and "," in text and "\n" not in text.strip() and any(it.takes_lists for it in wired):
                 report.warn(f"`{axis}` was split at its commas. If it is one value, put `---` on a line below it.")
-            outputs.append(for_sockets(column, wired) or [""] * len(found))
+            outputs.append([for_sockets(it, wired) for it in column] or [""] * len(found))
         host.session().last_runs.remember(self.prompt, self.node_id, (x, y))
         return report, tuple(outputs)
 

@@ -54,11 +54,20 @@ class ComfyHost(Host):
         running = list(PromptServer.instance.prompt_queue.currently_running.values())
         return running[0][2] if running else {}
 
-    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]] | None:
+    def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]]:
         declared = nodes.NODE_CLASS_MAPPINGS[node_type].INPUT_TYPES() if node_type in nodes.NODE_CLASS_MAPPINGS else {}
         found = {**declared.get("required", {}), **declared.get("optional", {})}.get(name, ["*"])
         kind, options = found[0], found[1] if len(found) > 1 else {}
         return options.get("options", kind) if kind == "COMBO" else kind, options
+
+    def ignores(self, node_type: str, name: str) -> bool:
+        node = nodes.NODE_CLASS_MAPPINGS.get(node_type)
+        if node is None or node_type.startswith("Weightloom") or getattr(node, "ACCEPT_ALL_INPUTS", False):
+            return False
+        declared = node.INPUT_TYPES()
+        # Some packs answer `in` for any name. An input that grows has members such as `images.image0`.
+        groups = (declared.get(group, {}) for group in ("required", "optional", "hidden"))
+        return not any(name in group or name.partition(".")[0] in group for group in groups)
 
     def verdict(
         self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False

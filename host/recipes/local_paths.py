@@ -4,14 +4,20 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import PurePath
-from typing import Any
 
-_USUAL_TOP_FOLDERS = ("home", "Users", "root", "mnt", "media", "tmp", "Volumes")
-_SLASH = r"(?:\\{1,2}|/)"  # JSON within text doubles its backslashes
+_USUAL_TOP_FOLDERS = ("home", "Users", "root", "mnt", "media", "tmp", "Volumes", "data", "workspace", "content", "opt")
+_SLASH = r"(?:\\+|/+)"  # JSON within text doubles its backslashes
 _AFTER_A_GAP = r"""(?<![^\s"'`(\[{<>=:,;|*\u2018\u201c\uff08\uff0c\uff1a])"""  # not the `/root` of `loras/root`
-_FOLDER = re.compile(rf'(?P<name>[^\\/:*?"<>|\x00-\x1f]{{1,255}})(?P<slash>{_SLASH})')
-_PROSE = re.compile(r"\.[A-Za-z]\w{0,11}[^\w.-]|[.,;!]\s|[\uff0c\u3002]|^\s|[\s,;=(\[]$")
-_EXTENSION = re.compile(r"\.[A-Za-z]\w{0,11}$")
+_FOLDER = re.compile(rf'(?P<name>[^\\/:*?"<>|\x00-\x1f]{{1,255}}){_SLASH}')
+_EXTENSION = (
+    r"\.(?i:safetensors|sft|gguf|ckpt|pth?|bin|onnx|json|ya?ml|txt|csv|png|jpe?g|webp|gif|mp[34]|mov|wav|exe)\b"
+)
+# A folder's name may have spaces, commas and dots. So in doubt, words before a slash are a folder, and go.
+_PROSE = re.compile(rf"{_EXTENSION}[^\w.-]|\u3002|^\s|[\s,;=(\[]$|\s(?:is|are)\s")
+_ESCAPED_BRACKETS = r"\([^\\]*\\+\)"  # as prompts have them
+_ESCAPE = re.compile(rf"(?<=\\)(?:{_ESCAPED_BRACKETS}|\))")
+_HOMES = re.compile(r"(?i:[\\/](?:home|users)[\\/]+)$")
+_USER = re.compile(r"[\w@-]+(?:(?:\.|\.? (?=[A-Z])|, (?=[A-Z]))[\w@-]+)*")
 
 
 class PathCutter:
@@ -24,24 +30,19 @@ class PathCutter:
         tops = "|".join(map(re.escape, {*_USUAL_TOP_FOLDERS, *top_folders, *(it.parts[1] for it in known)}))
         beginnings = [
             *(_spellings(folder) + _SLASH for folder in known),
-            rf"(?<![A-Za-z0-9])[A-Za-z]:{_SLASH}(?=[\w.$!@#])",
+            rf"(?<![A-Za-z0-9])[A-Za-z]:{_SLASH}(?![\s\\/)]|$|{_ESCAPED_BRACKETS})",
             rf"{_AFTER_A_GAP}\\{{2,4}}(?:\?\\(?:UNC\\|[A-Za-z]:\\)|[\w.$-]{{1,255}}{_SLASH})",
-            rf"{_AFTER_A_GAP}(?:~{_SLASH}|/(?:{tops})/)(?=\S)",
+            rf"{_AFTER_A_GAP}(?:(?:~\w*|%\w+%|\$\{{?HOME\}}?|\.\.){_SLASH}|/+(?:{tops})/)(?=\S)",
+            r"(?<![^\s\"'=])//[\w.$-]{1,255}/(?=\S)",
+            rf"{_AFTER_A_GAP}/[\w.-]{{1,255}}/(?=[^\n:\"]{{0,1000}}?{_EXTENSION})",
             r"\bfile:///?(?:[A-Za-z]:/)?",
         ]
-        self._beginning = re.compile("|".join([r"(?P<url>\bhttps?://[^\s\"]*)", *beginnings]))
+        self._beginning = re.compile("|".join([r"(?P<url>\b(?:https?|wss?|s?ftp|s3)://[^\s\"]*)", *beginnings]))
         # Its last name is the user's. A short one, such as `/root`, tells nothing.
         self._bare_home = re.compile(rf"{_spellings(home)}(?![\w\\/-]|\.\w)") if len(home.parts) > 2 else None
 
-    def cut(self, value: Any) -> Any:
-        """Any JSON value. Other nodes and notes may hold paths anywhere."""
-        if isinstance(value, dict):
-            return {self.cut(key): self.cut(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.cut(item) for item in value]
-        if not isinstance(value, str) or not ("/" in value or "\\" in value):
-            return value
-        text = self._bare_home.sub("~", value) if self._bare_home else value
+    def cut(self, text: str) -> str:
+        text = self._bare_home.sub("~", text) if self._bare_home else text
         kept, position = [], 0
         while beginning := self._beginning.search(text, position):
             if beginning["url"]:
@@ -49,7 +50,10 @@ class PathCutter:
                 position = beginning.end()
             else:
                 kept.append(text[position : beginning.start()])
-                position = _after_folders(text, beginning)
+                position = _after_folders(text, beginning.end())
+                if _HOMES.search(text, beginning.start(), position) and (user := _USER.match(text, position)):
+                    kept.append("~")
+                    position = user.end()
         return "".join(kept) + text[position:]
 
 
@@ -59,17 +63,10 @@ def _spellings(folder: PurePath) -> str:
     return f"{gap}(?i:{_SLASH.join(map(re.escape, folder.as_posix().split('/')))})"
 
 
-def _after_folders(text: str, beginning: re.Match[str]) -> int:
-    """Where a path's last name starts. Folders may have spaces, and the words after a path may have slashes."""
-    position = beginning.end()
-    is_one_file = beginning.start() == 0 and _EXTENSION.search(text)
+def _after_folders(text: str, position: int) -> int:
+    """Where a path's last name starts."""
     while (folder := _FOLDER.match(text, position)) and not _PROSE.search(folder["name"]):
-        _, *more_words = folder["name"].split()
-        if folder["slash"] == "/":
-            is_folder = is_one_file or all(word.lstrip("(")[:1].isupper() for word in more_words)
-        else:
-            is_folder = not (more_words and text.startswith(("(", ")"), folder.end()))  # prompts escape brackets
-        if not is_folder:
+        if _ESCAPE.match(text, folder.end()):
             break
         position = folder.end()
     return position

@@ -5,39 +5,31 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from ... import __version__, host
+from ... import __version__
 from ...core import WeightloomError
 from ...core.toolkit import Progress, SourceFile, parse_object
 from .. import catalogue
-from ..links import Graph, ancestry
-from .local_paths import PathCutter
+from ..links import Graph
 
 RECIPE, RECIPE_FORMAT = "weightloom", 1
 _SAMPLES, _SAMPLE_BYTES, _READ_BYTES = 64, 2**14, 2**22
 
 
 def embedded_metadata(
-    prompt: Graph, drawing: Any, save_id: str, sources: Iterable[SourceFile], full_hash: bool, progress: Progress
+    graph: Graph, drawing: Any, sources: Iterable[SourceFile], full_hash: bool, progress: Progress
 ) -> dict[str, str]:
-    nodes = {name: {k: v for k, v in node.items() if k != "is_changed"} for name, node in prompt.items()}
+    """The graph and the drawing are stored as they are, so they must have been cleaned."""
     named = {source.name: source for source in sources if source.name}
     recipe = {
         "format": RECIPE_FORMAT,
         "version": __version__,
-        "nodes": {node_id: nodes[node_id] for node_id in ancestry(nodes, [save_id])},
+        "nodes": graph,
         "sources": {name: _fingerprint(named[name], full_hash, progress) for name in sorted(named)},
     }
-    entries = {RECIPE: recipe, "prompt": nodes, **({"workflow": drawing} if drawing else {})}
-    output, models = host.current().output_folder().absolute(), host.current().model_folders()
-    cutter = PathCutter(Path.home(), [output, output.parent, *(root.parent for root in chain(*models.values()))])
-    try:
-        return {name: json.dumps(cutter.cut(entry)) for name, entry in entries.items()}
-    except RecursionError:
-        raise WeightloomError("The workflow is nested too deeply to be stored. Turn `embed_workflow` off.") from None
+    entries = {RECIPE: recipe, "prompt": graph, **({"workflow": drawing} if drawing else {})}
+    return {name: json.dumps(entry) for name, entry in entries.items()}
 
 
 def read_recipe(metadata: Mapping[str, str], where: object) -> dict[str, Any] | None:

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any
 
 from ... import host
 from ...core import WeightloomError
 from ...core.toolkit import STANDARD_STEMS, is_weights, stem_of
-from ..links import Graph, ancestry, is_link
+from ..links import PRIMITIVES, Graph, ancestry, is_link
+from ..recipes.cleaning import Cleaner
+from ..recipes.secrets import secret_places
 from .values import Value, read_axis, require_few
 
 SWEEP, AXES = "WeightloomSweep", ("x", "y")
@@ -25,10 +28,12 @@ class Setting:
     axis: str
     title: str  # the input that it is wired to; empty if that does not lead to this node
     value: Value
+    is_secret: bool = False
 
-    @property
+    @cached_property
     def short(self) -> str:
-        text = str(self.value.typed) if self.value.text.endswith("%") else self.value.text
+        """For names and captions, which get published."""
+        text = "hidden" if self.is_secret else Cleaner().cleaned(self.value.text, is_free_text=False)
         return short_name(text) if is_weights(text) else "; ".join(text.splitlines())
 
     def __str__(self) -> str:
@@ -85,17 +90,29 @@ def cells_for(graph: Graph, node_id: str) -> list[Cell]:
     return [sum((cells[index % len(cells)] for cells in found), ()) for index in range(longest)] if all(found) else []
 
 
-def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
-    texts: list[Any] = [graph[sweep]["inputs"].get(axis, "") for axis in AXES]
+def typed_axes(graph: Graph, sweep: str) -> list[str]:
+    """A Sweep's `x` and `y`. Nothing, if they come from a node that has yet to work them out."""
+    texts = [graph[sweep]["inputs"].get(axis, "") for axis in AXES]
+    for number, text in enumerate(texts):
+        if is_link(text) and graph.get(text[0], {}).get("class_type") in PRIMITIVES:
+            texts[number] = graph[text[0]]["inputs"].get("value", "")
     if any(map(is_link, texts)):
         texts = list(host.session().last_runs.recall(graph, sweep) or ())
-    if not texts:
+    return list(map(str, texts))
+
+
+def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
+    if not (texts := typed_axes(graph, sweep)):
         return []
+    secrets = secret_places(graph)
     wired = (next((name for user, name in users(graph, sweep, axis) if user in among), "") for axis in AXES)
     titles = ["model" if name in ("checkpoint", "file") else name for name in wired]
     return [
-        tuple(Setting(sweep, *it) for it in zip(AXES, titles, values, strict=False))
-        for values in combinations(*map(str, texts))
+        tuple(
+            Setting(sweep, axis, title, value, (sweep, axis) in secrets)
+            for axis, title, value in zip(AXES, titles, values, strict=False)
+        )
+        for values in combinations(*texts)
     ]
 
 

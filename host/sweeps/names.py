@@ -4,22 +4,38 @@ import re
 from collections.abc import Sequence
 from itertools import count
 
-from ...core import StateDict
+from ...core import StateDict, WeightloomError
 from ...core.toolkit import is_weights, stem_of
-from .grid import Cell, felt, short_name
+from .grid import Cell, Setting, felt, short_name
 
 _FIELD = re.compile(r"\{(x|y|model)\}")
 _LONGEST_VALUE = 60  # bytes
 
 
-def filled_in(filename: str, cell: Cell, state_dict: StateDict) -> str:
-    """A value that the name has no field for is added to it. No value can name a folder above, or a hidden one."""
-    swept = next((it for it in cell if is_weights(it.value.text)), None)
-    fields = {it.axis: it.short for it in reversed(cell)} | {"model": swept.short if swept else _model_name(state_dict)}
+def name_for(filename: str, cell: Cell, state_dict: StateDict) -> str:
+    """A value that the name has no field for is added to it."""
     used = set(_FIELD.findall(filename))
-    placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [swept] * ("model" in used)
+    placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [_model(cell)] * ("model" in used)
     added = "".join(f"_{_safe(it.short)}" for it in felt(cell) if it not in placed and it.title != "filename")
-    return _FIELD.sub(lambda it: _safe(fields[it[1]]) if it[1] in fields else it[0], _with_ending(filename, added))
+    return filled_in(_with_ending(filename, added), cell, _model_name(state_dict))
+
+
+def filled_in(filename: str, cell: Cell, model: str = "") -> str:
+    """No value can name a folder above, or a hidden one."""
+    fields = {it.axis: it.short for it in reversed(cell)}
+    if model := swept.short if (swept := _model(cell)) else model:
+        fields["model"] = model
+    if empty := [name for name in _FIELD.findall(filename) if name not in fields]:
+        axis = "models" if empty[0] == "model" else f"values in `{empty[0]}`"
+        raise WeightloomError(
+            f"`filename` has {{{empty[0]}}}, but no Sweep with {axis} leads to this node. Take it out of the name, or "
+            "wire such a Sweep into a node before this one."
+        )
+    return _FIELD.sub(lambda it: _safe(fields[it[1]]), filename)
+
+
+def _model(cell: Cell) -> Setting | None:
+    return next((it for it in cell if is_weights(it.value.text)), None)
 
 
 def distinct(names: Sequence[str]) -> list[str]:
@@ -38,7 +54,7 @@ def _model_name(state_dict: StateDict) -> str:
 
 
 def _safe(text: str) -> str:
-    cut = re.sub(r"[^\w.+-]+", "_", text).encode()[:_LONGEST_VALUE].decode(errors="ignore")
+    cut = re.sub(r"[^\w.+%-]+", "_", text).encode()[:_LONGEST_VALUE].decode(errors="ignore")
     return re.sub(r"^\.(?=[0-9])", "0.", cut).strip("._") or "_"
 
 

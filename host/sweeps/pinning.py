@@ -1,32 +1,45 @@
 """A workflow that makes one result of a sweep, and no other."""
 
-from copy import deepcopy
 from typing import Any
 
-from ..links import Graph
-from .grid import AXES, Cell, users
+from ... import host
+from ..links import Graph, ancestry
+from ..recipes.drawing import Widgets
+from .grid import AXES, SWEEP, Cell, users
 
 
-def pinned_graph(graph: Graph, cell: Cell) -> Graph:
-    """The values stand where the Sweep was wired."""
-    pinned = {node_id: node | {"inputs": dict(node["inputs"])} for node_id, node in graph.items()}
+def pinned_graph(graph: Graph, cell: Cell, widgets: Widgets) -> Graph:
+    """The values stand where the Sweep was wired, each as that input takes it."""
+    pinned = _copy(graph)
     for setting in cell:
         for user, name in users(graph, setting.sweep, setting.axis):
-            pinned[user]["inputs"][name] = setting.value.typed
-        pinned.pop(setting.sweep, None)
+            pinned[user]["inputs"][name] = setting.value.given_to(_kind(graph[user]["class_type"], name, widgets))
     return pinned
 
 
-def pinned_drawing(drawing: Any, cell: Cell) -> Any:
-    """The Sweep stays, with one value an axis. None where that cannot be done: ComfyUI then draws the graph itself."""
-    drawing = deepcopy(drawing)
-    try:
-        for setting in cell:
-            (node,) = (it for it in drawing["nodes"] if str(it["id"]) == setting.sweep)  # not in a subgraph
-            if any(socket.get("link") is not None for socket in node.get("inputs") or ()):
-                return None
-            node["widgets_values"][AXES.index(setting.axis)] = setting.value.alone
-            node.get("widgets_values_named", {})[setting.axis] = setting.value.alone
-    except (LookupError, TypeError, ValueError, AttributeError):
-        return None
-    return drawing
+def narrowed_graph(graph: Graph, cell: Cell) -> Graph:
+    """The Sweep stays, with one value an axis."""
+    narrowed = _copy(graph)
+    for setting in cell:
+        narrowed[setting.sweep]["inputs"][setting.axis] = setting.value.alone
+    return narrowed
+
+
+def without_idle_axes(graph: Graph, node_id: str) -> Graph:
+    """An axis that does not lead to the node may hold anything, such as the prompts of a sampler beside it."""
+    before = _copy({it: graph[it] for it in ancestry(graph, [node_id])})
+    for sweep in (it for it in before if before[it]["class_type"] == SWEEP):
+        for axis, nothing in zip(AXES, ("0", ""), strict=True):  # `x` may not be empty
+            if not any(users(before, sweep, axis)):
+                before[sweep]["inputs"][axis] = nothing
+    return before
+
+
+def _kind(node_type: str, name: str, widgets: Widgets) -> Any:
+    if node_type in widgets:
+        return "*" if isinstance(widgets[node_type].get(name), int | float) else "STRING"
+    return host.current().input_of(node_type, name)[0]
+
+
+def _copy(graph: Graph) -> Graph:
+    return {node_id: node | {"inputs": dict(node["inputs"])} for node_id, node in graph.items()}

@@ -28,8 +28,11 @@ def measured(state_dict: core.StateDict, saved: core.Saved, progress: Progress) 
     """It reads what was written, so the error is the file's own. A folder has a row for each file of weights."""
     error = "unknown"
     with suppress(core.WeightloomError):  # some formats can only be copied
-        comparison = core.compare(unrounded(state_dict), core.load(saved.path), progress=progress)
-        error = f"{round(100 * comparison.total.relative_error, 4):.3g}%"
+        exact = unrounded(state_dict)
+        percent = round(100 * core.compare(exact, core.load(saved.path), progress=progress).total.relative_error, 4)
+        error = f"{percent:.3g}%"
+        if any(exact.tensors[key].narrow_source for key in exact.anatomy.learned):  # what that lost cannot be measured
+            error = f"{error} on top of its quantized source's" if percent else "that of its quantized source"
     files = [SourceFile.at(path) for path in _weights_in(saved.path)]
     names = (file.path.relative_to(saved.path.parent).as_posix() for file in files)
     return [Row(name, size_text(it.size), error, sha256(it, progress)) for name, it in zip(names, files, strict=True)]

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from ...core import WeightloomError
 from ...core.toolkit import is_weights, suggestion
@@ -12,7 +13,7 @@ from .. import catalogue
 MOST_COMBINATIONS = 256
 _MOST_CHARACTERS = 200_000
 _DIVIDER = re.compile(r"^[ \t]*---+[ \t]*$", re.MULTILINE)
-_TYPED = str.maketrans("\u2212\u2013\uff0c\uff1b\u00a0", "--,; ", "\ufeff")
+_TYPED = str.maketrans("\u2212\u2013\uff0c\uff1b\u00a0", "--,; ")  # read so in numbers, and left in text
 _N = r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})(?:[eE][-+]?[0-9]{1,2})?%?"
 _ENDS = rf"(?:from )?(?P<first>{_N}) ?(?:to|->|\.\.\.?|-) ?(?P<last>{_N})"
 _BY_COUNT = re.compile(
@@ -28,12 +29,23 @@ class Value:
 
     @property
     def typed(self) -> str | int | float | bool:
-        """As other packs' inputs need it. Ours make text of it again where they want that."""
-        if self.text.lower() in ("true", "false"):
-            return self.text.lower() == "true"
-        if not re.fullmatch(_N, self.text):
+        """A number or a switch, if it reads as one."""
+        text = _tidy(self.text)
+        if text.lower() in ("true", "false"):
+            return text.lower() == "true"
+        if not re.fullmatch(_N, text):
             return self.text
-        return int(self.text) if self.text.lstrip("+-").isdigit() else float(_decimal(self.text))
+        return int(text) if text.lstrip("+-").isdigit() else float(_decimal(text))
+
+    def given_to(self, kind: object) -> object:
+        """As an input needs it, by ComfyUI's name for its type, or by its choices."""
+        typed = self.typed
+        if isinstance(kind, list | tuple):
+            spelled = (it for it in kind if str(it) == self.text)
+            return next(chain(spelled, (it for it in kind if it == typed)), self.text)
+        if kind == "INT" and isinstance(typed, float) and typed.is_integer():
+            return int(typed)
+        return self.text if kind == "STRING" else typed
 
     @property
     def alone(self) -> str:
@@ -44,11 +56,13 @@ class Value:
 def read_axis(text: str, name: str) -> list[Value]:
     if len(text) > _MOST_CHARACTERS:
         raise WeightloomError(f"`{name}` has more than {_MOST_CHARACTERS:,} characters. Shorten it.")
-    text = "\n".join(text.translate(_TYPED).splitlines())
+    text = "\n".join(text.replace("\ufeff", "").splitlines())
     if _DIVIDER.search(text):
-        return [Value(part.strip()) for part in _DIVIDER.split(text) if part.strip()]
+        parts = [Value(part.strip()) for part in _DIVIDER.split(text) if part.strip()]
+        require_few(len(parts))
+        return parts
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
-    items = _on_one_line(lines[0], name) if len(lines) == 1 else [line.rstrip(",; ") for line in lines]
+    items = _on_one_line(lines[0], name) if len(lines) == 1 else [line.rstrip(",;\uff0c\uff1b ") for line in lines]
     values: list[Value] = []
     for item in items:
         values += [*map(Value, _range(item, name))] or _models(item, name) or [Value(item)]
@@ -63,7 +77,8 @@ def require_few(count: int) -> None:
         )
 
 
-def _on_one_line(line: str, name: str) -> list[str]:
+def _on_one_line(typed: str, name: str) -> list[str]:
+    line = typed.translate(_TYPED)
     if re.search(r" (to|by|step) 0,[0-9]+( |$)", line):
         raise WeightloomError(f"In `{name}`, `{line[:80]}` has a decimal comma. Write 0.5, not 0,5.")
     if _BY_COUNT.fullmatch(_tidy(line)) or _BY_STEP.fullmatch(_tidy(line)):
@@ -77,11 +92,11 @@ def _on_one_line(line: str, name: str) -> list[str]:
                 f"In `{name}`, `{pairs[0]}` could be {meant} or two numbers. Write {meant}, or add a space."
             )
         return [part for word in words for part in word.split(",")]
-    return [item for item in map(str.strip, re.split("[,;]", line)) if item]
+    return [item for item in map(str.strip, re.split("[,;\uff0c\uff1b]", typed)) if item]
 
 
 def _range(item: str, name: str) -> list[str]:
-    """Both ends are included."""
+    """Both ends are included, and neither is rounded."""
     if match := _BY_COUNT.fullmatch(_tidy(item)):
         first, last, count = _decimal(match["first"]), _decimal(match["last"]), int(match["count"])
         step = (last - first) / max(count - 1, 1)
@@ -96,8 +111,10 @@ def _range(item: str, name: str) -> list[str]:
             f"In `{name}`, `{item}` does not reach from one end to the other. Write it like `0 to 1 in 5`."
         )
     require_few(count)
-    places = max(0, 3 - step.adjusted())  # four digits of the step
-    numbers = (f"{first + number * step:.{places}f}" for number in range(count))
+    numbers = [f"{first + number * step:f}" for number in range(count)]
+    if match.re is _BY_COUNT and count > 1:  # its step may have no end of digits, so four of them are kept
+        places = max(0, 3 - step.adjusted())
+        numbers = [f"{first:f}", *(f"{Decimal(it):.{places}f}" for it in numbers[1:-1]), f"{last:f}"]
     return [it.rstrip("0").rstrip(".") if "." in it else it for it in numbers]
 
 
@@ -121,7 +138,7 @@ def matches(model: str, glob: str) -> bool:
 
 
 def _tidy(text: str) -> str:
-    return " ".join(text.split())
+    return " ".join(text.translate(_TYPED).split())
 
 
 def _decimal(text: str) -> Decimal:

@@ -114,12 +114,6 @@ def test_a_saved_file_makes_itself_again_and_says_if_a_source_differs(full_hash,
     a, b = (graph.load(f"checkpoints\\{seed}\\model.safetensors.index.json") for seed in (0, 1))
     merged = graph.add("MergeDeltas", base=a, state_dict_1=b, weight_1=1 / 3, method="dare", mask_seed=7)
     graph.add("Save", merged, filename="./made", if_exists="replace", full_hash=full_hash)
-    graph.stock(
-        "LoadImage",
-        image="C:\\Users\\me\\cat.png",
-        note=f"see {Path.cwd()}/x and /home/me/dog.png",
-        url="https://a.b/c/d",
-    )
     Path("w.json").write_text(json.dumps(graph))
     assert weightloom("run w.json") == weightloom("run output/made.safetensors") == 0
     assert_same(read_all(Path("output/made_2.safetensors")), read_all(Path("output/made.safetensors")))
@@ -129,11 +123,7 @@ def test_a_saved_file_makes_itself_again_and_says_if_a_source_differs(full_hash,
     recipe = json.loads(metadata["weightloom"])
     assert (recipe["format"], recipe["version"], list(recipe["nodes"])) == (1, __version__, ["1", "2", "3", "4"])
     assert len(recipe["sources"]) == 6 and all(("sha256" in it) == full_hash for it in recipe["sources"].values())
-    assert json.loads(metadata["prompt"])["5"]["inputs"] == {
-        "image": "cat.png",
-        "note": "see x and dog.png",
-        "url": "https://a.b/c/d",
-    }
+    assert json.loads(metadata["prompt"]) == recipe["nodes"]
 
     sharded(Path("models/checkpoints/1"), models.wan(2))
     assert weightloom("run output/made.safetensors") == 0
@@ -233,3 +223,37 @@ def test_a_folder_of_loose_files_names_join(tmp_path, capsys):
         written(tmp_path / "loose" / f"{name}.safetensors", {name: torch.ones(1)})
     assert main(["convert", "--input", str(tmp_path / "loose"), "--convert", str(tmp_path / "x")]) == 1
     assert "--join" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("Comfy/models/unet/wan/a.safetensors", "diffusion_models/wan/a.safetensors"),
+        ("Comfy/models/checkpoints/a.safetensors", "checkpoints/a.safetensors"),
+        ("Comfy/output/clip/a.safetensors", "text_encoders/a.safetensors"),
+        ("Comfy/models/unet/wan/", "diffusion_models/wan/model.safetensors.index.json"),
+        ("Jo Smith/a.safetensors", "diffusion_models/a.safetensors"),
+        ("Jo Smith/vae.safetensors", "vae/vae.safetensors"),
+        ("models/Jo Smith/a.safetensors", "diffusion_models/a.safetensors"),
+        ("Jo Smith/", "diffusion_models/model/model.safetensors.index.json"),
+    ],
+)
+def test_a_recipe_names_a_source_as_load_would_and_no_private_folder(path, name):
+    Path("Comfy/models").mkdir(parents=True)
+    (sharded if path.endswith("/") else written)(Path(path), models.vae() if "vae" in path else models.wan(depth=1))
+    assert main(["convert", "--input", path, "--convert", "made"]) == 0
+    metadata = metadata_of("made.safetensors")
+    assert json.loads(metadata["prompt"])["1"]["inputs"] == {"checkpoint": name} and "Smith" not in str(metadata)
+    if path.startswith("Comfy"):
+        assert weightloom("run made.safetensors --models Comfy/models --output Comfy/output") == 0
+
+
+def test_two_sources_of_one_name_are_told_apart_without_their_folders():
+    paths = [
+        str(written(Path(it, "a.safetensors"), {"w.weight": torch.full((2, 2), n)}))
+        for it, n in (("Jo", 1.0), ("Al", 3.0))
+    ]
+    assert main(["merge", "--models", *paths, "--output", "made"]) == 0
+    assert read_all(Path("made.safetensors"))["w.weight"].tolist() == [[2, 2], [2, 2]]
+    sources = json.loads(metadata_of("made.safetensors")["weightloom"])["sources"]
+    assert list(sources) == ["diffusion_models/a.safetensors", "diffusion_models/a_2/a.safetensors"]

@@ -61,7 +61,7 @@ def ui_workflow():
         ],
     }
     nodes = [
-        node(1, "WeightloomLoad", widgets_values_named={"checkpoint": MODEL}),
+        node(1, "WeightloomLoad", widgets=[MODEL]),
         node(2, "Reroute", 1),
         node(3, "WeightloomCast", 2, mode=4),
         node(4, "s", 3, ["0,2"], properties={"proxyWidgets": [["-1", "keep"]]}),

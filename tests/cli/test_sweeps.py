@@ -64,6 +64,10 @@ def assert_replays(base, path):
         ("0..1 x4", [0, 0.3333, 0.6667, 1]),
         ("0-1 (+0.4)", [0, 0.4, 0.8]),
         ("0 -> 100% (3)", [0, 0.5, 1]),
+        ("0.001 to 100 in 2", [0.001, 100]),
+        ("0.123456 to 1.000001 in 3", [0.123456, 0.5617, 1.000001]),
+        ("0.001 to 21 by 10.00005", [0.001, 10.00105, 20.0011]),
+        ("a \u2013 b\uff0cc", ["a \u2013 b", "c"]),
         ("10 to 30 by 10, 100", [10, 20, 30, 100]),
         ("18446744073709551615", [2**64 - 1]),
         ("True, false", [True, False]),
@@ -87,6 +91,7 @@ def test_values_as_people_type_them(text, values):
         ("0 to 1 by 0", "does not reach"),
         ("0 to 1 in 999999999", "limit is 256"),
         ("0 to 1e99 by 1e-99", "limit is 256"),
+        pytest.param("\n---\n".join(map(str, range(257))), "limit is 256", id="257 with dividers"),
     ],
 )
 def test_what_could_mean_two_things_or_too_much_is_refused(text, words):
@@ -225,8 +230,8 @@ def test_the_editor_is_shown_the_values_and_the_first_result(base):
 def test_an_axis_that_does_not_reach_the_model_adds_no_files(base):
     run_graph(blend("25%, 0.5", "1, 2", share_b=0)[0])
     assert sorted(it.name for it in (base / "out").rglob("*.safetensors")) == [
-        "mix_0.25.safetensors",
         "mix_0.5.safetensors",
+        "mix_25%.safetensors",
     ]
 
 
@@ -238,3 +243,58 @@ def test_a_pattern_may_not_take_in_its_own_results(base):
     graph[save[0]]["inputs"]["filename"] = "converted/{model}"
     run_graph(graph)
     assert len(list((base / "out" / "converted").iterdir())) == 2
+
+
+TEXTS = ["1.10", "007", "50%", "true", "1e3"]
+
+
+@pytest.mark.parametrize("through_a_primitive", [False, True])
+def test_text_stays_as_typed_in_the_input_the_name_and_the_recipe(base, through_a_primitive):
+    graph = Graph()
+    title = graph.add("Sweep", x=", ".join(TEXTS))
+    title = graph.stock("PrimitiveString", value=title) if through_a_primitive else title
+    graph.add("Save", graph.add("Metadata", graph.load("checkpoints/a.safetensors"), title=title), filename="./v{x}")
+    run_graph(graph)
+    for text in TEXTS:
+        metadata = metadata_of(base / "out" / f"v{text}.safetensors")
+        nodes = json.loads(metadata["weightloom"])["nodes"]
+        assert metadata["modelspec.title"] == text
+        assert text == (nodes["2"]["inputs"]["value"] if through_a_primitive else nodes["3"]["inputs"]["title"])
+
+
+def test_one_wire_gives_a_number_its_number_and_a_text_its_text(base):
+    graph, save = blend("50%, 0.250", filename="./{x}", share_b=0)
+    graph[save[0]]["inputs"]["state_dict"] = graph.add("Metadata", ["4", 0], title=["1", 0])
+    run_graph(graph)
+    for text, share in (("50%", 0.5), ("0.250", 0.25)):
+        path = base / "out" / f"{text}.safetensors"
+        assert_same(read_all(path), {key: (1 - share) * it + share * B[key] for key, it in A.items()})
+        nodes = json.loads(metadata_of(path)["prompt"])
+        assert (nodes["4"]["inputs"]["share_b"], nodes["6"]["inputs"]["title"]) == (share, text)
+        assert metadata_of(path)["modelspec.title"] == text
+
+
+@pytest.mark.parametrize(("filename", "wires"), [("mix_{x}_{y}", {"share_b": 0}), ("{x}/mix", {})])
+def test_a_field_that_nothing_fills_stops_the_run(base, filename, wires):
+    with refused("`filename` has {y}" if wires else "`filename` has {x}", "Take it out"):
+        run_graph(blend("0.5", filename=filename, **wires)[0])
+    assert not (base / "out").exists()
+
+
+def test_a_sweep_of_sweeps_has_the_same_limit(base):
+    graph, _ = blend("", share_b=0)
+    graph["1"]["inputs"]["x"] = graph.add("Sweep", x="a\n---\n".replace("a", "0 to 1 in 200") * 2)
+    with refused("limit is 256"):
+        run_graph(graph)
+
+
+def test_a_quantized_source_is_not_shown_as_exact(base):
+    core.save(core.quantize(core.load(base / "models/checkpoints/a.safetensors")), base / "models/checkpoints/q")
+    graph = Graph()
+    small = graph.load("checkpoints/q.safetensors")
+    copy = graph.add("Save", small, full_hash=True)
+    smaller = graph.add("Quantize", graph.add("Cast", small, dequantize=True), format="Q4_K_M")
+    requantized = graph.add("Save", smaller, filename="q4.gguf", full_hash=True)
+    results = run_graph(graph)
+    assert "| that of its quantized source |" in results[copy[0]][2][0]
+    assert "% on top of its quantized source's |" in results[requantized[0]][2][0]

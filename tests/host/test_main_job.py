@@ -64,7 +64,10 @@ def test_the_workflow_is_embedded_without_the_hosts_stamps(comfy):
     graph.add("Save", ["1", 0], filename="not_embedded", embed_workflow=False)
     comfy.run(graph, extra_data={"extra_pnginfo": {"workflow": {"nodes": [], "version": 0.4}}})
     metadata = metadata_of(comfy.output / "diffusion_models" / "embedded.safetensors")
-    assert json.loads(metadata["prompt"]) == graph and json.loads(metadata["workflow"])["version"] == 0.4
+    assert (
+        json.loads(metadata["prompt"]) == {it: graph[it] for it in "12"}
+        and json.loads(metadata["workflow"])["version"] == 0.4
+    )
     assert metadata_of(comfy.output / "diffusion_models" / "not_embedded.safetensors") == {"format": "pt"}
 
 

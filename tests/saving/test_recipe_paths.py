@@ -62,11 +62,20 @@ def test_text_that_is_no_local_path_stays(cutter, text):
         (WINDOWS, r"E:\a\b by artist_\(style\)", r"b by artist_\(style\)"),
         (WINDOWS, r'{"file": "E:\\a\\b.png"}', '{"file": "b.png"}'),
         (WINDOWS, r"on \\nas\share\b.png or \\?\E:\a\c.png", "on b.png or c.png"),
+        (LINUX, "D:/ai stuff/Name/out", "out"),
+        (LINUX, r"D:\Last, First\x.png", "x.png"),
+        (LINUX, "see D:/ai stuff/Dr. Last, First/john.doe work/x.png now", "see x.png now"),
+        (LINUX, r"D:\(old) mine\Name\(2) x.png", "(2) x.png"),
+        (LINUX, "D://ai//Name//x.png", "x.png"),
+        (LINUX, "//nas/Name/x.png", "x.png"),
+        (LINUX, "/pool/last, first/x.png", "x.png"),
+        (LINUX, r"%USERPROFILE%\Name\x.png or ../../Name/y.png", "x.png or y.png"),
+        (LINUX, r"in C:\Users\Jo Smith or /home/jo", "in ~ or ~"),
         (WINDOWS, "保存在E:\\模型\\猫.png", "保存在猫.png"),
     ],
 )
 def test_a_local_path_is_cut_to_its_last_name(cutter, text, expected):
-    assert cutter.cut({"a": [text, 1, None], text: True}) == {"a": [expected, 1, None], expected: True}
+    assert cutter.cut(text) == expected
 
 
 def test_no_model_name_changes_whatever_its_folders_are_called():
@@ -79,11 +88,10 @@ def test_no_model_name_changes_whatever_its_folders_are_called():
 def saved_with(note, name="checkpoints/a.safetensors"):
     written(Path("models", name), models.wan())
     graph = Graph()
-    graph.add("Save", graph.load(name), filename="./made")
-    graph.stock("CLIPTextEncode", text=note)
+    graph.add("Save", graph.add("Metadata", graph.load(name), description=note), filename="./made")
     Path("w.json").write_text(json.dumps(graph))
     assert main(["run", "w.json", "--models", "models", "--output", "output"]) == 0
-    return json.loads(metadata_of("output/made.safetensors")["prompt"])["3"]["inputs"]["text"]
+    return json.loads(metadata_of("output/made.safetensors")["prompt"])["2"]["inputs"]["description"]
 
 
 def test_a_recipe_replays_when_the_home_folder_begins_a_models_name(tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import errno
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -41,6 +42,32 @@ def candidates(path: Path, container: Container[Any], as_folder: bool) -> Iterat
     return numbered(path.parent, stem, extension)
 
 
+class Losses:
+    """Tells which of some sources would be lost with a file or a folder, by whatever links either is reached."""
+
+    def __init__(self, sources: Iterable[Path]) -> None:
+        spelled = [(it, source) for source in sources for it in _spellings(source)]
+        self._sources = {str(it).casefold(): (it, source) for it, source in spelled}
+        self._within: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
+        for spelling, source in spelled:
+            for place in (spelling, *spelling.parents):
+                self._within[str(place).casefold()].append((place, source))
+
+    def by_replacing(self, path: Path) -> Path | None:
+        for spelling in _spellings(path):
+            found = [(spelling, *it) for it in self._within.get(str(spelling).casefold(), ())]
+            found += [(it, *around) for it in spelling.parents if (around := self._sources.get(str(it).casefold()))]
+            for one, other, source in found:
+                with suppress(OSError):
+                    if one == other or one.samefile(other):  # only the drive knows whether capitals matter
+                        return source
+        return None
+
+
+def _spellings(path: Path) -> set[Path]:
+    return {Path(os.path.abspath(path)), Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))}
+
+
 class Target:
     """`files` are the names within a saved folder; a lone file has the name ""."""
 
@@ -65,12 +92,8 @@ class Target:
         path = self.path
         if self.if_exists == "number" or not os.path.lexists(path):
             return
-        real = Path(os.path.realpath(path))
-        for source in sources:
-            if source.path.is_relative_to(path) or Path(os.path.realpath(source.path)).is_relative_to(real):
-                raise WeightloomError(
-                    f"{path} is read by this very graph ({source.path.name}). Save under another name."
-                )
+        if source := Losses(it.path for it in sources).by_replacing(path):
+            raise WeightloomError(f"{path} is read by this very graph ({source.name}). Save under another name.")
         if self.if_exists == "stop":
             raise WeightloomError(f"{path} exists. Choose another name, or set `if_exists` to `number` or `replace`.")
         if path.is_symlink():

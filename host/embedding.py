@@ -1,0 +1,72 @@
+"""The workflow that goes into one saved file, and what its report says of it."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from ..core import WeightloomError
+from ..core.toolkit import counted, some
+from .links import Graph, label_of
+from .recipes.cleaning import cleaner_for, public_graph
+from .recipes.drawing import Widgets, labelled_secrets, redrawn
+from .recipes.secrets import Place, secret_places
+from .sweeps.grid import Cell, users
+from .sweeps.pinning import narrowed_graph, pinned_graph, without_idle_axes
+
+HOLDS, LEFT_OUT = "Workflow", "Kept private"  # the labels of its rows
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The Save node, and the workflow that it is in."""
+
+    label: str
+    node_id: str
+    graph: Graph
+    canvas: Any  # the same in the editor's format, with all else that is on it
+    widgets: Widgets
+
+
+@dataclass(frozen=True)
+class Embedded:
+    graph: Graph
+    drawing: Any
+    rows: list[tuple[str, str]]
+
+
+def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any]) -> Embedded:
+    """`own_inputs` are those of Save that make this file of a sweep without the Sweep."""
+    places = secret_places(origin.graph, labelled_secrets(origin.graph, origin.canvas))
+    cleaner = cleaner_for(origin.graph, places)
+    # Inputs that a Sweep hands a secret to are as secret as its own, since its values are written into them.
+    places |= {
+        it
+        for setting in cell
+        if (setting.sweep, setting.axis) in places
+        for it in users(origin.graph, setting.sweep, setting.axis)
+    }
+    pinned = pinned_graph(origin.graph, cell, origin.widgets)
+    if cell:
+        pinned[origin.node_id]["inputs"] |= own_inputs
+    keeps_sweep = all(it.title and (it.sweep, it.axis) not in places for it in cell)
+    try:
+        (graph, changed), (drawn, _) = (
+            public_graph(without_idle_axes(it, origin.node_id), origin.node_id, places, cleaner)
+            for it in (pinned, narrowed_graph(origin.graph, cell) if keeps_sweep else pinned)
+        )
+    except RecursionError:
+        raise WeightloomError("The workflow is nested too deeply to be stored. Turn `embed_workflow` off.") from None
+    drawing = redrawn(drawn, origin.canvas, origin.widgets, cleaner) if origin.canvas else None
+    return Embedded(graph, drawing, _rows(graph, changed))
+
+
+def _rows(graph: Graph, changed: list[Place]) -> list[tuple[str, str]]:
+    kinds = Counter(node["class_type"].removeprefix("Weightloom") for node in graph.values())
+    names = [kind if count == 1 else f"{kind} ({count})" for kind, count in kinds.items()]
+    rows = [
+        (HOLDS, f"in the file: {counted(len(graph), 'node')} up to this Save, with their settings: {some(names, 20)}")
+    ]
+    if changed:
+        inputs = [f"`{name}` of {label_of(graph, node_id)}" for node_id, name in changed]
+        rows.append((LEFT_OUT, f"a secret or a local path in {some(inputs, 12)}"))
+    return rows

@@ -1,0 +1,86 @@
+"""The part of a workflow that may be published with a file: what leads to its Save, without secrets or local paths."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from ... import host
+from ..links import Graph, ancestry, is_link
+from .local_paths import PathCutter
+from .secrets import Place, is_secret, title_of, without_logins, without_named_secrets
+
+_SHORTEST_SECRET = 8  # a shorter one would be found by chance in other text
+
+
+@dataclass
+class Cleaner:
+    secrets: Iterable[str] = ()  # they are taken out wherever else they stand
+
+    @cached_property
+    def _paths(self) -> PathCutter:
+        output, models = host.current().output_folder().absolute(), host.current().model_folders()
+        return PathCutter(Path.home(), [output, output.parent, *(root.parent for root in chain(*models.values()))])
+
+    def cleaned(self, value: Any, is_free_text: bool = True) -> Any:
+        """Any JSON value. Text that is not free, such as block weights, may have `key = value` in it."""
+        if isinstance(value, dict):
+            is_named = isinstance(name := value.get("name"), str) and is_secret(name)  # as in a list of headers
+            return {
+                self.cleaned(key): blank(it) if is_secret(key) or (is_named and key == "value") else self.cleaned(it)
+                for key, it in value.items()
+            }
+        if isinstance(value, list | tuple):
+            return [self.cleaned(it) for it in value]
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith(("{", "[")):
+            with suppress(ValueError):
+                parsed = json.loads(value)
+                return value if (clean := self.cleaned(parsed)) == parsed else json.dumps(clean, ensure_ascii=False)
+        for secret in self.secrets:
+            value = value.replace(secret, "")
+        value = without_logins(without_named_secrets(value) if is_free_text else value)
+        return self._paths.cut(value) if "/" in value or "\\" in value else value
+
+
+def blank(value: Any) -> Any:
+    """An empty value of the same type. A switch, such as `use_auth_token`, hides nothing."""
+    if value is None or isinstance(value, bool):
+        return value
+    return "" if is_link(value) else type(value)()
+
+
+def cleaner_for(graph: Graph, places: Iterable[Place]) -> Cleaner:
+    texts = (it for node_id, name in places if isinstance(it := graph[node_id]["inputs"].get(name), str))
+    parts = {part.strip() for text in texts for part in (text, *re.split(r"[,;\n]", text))}
+    return Cleaner(sorted((it for it in parts if len(it) >= _SHORTEST_SECRET), key=len, reverse=True))
+
+
+def public_graph(graph: Graph, save_id: str, places: set[Place], cleaner: Cleaner) -> tuple[Graph, list[Place]]:
+    """Also the inputs that lost something. A wire into a secret is cut, so what only fed that goes too."""
+    public: Graph = {}
+    changed = []
+    for node_id in ancestry(graph, [save_id]):
+        kind, inputs = graph[node_id]["class_type"], {}
+        is_free_text = kind == "WeightloomMetadata" or not kind.startswith("Weightloom")
+        for name, value in graph[node_id]["inputs"].items():
+            if (node_id, name) in places:
+                inputs[name] = blank(value)
+            elif is_link(value):
+                inputs[name] = value
+            elif host.current().ignores(kind, name):  # such as a result that the node shows
+                continue
+            else:
+                inputs[name] = cleaner.cleaned(value, is_free_text)
+            if inputs[name] != value:
+                changed.append((node_id, name))
+        title = cleaner.cleaned(title_of(graph[node_id]))
+        public[node_id] = {"class_type": kind, "inputs": inputs, **({"_meta": {"title": title}} if title else {})}
+    public = {node_id: public[node_id] for node_id in ancestry(public, [save_id])}
+    return public, [place for place in changed if place[0] in public]

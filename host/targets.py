@@ -1,0 +1,92 @@
+"""What one run writes, over all its Saves. No file may take the place of one that the run reads or writes."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+from pathlib import Path
+
+from .. import host
+from ..core import WeightloomError
+from ..core.toolkit import Losses, some
+from .links import Graph, label_of
+from .sources import named_files
+
+
+@dataclass(frozen=True)
+class Target:
+    path: Path  # before any number is added
+    node_id: str
+    label: str  # of the node, and of its values in a sweep
+    if_exists: str
+    sources: frozenset[Path] = frozenset()
+
+    @cached_property
+    def place(self) -> Path:
+        return _place(self.path)
+
+
+def require_no_loss(targets: Sequence[Target], graph: Graph) -> None:
+    if replacing := [it for it in targets if it.if_exists == "replace" and os.path.lexists(it.path)]:
+        readers = {path: "" for it in targets for path in it.sources}
+        readers |= {path: f", by {label_of(graph, node_id)}" for path, node_id in named_files(graph)}
+        losses = Losses(readers)
+        for target in replacing:
+            if source := losses.by_replacing(target.path):
+                raise WeightloomError(
+                    f"{target.label} would replace {target.path}, which is read by this very graph ({source.name}"
+                    f"{readers[source]}). Save under another name, or set `if_exists` to `number`."
+                )
+    planned = {it.node_id for it in targets}
+    done = [it for it, _ in written(graph) if it.node_id not in planned]
+    for pair in combinations([*targets, *done], 2):
+        outer, inner = sorted(pair, key=lambda it: len(it.place.parts))
+        is_numbered = outer.if_exists == "number" or (inner.if_exists == "number" and inner.place == outer.place)
+        if not is_numbered and inner.place.is_relative_to(outer.place):
+            raise WeightloomError(
+                f"{outer.label} and {inner.label} would both write to {outer.path}, and one result would be lost. "
+                "Give each a `filename` of its own."
+            )
+
+
+def avoiding(targets: Sequence[Target]) -> Callable[[Path], bool]:
+    """Numbering passes over names that loaders already list, and those that the run will write as they are."""
+    fixed = {it.place for it in targets if it.if_exists != "number"}
+    return lambda path: _place(path) in fixed or bool(host.current().namesakes(path))
+
+
+def _place(path: Path) -> Path:
+    """The same for every way to spell it, also on a drive that does not tell capitals apart."""
+    return Path(os.path.join(os.path.realpath(path.parent), path.name).casefold())
+
+
+def written(graph: Graph) -> list[tuple[Target, bool]]:
+    """By the run of this prompt so far, each with whether it replaced something. Every run has a prompt of its own."""
+    session = host.session()
+    if session.run[0] is not graph:
+        session.run = graph, []
+    return session.run[1]
+
+
+def so_far(graph: Graph) -> str:
+    """For a run that stops early. Empty if it has written nothing."""
+    sentences = []
+    for verb, is_replaced in (("replaced", True), ("saved", False)):
+        if names := [host.current().shown(it.path) for it, replaced in written(graph) if replaced == is_replaced]:
+            sentences.append(f"This run has already {verb} {some(names, len(names))}.")
+    return " ".join(sentences)
+
+
+@contextmanager
+def owning_up(graph: Graph) -> Iterator[None]:
+    """An error tells what the run wrote before it."""
+    try:
+        yield
+    except WeightloomError as error:
+        if not (done := so_far(graph)):
+            raise
+        cause = re.sub(r"Nothing was (replaced|written)", r"That file was not \1", str(error))  # said of one save
+        raise WeightloomError(f"{cause} {done}") from error
