@@ -1,6 +1,7 @@
 """Into RAM."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 
@@ -10,6 +11,7 @@ from ..basics.wording import size_text
 from ..engine import Progress, Step
 from ..engine.bits import as_integers
 from ..engine.memory import allocate
+from ..lora.strength import self_contained
 from ..fusion import stream
 from ..model.state_dict import StateDict
 from ..steps.sources import InMemory
@@ -40,6 +42,8 @@ def to_tensors(
 ) -> dict[str, torch.Tensor]:
     """The tensors that Save would write, each in memory of its own. What only the data shows goes into `report`."""
     report = report or Report()
+    with suppress(WeightloomError):  # an adapter that we cannot read is still copied
+        state_dict = self_contained(state_dict, report)
     tensors = {name: it for group in spell_out(state_dict, quant_layout, report).values() for name, it in group.items()}
     for key, tensor in tensors.items():
         if tensor.dtype.torch_dtype is not tensor.dtype.carrier:

@@ -34,10 +34,13 @@ _OTHER_WEIGHTS = (".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".tmp")
 
 
-def find_side_files(entry: Path) -> dict[str, SourceFile]:
+def find_side_files(entry: Path, owns_folder: bool = True) -> dict[str, SourceFile]:
     """Nothing, unless the folder is this model's own. Without a config, only well-known names."""
     folder = entry.parent
     _, _, names = next(os.walk(folder), ("", [], []))
+    if not owns_folder:  # PEFT's two files belong together wherever they are put, and the config has the strength
+        is_pair = stem_of(entry.name) == "adapter_model" and PEFT_CONFIG in names
+        return {PEFT_CONFIG: SourceFile.at(folder / PEFT_CONFIG)} if is_pair else {}
     is_alone = (CONFIG in names or PEFT_CONFIG in names) and len(originals(models_among(folder, names))) == 1
     if is_gguf(entry.name) or (stem_of(entry.name) not in STANDARD_STEMS and not is_alone):
         return {}

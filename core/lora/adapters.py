@@ -3,8 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -13,6 +14,7 @@ from ..model.anatomy.lora_names import ModuleName, split_part
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor
 from ..steps.rounding import widened
+from ..steps.sums import WeightedSum
 from .kinds import KINDS, Kind
 
 # How ComfyUI and kohya end a part's key, where that is not the part's own name; and how PEFT does.
@@ -21,9 +23,13 @@ _ENDINGS = {
     "down": "lora_down.weight",
     "mid": "lora_mid.weight",
     "magnitude": "lora_magnitude_vector",
+    "oft_R": "oft_R.weight",
     **{name: f"{name}.weight" for name in ("a1", "a2", "b1", "b2")},
 }
 _PEFT_ENDINGS = _ENDINGS | {"up": "lora_B.weight", "down": "lora_A.weight"}
+_BIAS_ENDINGS = {"diff": "diff_b", "set_weight": "bias.set_weight"}
+_BIAS_PARTS = {"bias": "diff", "set_bias": "set_weight"}
+_PROPORTIONAL = ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a", "diff")  # the change grows with each of these parts
 _DORA = frozenset({"dora_scale", "magnitude"})
 BESIDE_FACTORS = _DORA | {"reshape_weight"}  # parts that say what to do with the base
 
@@ -36,6 +42,7 @@ class Adapter:
     scale: float = 1.0  # of its change, beyond what its own alpha says
     is_peft: bool = False  # its factors are called `lora_A` and `lora_B`
     keys: tuple[str, ...] = ()  # that it was made from
+    settings: Mapping[str, Any] = field(default_factory=dict)  # further arguments of its kind's function
 
     @cached_property
     def kind(self) -> Kind | None:
@@ -97,7 +104,7 @@ class Adapter:
     @property
     def delta(self) -> Callable[..., torch.Tensor]:
         assert self.kind
-        return self.kind.delta
+        return partial(self.kind.delta, **self.settings)
 
 
 def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
@@ -108,14 +115,14 @@ def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
         if not (found := split_part(key)):
             continue
         module, part = found
-        keys = groups[module, part if part in ("diff", "bias", "set_weight") else "factors"]
-        if keys.setdefault("diff" if part == "bias" else part, key) != key:
-            doubled.append(f"{key} (a second one for its module)")
+        keys = groups[module, part if part in ("diff", "set_weight", *_BIAS_PARTS) else "factors"]
+        if keys.setdefault(_BIAS_PARTS.get(part, part), key) != key:
+            doubled.append(key)
     adapters = [
         Adapter(
             ModuleName.of(module),
             {part: lora.tensors[key] for part, key in keys.items()},
-            is_for_bias=role == "bias",
+            is_for_bias=role in _BIAS_PARTS,
             is_peft=any(".lora_B" in key for key in keys.values()),
             keys=tuple(keys.values()),
         )
@@ -129,10 +136,25 @@ def extra_keys(lora: StateDict) -> list[str]:
     return [key for key in lora.tensors if not split_part(key)]
 
 
+def unread_parts(lora: StateDict, adapters: Iterable[Adapter]) -> list[str]:
+    """Those of `extra_keys` that lie within an adapter's module: without them, its change would be another."""
+    modules = {adapter.module.spelled for adapter in adapters}
+    return [key for key in extra_keys(lora) if modules.intersection(key.rsplit(".", count)[0] for count in (1, 2, 3))]
+
+
+def with_scale_in_a_part(adapter: Adapter, label: str) -> Adapter:
+    if adapter.scale == 1:
+        return adapter
+    name, part = next((name, adapter.parts[name]) for name in _PROPORTIONAL if name in adapter.parts)
+    scaled = part.with_values(WeightedSum([(part.values, adapter.scale)], label))
+    return replace(adapter, parts={**adapter.parts, name: scaled}, scale=1.0)
+
+
 def spell_lora(adapters: Iterable[Adapter]) -> dict[str, LazyTensor]:
     """The inverse of `read_lora`, with endings that the stock loader reads."""
 
     def ending(adapter: Adapter, part: str) -> str:
-        return "diff_b" if adapter.is_for_bias else (_PEFT_ENDINGS if adapter.is_peft else _ENDINGS).get(part, part)
+        endings = _BIAS_ENDINGS if adapter.is_for_bias else _PEFT_ENDINGS if adapter.is_peft else _ENDINGS
+        return endings.get(part, part)
 
     return {f"{it.module.spelled}.{ending(it, part)}": tensor for it in adapters for part, tensor in it.parts.items()}

@@ -44,7 +44,7 @@ def applied(adapter: Adapter, weight: Step, shape: Shape, strength: float, label
 
 
 def length_axis(adapter: Adapter, shape: Shape) -> int:
-    return 0 if adapter.lengths and adapter.lengths.shape[:1] == shape[:1] else 1
+    return 0 if "magnitude" in adapter.parts or (adapter.lengths and adapter.lengths.shape[:1] == shape[:1]) else 1
 
 
 def _stretches(lengths: torch.Tensor, squares: torch.Tensor) -> torch.Tensor:

@@ -64,26 +64,75 @@ def glora(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
     return (b1[rows] @ b2 + mixed.flatten(1)) * _alpha(parts, len(a2))
 
 
-def oft(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+def oft(parts: Parts, rows: slice = _ALL, is_limit_per_row: bool = False) -> torch.Tensor:
     """It turns groups of rows. As in ComfyUI, the strength counts here and once more when this is added."""
-    turns, base = _rotations(parts, rows), parts["base"]
+    turns, base = _rotations(parts, rows, is_limit_per_row), parts["base"]
     groups = base.reshape(*turns.shape[:2], math.prod(base.shape[1:]))
-    return _with_dora(parts) * parts["strength"] * (turns.mT @ groups - groups).reshape(base.shape)
+    turned = _rescaled(parts, (turns.mT @ groups).reshape(base.shape), rows)
+    return _with_dora(parts) * parts["strength"] * (turned - base)
 
 
-def boft(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+def boft(parts: Parts, rows: slice = _ALL, is_limit_per_row: bool = False) -> torch.Tensor:
     """Stages of OFT, each among rows that lie twice as far apart. The strength counts twice, as in `oft`."""
-    base, stages = parts["base"], _rotations(parts, rows)
+    base, stages = parts["base"], _rotations(parts, rows, is_limit_per_row)
     turned, size = base.flatten(1).clone(), stages.shape[-1]
     for stage, turns in enumerate(stages):
         order = torch.arange(len(base), device=base.device).view(-1, 2, size // 2 << stage).mT.flatten()
         eased = torch.lerp(torch.eye(size, device=base.device), turns, parts["strength"])
         turned[order] = (eased @ turned[order].view(len(turns), size, -1)).flatten(0, 1)
-    turned = turned.view(base.shape)
-    if "rescale" in parts:
-        is_by_row = parts["rescale"].ndim == base.ndim and len(parts["rescale"]) > 1
-        turned *= parts["rescale"][rows] if is_by_row else parts["rescale"]
-    return _with_dora(parts) * (turned - base)
+    return _with_dora(parts) * (_rescaled(parts, turned.view(base.shape), rows) - base)
+
+
+def _rescaled(parts: Parts, turned: torch.Tensor, rows: slice) -> torch.Tensor:
+    if "rescale" not in parts:
+        return turned
+    is_by_row = parts["rescale"].ndim == turned.ndim and len(parts["rescale"]) > 1
+    return turned * (parts["rescale"][rows] if is_by_row else parts["rescale"])
+
+
+def peft_oft(
+    parts: Parts, rows: slice = _ALL, terms: int | None = 5, halves_last_term: bool = True, limit: float | None = None
+) -> torch.Tensor:
+    """It turns groups of columns. The file has the upper triangle of a skew matrix for each group, or one for all.
+
+    The rotation is that many `terms` of Neumann's series for Cayley's transform, or with None the transform itself.
+    """
+    base, triangles = parts["base"], parts["oft_R"]
+    size = (1 + math.isqrt(1 + 8 * triangles.shape[1])) // 2
+    identity, skew = torch.eye(size, device=base.device), base.new_zeros(len(triangles), size, size)
+    above, beside = torch.triu_indices(size, size, 1, device=base.device)
+    skew[:, above, beside] = triangles
+    skew = skew - skew.mT
+    if limit is not None:
+        skew = skew * (limit / len(skew) ** 0.5 / skew.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).clamp(max=1)
+    if terms is None:
+        turns = torch.linalg.solve(identity + skew, identity - skew, left=False) - identity
+    else:
+        count = max(terms, 4) if halves_last_term and terms > 2 else terms
+        weights = {power: 1 if halves_last_term and power == count - 1 > 2 else 2 for power in range(1, count)}
+        turns = sum((weight * torch.linalg.matrix_power(skew, power) for power, weight in weights.items()), 0 * skew)
+    groups = base.reshape(len(base), -1, size).transpose(0, 1)
+    change: torch.Tensor = groups @ turns.mT
+    return change.transpose(0, 1).reshape(base.shape)
+
+
+def peft_ia3(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+    """A column of factors scales the outputs, with their bias. A row scales the inputs."""
+    factors = parts["ia3_l"] - 1
+    return _along(parts["base"], factors.flatten(), rows, is_for_inputs=len(factors) == 1)
+
+
+def lycoris_ia3(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+    """It stores its factors less 1."""
+    base, factors, flag = parts["base"], parts["weight"].flatten(), parts["on_input"]
+    fits_inputs = base.shape[1:2] == factors.shape
+    return _along(base, factors, rows, is_for_inputs=fits_inputs and (flag.is_meta or bool(flag.any())))
+
+
+def _along(base: torch.Tensor, factors: torch.Tensor, rows: slice, is_for_inputs: bool) -> torch.Tensor:
+    if is_for_inputs:
+        return base * factors.view(base.shape[1], *[1] * (base.ndim - 2))
+    return base * factors[rows].view(len(base), *[1] * (base.ndim - 1))
 
 
 def rows_together(parts: Parts) -> int:
@@ -94,13 +143,13 @@ def rows_together(parts: Parts) -> int:
     return blocks.shape[-1] << (len(blocks) - 1 if blocks.ndim == 4 else 0)
 
 
-def _rotations(parts: Parts, rows: slice) -> torch.Tensor:
+def _rotations(parts: Parts, rows: slice, is_limit_per_row: bool) -> torch.Tensor:
     """Cayley's transform. Here `alpha` is the most that the norm of all the skew matrices may be."""
     blocks = parts["oft_blocks"]
     own = blocks if rows == _ALL else blocks[..., rows.start // blocks.shape[-1] : rows.stop // blocks.shape[-1], :, :]
     skew = own - own.mT
     if "alpha" in parts:
-        limit = parts["alpha"].reshape(())
+        limit = parts["alpha"].reshape(()) * (math.prod(blocks.shape[-3:-1]) if is_limit_per_row else 1)
         skew = skew * torch.where(limit > 0, (limit / ((blocks - blocks.mT).norm() + 1e-8)).clamp(max=1), 1)
     identity = torch.eye(skew.shape[-1], device=skew.device)
     rotations: torch.Tensor = (identity + skew) @ torch.linalg.inv(identity - skew)
@@ -134,5 +183,8 @@ KINDS = (
     Kind("GLoRA", "a1", glora, needs_base=True),
     Kind("OFT", "oft_blocks", oft, needs_base=True, dimensions=3),
     Kind("BOFT", "oft_blocks", boft, needs_base=True, dimensions=4),
+    Kind("OFT", "oft_R", peft_oft, needs_base=True),
+    Kind("IA3", "ia3_l", peft_ia3, needs_base=True),
+    Kind("IA3", "on_input", lycoris_ia3, needs_base=True),
     Kind("replacement", "set_weight", replacement, needs_base=True),
 )

@@ -8,7 +8,7 @@ from typing import Any
 from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from .adapters import Adapter
-from .trainers import ALPHA_ENTRIES, DIFFUSERS_ENTRY
+from .noted_scales import ALPHA_ENTRIES, DIFFUSERS_ENTRY
 
 _TRIGGERS = ("modelspec.trigger_phrase", "trigger_words", "trigger_word", "ss_trigger_words", "trigger_phrase")
 _TAGS = "ss_tag_frequency"
@@ -31,8 +31,9 @@ def common_tags(metadata: Mapping[str, str], count: int) -> list[str]:
 
 
 def joint_metadata(sources: Sequence[Mapping[str, str]], adapters: Sequence[Adapter]) -> dict[str, str]:
-    """The first's entries win, but every one's trigger words and tags stay. Rank and alpha describe `adapters`."""
-    metadata = {name: it for source in reversed(sources) for name, it in source.items() if name not in _OUTDATED}
+    """The first's, with every one's trigger words and training notes. Rank and alpha describe `adapters`."""
+    notes = {name: it for source in reversed(sources) for name, it in source.items() if _is_training_note(name)}
+    metadata = {name: it for name, it in (notes | dict(sources[0])).items() if name not in _OUTDATED}
     if len(sources) > 1:
         if words := dict.fromkeys(word for source in sources for word in trigger_words(source)):
             metadata |= {name: ", ".join(words) for name in _TRIGGERS if name in metadata or name == _TRIGGERS[0]}
@@ -51,6 +52,11 @@ def joint_metadata(sources: Sequence[Mapping[str, str]], adapters: Sequence[Adap
         if not is_untouched and "conv_dim" in (arguments := _object(metadata, "ss_network_args")):
             metadata["ss_network_args"] = json.dumps(arguments | {"conv_dim": rank, "conv_alpha": alpha})
     return metadata
+
+
+def _is_training_note(name: str) -> bool:
+    """A title, an author, a licence or a comment speaks of one LoRA alone."""
+    return name.startswith("ss_") and name not in ("ss_output_name", "ss_training_comment")
 
 
 def _side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -84,6 +84,12 @@ class Targets:
                 name = without_wrappers(target.module.replace(".", "_").replace("_processor_", "_"), "_")
                 self._targets.setdefault((component, name, target.is_bias), target)
 
+        # Such as LTX-2's projection of the text, which belongs to none of those. It goes by its whole key.
+        others = (key for it in state_dict.anatomy.components if it.kind in ("other", "vae") for key in it.keys)
+        whole = (Target(_LEAF.sub("", key), key, 0, state_dict.tensors[key].shape) for key in others)
+        learned = state_dict.anatomy.learned
+        self._outside = {(it.module.replace(".", "_"), it.is_bias): it for it in whole if it.key in learned}
+
     def has_place_for(self, module: ModuleName) -> bool:
         """False for a text encoder's module if there is no text encoder at all."""
         return module.text_encoder is None or bool(self._texts)
@@ -97,7 +103,8 @@ class Targets:
             named = components[::-1]
         ordered = [*named, *components[number - 1 : number], *components]
         places = ((component, module.layer, is_bias) for component in ordered)
-        return [self._targets[place] for place in places if place in self._targets]
+        found = [self._targets[place] for place in places if place in self._targets]
+        return found or [it for it in [self._outside.get((module.canonical, is_bias))] if it]
 
 
 def text_encoders(state_dict: StateDict) -> list[Component]:

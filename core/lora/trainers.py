@@ -1,113 +1,95 @@
 """What a LoRA means beyond its tensors.
 
-Where the stock loader reads a file, we read it alike, and warn if its trainer meant something else. Where the stock
-loader has no reading, we follow the trainer.
+Where the stock loader reads all of a file's tensors, we read it alike. Where it has no reading, or skips a part, we
+follow the trainer.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from ..basics.errors import WeightloomError
-from ..basics.json_text import parse_object
 from ..basics.report import Report
-from ..model.anatomy.lora_names import ModuleName
 from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
 from ..steps.functions import Whole
 from .adapters import Adapter, read_lora
-from .peft import PeftConfig
+from .noted_scales import DIFFUSERS_ENTRY, noted_configs, noted_scales
+from .peft import as_peft_merges, changed_base, config_of, has_scale, require_readable
 
-DIFFUSERS_ENTRY = "lora_adapter_metadata"
-ALPHA_ENTRIES = ("alpha", "lora_alpha", "network_alpha", "ss_network_alpha")
+TRAINER = "ss_network_module"
 _HEAD = 128  # rows, in MiniMax H3
 
 
 def read_as_trained(lora: StateDict, report: Report, for_diffusers: bool = False) -> tuple[list[Adapter], list[str]]:
     """As `read_lora`. diffusers, unlike the stock loader, reads its own metadata."""
+    require_readable(lora)
     adapters, doubled = read_lora(lora)
-    if not any("alpha" in adapter.parts for adapter in adapters):
-        if PEFT_CONFIG in lora.side_files:
-            adapters = _scaled_by_peft(lora, adapters, report)
-        elif for_diffusers and DIFFUSERS_ENTRY in lora.metadata:
-            for prefix, config in _configs_in_metadata(lora):
-                scales = _scales(config, prefix, adapters)
-                adapters = [replace(it, scale=scales.get(it.module, it.scale)) for it in adapters]
-        else:
-            _warn_of_unused_alpha(lora, adapters, report)
-    adapters = _with_heads_in_order(lora, adapters, report)
+    _require_real_numbers(lora, adapters)
+    adapters = [it for it in adapters if it.rank != 0]  # training may drop all the ranks of a layer
+    if not adapters:
+        raise WeightloomError(f"{lora.name} has a rank of 0 in every layer, so it changes nothing. Leave it out.")
+    config = config_of(lora)
+    adapters = as_peft_merges(lora, adapters, config)
+    if config and (scales := {it.scale for it in adapters if has_scale(it)}):
+        report.add("Alpha", f"{_spread(scales)} times, from {PEFT_CONFIG}")
+    for _, noted in (it for it in noted_configs(lora) if it[1].base_change):
+        raise changed_base(lora, noted, f"remove `{DIFFUSERS_ENTRY}` with Metadata")
+    if for_diffusers and DIFFUSERS_ENTRY in lora.metadata:
+        noted_for = noted_scales(lora, adapters)
+        adapters = [replace(it, scale=noted_for.get(it.keys[0], it.scale)) for it in adapters]
+    else:
+        _warn_of_noted_scales(lora, adapters, report)
+    adapters = _with_limits_per_row(lora, _with_heads_in_order(lora, adapters, report), report)
     is_control = "img_in.lora_A.weight" in lora.tensors and any("set_weight" in it.parts for it in adapters)
     return [_widening(it) if is_control else _without_unread_alpha(it) for it in adapters], doubled
 
 
-def _scaled_by_peft(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
-    where = f"{PEFT_CONFIG} of {lora.name}"
-    config = PeftConfig(parse_object(lora.side_file(PEFT_CONFIG), where), where)
-    if config.base_change:
-        raise WeightloomError(
-            f"{lora.name} was trained with {config.base_change}, which first changes the base model, so on the usual "
-            "base it would be far off. Ask its maker for a plain LoRA: PEFT's `save_pretrained` makes one with "
-            "`path_initial_model_for_weight_conversion`. If your model is that changed base, set "
-            f"`init_lora_weights` to true in {PEFT_CONFIG}."
-        )
-    scales = {
-        it.module: config.scale(it.module.spelled.removeprefix("base_model.model."), it.rank)
-        for it in adapters
-        if it.rank
-    }
-    report.add("Alpha", f"{_spread(set(scales.values()))} times, from {PEFT_CONFIG}")
-    return [replace(it, scale=scales.get(it.module, 1.0)) if it.rank or it.is_peft else it for it in adapters]
-
-
-def _warn_of_unused_alpha(lora: StateDict, adapters: list[Adapter], report: Report) -> None:
-    scales: set[float] = set()
-    for prefix, config in _configs_in_metadata(lora):
-        if config.base_change:
-            report.warn(
-                f"{lora.name} was trained with {config.base_change}, which first changes the base model. As in "
-                "ComfyUI, that is not followed, so the result may be far off. Ask its maker for a plain LoRA."
+def _require_real_numbers(lora: StateDict, adapters: list[Adapter]) -> None:
+    for key in (key for adapter in adapters for key in adapter.keys):
+        tensor = lora.tensors[key]
+        if isinstance(tensor, PlainTensor) and not (tensor.dtype.is_real or "int" in tensor.encoding):
+            raise WeightloomError(
+                f"{lora.name} is damaged: {key} is {tensor.encoding}, and no real number. Download it again."
             )
-        try:
-            scales.update(_scales(config, prefix, adapters).values())
-        except WeightloomError:
-            report.warn(f"As in ComfyUI, the alpha in the metadata of {lora.name} is not used. It may be too strong.")
+
+
+def _warn_of_noted_scales(lora: StateDict, adapters: list[Adapter], report: Report) -> None:
+    unused = f"As in ComfyUI, the alpha in the metadata of {lora.name} is not used."
+    try:
+        scales = set(noted_scales(lora, adapters).values())
+    except WeightloomError:
+        report.warn(f"{unused} Its trainer may have meant another strength.")
+        return
     if scales - {1.0}:
         remedy = (
             "Multiply the strength, or its weight in Merge LoRAs, by that"
             if len(scales) == 1
             else "Convert LoRA to `diffusers` follows it"
         )
-        report.warn(
-            f"As in ComfyUI, the alpha in the metadata of {lora.name} is not used. Its trainer meant it "
-            f"{_spread(scales)} times as strong. {remedy}."
-        )
-
-
-def _scales(config: PeftConfig, prefix: str, adapters: list[Adapter]) -> dict[ModuleName, float]:
-    ours = (it for it in adapters if it.module.spelled.startswith(prefix))
-    return {it.module: config.scale(it.module.spelled.removeprefix(prefix), it.rank) for it in ours if it.rank}
-
-
-def _configs_in_metadata(lora: StateDict) -> Iterator[tuple[str, PeftConfig]]:
-    """With the start of the modules that each is for."""
-    if DIFFUSERS_ENTRY in lora.metadata:
-        fields = {}
-        with suppress(WeightloomError):
-            fields = parse_object(lora.metadata[DIFFUSERS_ENTRY], lora.name)
-        for prefix in sorted({it.removesuffix("lora_alpha") for it in fields if it.endswith("lora_alpha")} or {""}):
-            yield prefix, PeftConfig({name.removeprefix(prefix): it for name, it in fields.items()}, lora.name)
-        return
-    for text in [lora.metadata[name] for name in ALPHA_ENTRIES if name in lora.metadata][:1]:
-        with suppress(ValueError):  # such as "Dynamic"
-            yield "", PeftConfig({"lora_alpha": float(text)}, lora.name)
+        report.warn(f"{unused} Its trainer meant it {_spread(scales)} times as strong. {remedy}.")
 
 
 def _spread(scales: set[float]) -> str:
     low, high = min(scales, default=1), max(scales, default=1)
     return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+
+
+def _with_limits_per_row(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
+    """LyCORIS and kohya multiply an OFT's limit by its rows. ComfyUI does not, which leaves next to no rotation."""
+    is_theirs = lora.metadata.get(TRAINER, "").startswith(("lycoris", "networks.oft"))
+    limited = {
+        it.module
+        for it in adapters
+        if {"oft_blocks", "alpha"} <= it.parts.keys() and (is_theirs or it.module.prefix == "lycoris_")
+    }
+    if limited:
+        report.add("Followed", "the trainer's limit on this OFT. If it has one, ComfyUI's loader makes it far weaker")
+    settings = {"is_limit_per_row": True}
+    return [
+        replace(it, settings=settings) if it.module in limited and "oft_blocks" in it.parts else it for it in adapters
+    ]
 
 
 def _with_heads_in_order(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
@@ -121,11 +103,11 @@ def _with_heads_in_order(lora: StateDict, adapters: list[Adapter], report: Repor
     if not interleaved or not any(it.base.family_id == "minimax_h3" for it in lora.anatomy.lora_readings):
         return adapters
     if interleaved[0].module.prefix == "diffusion_model.":
-        report.warn(
-            f"{lora.name} looks like DiffSynth's, which orders the rows of qkv_proj by head. As in ComfyUI, that is "
-            "not followed, so nearly all of them are misplaced. To follow it, remove `diffusion_model.` with Rename."
+        raise WeightloomError(
+            f"{lora.name} looks like DiffSynth's, which orders the rows of qkv_proj by head, so ComfyUI misplaces "
+            "nearly all of them. To put them in order, remove the prefix `diffusion_model.` with Rename. If someone "
+            "has done that for ComfyUI already, remove the segment `default` instead."
         )
-        return adapters
     report.add("Followed", "DiffSynth's order of the rows of qkv_proj")
     modules = {it.module for it in interleaved}
     return [_by_projection(it) if it.module in modules and it.is_plain else it for it in adapters]

@@ -1,5 +1,6 @@
 from ..basics.report import Report
 from ..basics.wording import counted, size_text
+from ..families.lora import unread_kind
 from .anatomy.lora_bases import described
 from .loadability import comfy_warnings
 from .state_dict import StateDict
@@ -14,6 +15,7 @@ def summary(state_dict: StateDict) -> Report:
         family = "" if component.kind in ("other", "ema") else f"{component.family}, "
         if component.kind == "lora":
             family = f"for {described(anatomy.lora_readings)}, " if anatomy.lora_readings else ""
+            family = f"an adapter of the kind {kind}, " if (kind := unread_kind(component.keys)) else family
         under = f", under {component.prefix}" if component.prefix else ""
         label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())
         report.add(label, f"{family}{counted(len(component.keys), 'tensor')}, {size}{under}")

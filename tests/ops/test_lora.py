@@ -168,7 +168,7 @@ def test_a_lora_follows_its_pruned_model(kohya):
         core.prune(lazy(lora), **keep, dropped="fold")
 
 
-def test_a_peft_alpha_counts_once_and_is_not_lost_in_silence(tmp_path):
+def test_a_peft_alpha_counts_once_and_one_in_the_metadata_is_told(tmp_path):
     base, factors = (
         lazy({"a.weight": torch.zeros(2, 2)}),
         {"a.lora_A.weight": torch.ones(2, 2), "a.lora_B.weight": torch.ones(2, 2)},
@@ -177,7 +177,6 @@ def test_a_peft_alpha_counts_once_and_is_not_lost_in_silence(tmp_path):
     for tensors in (factors, factors | {"a.alpha": torch.tensor(8.0)}):
         lora = core.load(written(tmp_path / "style.safetensors", tensors))
         assert_same(core.bake_lora(base, lora), {"a.weight": torch.full((2, 2), 8.0)})
-    assert "alpha" in core.save(lora, tmp_path / "out" / "x").report.warnings[0]
     for metadata in ({"alpha": "0.5"}, {"lora_adapter_metadata": '{"lora_alpha": 0.5}'}):
         baked = core.bake_lora(base, lazy(factors, metadata))
         assert "0.25 times as strong" in baked.report.warnings[0]
@@ -249,8 +248,15 @@ def test_diffsynths_rows_are_put_in_order_as_diffusers_does():
     expected = torch.cat([split[name(it, "B")] @ split[name(it, "A")] for it in "qkv"])
     for given in (lazy(lora), core.convert_lora(lazy(lora))):
         torch.testing.assert_close(core.to_tensors(core.bake_lora(model, given))[f"{module}.weight"], expected)
-    as_stock = core.bake_lora(model, lazy(models.prefixed("diffusion_model.", lora)))
-    assert "DiffSynth" in as_stock.report.warnings[0]
+    unclear = lazy(models.prefixed("diffusion_model.", lora))
+    with refused("DiffSynth", "Rename"):
+        core.bake_lora(model, unclear)
+    up, down = lora.values()
+    for renamed, change in (
+        (core.rename(unclear, "diffusion_model"), expected),
+        (core.rename(unclear, "default", "", "segments"), up @ down),
+    ):
+        torch.testing.assert_close(core.to_tensors(core.bake_lora(model, renamed))[f"{module}.weight"], change)
 
 
 def test_a_lora_for_another_size_is_told_and_not_half_baked(tmp_path):
@@ -270,3 +276,24 @@ def test_extraction_can_leave_out_what_did_not_change():
     torch.testing.assert_close(core.to_tensors(core.bake_lora(lazy(base), lora)), tuned)
     with refused("do not differ"):
         core.extract_lora(lazy(base), lazy(base), skip_unchanged=True)
+
+
+def test_extraction_tells_how_much_of_the_whole_change_reaches_comfyui():
+    base, changed = models.wan(dtype=torch.float32), ("blocks.0.modulation", "blocks.1.ffn.0.bias", "head.modulation")
+    changes = {key: torch.randn(base[key].shape) for key in changed}
+    changes["blocks.1.ffn.0.weight"] = torch.randn(256, 1) @ torch.randn(1, 128) / 8
+    tuned, report = base | {key: base[key] + it for key, it in changes.items()}, core.Report()
+    lora = core.extract_lora(lazy(tuned), lazy(base), 2, dtype="fp32", skip_unchanged=True)
+    torch.testing.assert_close(core.to_tensors(core.bake_lora(lazy(base), lora), report=report), tuned)
+    squares = {key: it.square().sum() for key, it in changes.items()}
+    share = sum(it for key, it in squares.items() if "modulation" not in key) / sum(squares.values())
+    assert f"{share:.1%} of the whole change" in str(report) and "skips 2 tensors" in lora.report.warnings[0]
+
+
+def test_an_alpha_is_a_constant_only_beside_factors():
+    gates = [
+        lazy({"blocks.0.a.weight": torch.ones(4, 4), "blocks.0.gate.alpha": torch.tensor(it)}) for it in (1.0, 3.0)
+    ]
+    assert core.to_tensors(core.merge(gates))["blocks.0.gate.alpha"] == 2
+    lora = lora_of("lora", {"lora_unet_a": (4, 4)}) | {"lora_unet_a.alpha": torch.tensor([1.001])}
+    assert core.to_tensors(core.cast(lazy(lora), "bf16"))["lora_unet_a.alpha"] == lora["lora_unet_a.alpha"]

@@ -307,7 +307,32 @@ def test_with_no_known_base_the_names_that_work_win():
         lazy(lora_of("peft", {f"{prefix}odd.0.layer": (8, 8)})) for prefix in ("base_model.model.", "diffusion_model.")
     )
     assert all(key.startswith("diffusion_model.") for key in core.merge_loras([a, b]).tensors)
-    assert "no layer in common" in core.merge_loras([a, flux_lora("kohya")]).report.warnings[0]
+
+
+def test_loras_of_two_families_are_told_apart_by_their_names():
+    wan = lazy(lora_of("peft", spelled(block_layers(models.wan()), "diffusion_model.")))
+    unknown = lazy(lora_of("peft", {"diffusion_model.odd_layers.0.mixer": (8, 8)}))
+    for other, words in ((wan, "is for Wan"), (unknown, "another model")):
+        for use in (core.merge_loras, lambda it: core.merge_loras(it[::-1]), lambda it: core.compare(*it)):
+            with refused("Flux", words):
+                use([flux_lora("kohya"), other])
+    halves = [core.select(flux_lora("comfy"), it) for it in ("double_blocks", "single_blocks")]
+    assert relative_error(effect(flux(), core.merge_loras(halves)), effect(flux(), flux_lora("comfy"))) < 1e-5
+
+
+def test_a_merge_credits_its_first_lora_with_nothing_of_the_others():
+    theirs = {"modelspec.author": "B", "modelspec.license": "cc-by-nc", "author": "B", "ss_output_name": "b"}
+    loras = [lazy(lora_of("lora", {"lora_unet_a": (8, 8)}), it) for it in ({"modelspec.title": "A"}, theirs)]
+    merged = core.merge_loras(loras)
+    assert merged.metadata["modelspec.title"] == "A" and not merged.metadata.keys() & theirs
+    assert "license cc-by-nc" in str(merged.report)
+
+
+def test_a_share_of_the_sum_counts_every_singular_value():
+    left, right = (torch.linalg.qr(torch.randn(256, 256)).Q for _ in range(2))
+    values = 1 / torch.arange(1, 257)
+    small = core.resize_lora(lazy({"lora_unet_a.diff": left * values @ right}), 32, 0.6, "sum")
+    assert ranks(small) == {int((values.cumsum(0) < 0.6 * values.sum()).sum()) + 1}
 
 
 def test_bundled_embeddings_stop_nothing_and_are_kept():

@@ -73,7 +73,9 @@ def test_the_saved_lora_gives_the_same_model_with_no_network(tmp_path):
     baked = core.bake_lora(pruned, core.load(core.save(lora, tmp_path / "fix.safetensors").path))
     assert_same(core.to_tensors(baked), core.to_tensors(repaired))
     assert not baked.report.warnings and [it.name for it in tmp_path.iterdir()] == ["fix.safetensors"]
-    assert "wrong blocks" in core.bake_lora(core.prune(lazy(WEIGHTS), "0,1,4"), lora).report.warnings[0]
+    for other in (lazy(WEIGHTS), *(core.prune(lazy(WEIGHTS), keep) for keep in ("0,1,4", "0,2"))):
+        with refused("was made for a model pruned to 0,2,4"):
+            core.bake_lora(other, core.load(tmp_path / "fix.safetensors"))
 
 
 def test_a_second_repair_starts_from_the_first():

@@ -11,7 +11,8 @@ from ...basics.source_file import SourceFile
 from ...basics.wording import counted, parse_size, some
 from ...engine import Step
 from ...families.old_diffusers import current_name
-from ...model.config import PEFT_CONFIG, read_config, with_config
+from ...lora.strength import self_contained
+from ...model.config import read_config, with_config
 from ...model.loadability import comfy_warnings, ruin, ruined_layers
 from ...model.modelspec import borrowed_credit
 from ...model.renumbering import as_metadata
@@ -55,6 +56,8 @@ def plan_files(
     embedded: Mapping[str, str],
     report: Report,
 ) -> FilePlan:
+    if not (as_folder and container.takes_shards):  # or its config will be found beside it
+        state_dict = self_contained(state_dict, report)
     groups = list(container.spell(state_dict, quant_layout, report).values())
     _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, report)
     texts = {"format": "pt", **without_stale(state_dict.metadata), **as_metadata(state_dict.renumbered), **embedded}
@@ -71,8 +74,6 @@ def plan_files(
     if not as_folder:
         if state_dict.side_files:
             report.add("Not written", f"{some(state_dict.side_files)}; only a model saved as a folder has side files")
-        if PEFT_CONFIG in state_dict.side_files:
-            report.warn(f"The LoRA's alpha is in {PEFT_CONFIG}, and is lost without it. Turn `as_folder` on.")
         return FilePlan({"": (shards[0], container.place(shards[0], metadata))})
 
     stem, extension = container.shard_name(re.sub(r'[<>:"|?*\\]', "_", state_dict.stem))

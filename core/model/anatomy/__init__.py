@@ -7,7 +7,7 @@ from ..tensor import LazyTensor
 from .blocks import Block, is_exit, outer_blocks
 from .components import Component, find_components
 from .lora_bases import Reading, likeliest_readings
-from .lora_names import lora_stacks
+from .lora_names import lora_alphas, lora_stacks
 from .roles import PREDICTION_MARKER, is_integer_matrix, is_learned, is_linear, is_marker
 from .stacks import Stack, find_stacks
 
@@ -21,12 +21,18 @@ class Anatomy:
     @cached_property
     def learned(self) -> frozenset[str]:
         """The keys that may be merged or cast."""
-        return frozenset(key for key, tensor in self._tensors.items() if is_learned(key, tensor))
+        learned = frozenset(key for key, tensor in self._tensors.items() if is_learned(key, tensor))
+        return learned - lora_alphas(self._tensors)
 
     @cached_property
     def integer_matrices(self) -> list[str]:
         """They pass through like all integers, but may be weights in a packing that we do not know."""
         return [key for key, tensor in self._tensors.items() if is_integer_matrix(tensor)]
+
+    @cached_property
+    def integer_weights(self) -> list[str]:
+        """Those of them that are surely codes: named as a layer's weight, or as GPT-OSS names its experts'."""
+        return [key for key in self.integer_matrices if key.endswith((".weight", "_proj_blocks"))]
 
     @cached_property
     def markers(self) -> list[str]:

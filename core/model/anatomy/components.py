@@ -6,6 +6,7 @@ from functools import cached_property
 
 from ...basics import limits
 from ...families import Family, Shapes, detect_family
+from ...families.lora import LORA
 from ..prefixes import checkpoint_prefix, encoder_prefix, lone_model_prefix, tokenizer_prefix, with_start_replaced
 
 
@@ -38,8 +39,8 @@ class Component:
 
 def find_components(shapes: Shapes, learned: frozenset[str]) -> list[Component]:
     family = detect_family(shapes, "lora")
-    if family.is_known:
-        return [Component("lora", "", family, tuple(shapes))]
+    if family.is_known or _is_newer_peft_adapter(shapes):
+        return [Component("lora", "", family if family.is_known else LORA, tuple(shapes))]
 
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for key in shapes:
@@ -59,6 +60,14 @@ def find_components(shapes: Shapes, learned: frozenset[str]) -> list[Component]:
     if others := tuple(key for key in loose if key not in taken):
         components.append(Component("other", "", detect_family({}, "other"), others))
     return components
+
+
+def _is_newer_peft_adapter(shapes: Shapes) -> bool:
+    """A whole model may have PEFT's prefix too, but then it has norms."""
+    return bool(shapes) and all(
+        key.startswith("base_model.") and not (len(shape) == 1 and key.endswith((".weight", ".scale")))
+        for key, shape in shapes.items()
+    )
 
 
 def _component(shapes: Shapes, kind: str, prefix: str, keys: list[str]) -> Component:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from ..prefixes import trainer_prefix, without_wrappers
@@ -13,15 +13,21 @@ _PART = re.compile(
       | (?P<down> (\.lora_|[._]lora\.|(?<=_lora[12])\.|\.lora_linear_layer\.)down\.weight
           | \.lora_A(\.default)?(\.weight)? )$
       | (?P<mid> \.lora_mid\.weight )$
-      | (?P<magnitude> \.lora_magnitude_vector(\.default)?(\.weight)? )$
+      | (?P<magnitude> \.lora_magnitude_vector(\.default)?(\.weight)? | \.magnitude )$
       | (?P<diff> \.(diff|w_norm) )$
       | (?P<bias> \.(diff_b|b_norm|lora_B(\.default)?\.bias) )$
+      | (?P<set_bias> \.bias\.set_weight )$
+      | (?P<oft_R> \.oft_R(\.default)?\.weight )$
+      | \.(?P<peft> lora_E | lora_embedding_[AB] | ia3_l )(\.default)?$
       | (?P<set_weight> \.set_weight | (?<=_norm)\.scale )$
       | \.(?P<glora> [ab][12] )\.weight$
-      | \.(?P<named> alpha | dora_scale | reshape_weight | oft_blocks | rescale
+      | \.(?P<named> alpha | dora_scale | reshape_weight | oft_blocks | rescale | on_input
           | hada_(w[12]_[ab]|t[12]) | lokr_(w[12](_[ab])?|t2) )$""",
     re.VERBOSE,
 )
+# Keys that name only a layer's own tensor. PEFT saves the layers that it trained whole so, and LyCORIS its IA3.
+_PEFT_WHOLE = re.compile(r"(base_model\.model\..*?)(?:\.base_layer)?\.(weight|bias)", re.DOTALL)
+_LYCORIS_IA3 = re.compile(r"((?:lora|lycoris)_[^.]*)\.weight")
 _BLOCK = re.compile(r"(?:blocks?|layers|refiner)_([0-9]{1,4})_")
 
 
@@ -66,8 +72,18 @@ class ModuleName:
 
 def split_part(key: str) -> tuple[str, str] | None:
     """A key's module as it is spelled, and which part of its adapter the key holds."""
-    match = _PART.search(key)
-    return (key[: match.start()], match["named"] or match["glora"] or match.lastgroup or "") if match else None
+    if match := _PART.search(key):
+        return key[: match.start()], match["named"] or match["glora"] or match["peft"] or match.lastgroup or ""
+    if match := _PEFT_WHOLE.fullmatch(key):
+        return match[1], f"set_{match[2]}"
+    return (match[1], "weight") if (match := _LYCORIS_IA3.fullmatch(key)) else None
+
+
+def lora_alphas(keys: Collection[str]) -> set[str]:
+    """Those that scale an adapter. A model's own `alpha`, such as a gate, has no factors beside it."""
+    alphas = {key for key in keys if key.endswith(".alpha")}
+    parts = (split_part(key) for key in keys if key not in alphas) if alphas else ()
+    return alphas.intersection(f"{found[0]}.alpha" for found in parts if found)
 
 
 def lora_stacks(names: Iterable[str]) -> dict[str, dict[str, slice]]:

@@ -31,8 +31,6 @@ def is_learned(key: str, tensor: LazyTensor) -> bool:
     """False for integers, empty markers, noise schedules and the like."""
     if isinstance(tensor, PlainTensor) and not tensor.dtype.is_real and tensor.dtype.bits >= 8:
         return False
-    if key.endswith(".alpha") and not tensor.shape:  # a LoRA's scaling constant
-        return False
     return tensor.numel > 0 and not _NOT_LEARNED.search(key)
 
 

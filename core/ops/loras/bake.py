@@ -9,7 +9,7 @@ from ...basics.report import Report
 from ...basics.wording import counted, shape_text, some
 from ...engine import Step
 from ...lora import changes
-from ...lora.adapters import Adapter, extra_keys
+from ...lora.adapters import Adapter, extra_keys, unread_parts
 from ...lora.numbering import renumbered_for
 from ...lora.targets import Target, Targets
 from ...lora.trainers import read_as_trained
@@ -38,15 +38,19 @@ def bake_lora(
         )
     report, numbering = Report(), Report()
     strengths = per_key(strength, state_dict, "strength", report)
-    adapters, unmatched = read_as_trained(lora, report)
+    adapters, doubled = read_as_trained(lora, report)
+    unread = unread_parts(lora, adapters)
+    unmatched = [f"{key} (a second one for its module)" for key in doubled]
+    unmatched += [f"{key} (a part that Weightloom cannot read)" for key in unread]
     targets, tensors = Targets(state_dict), dict(state_dict.tensors)
-    adapters = renumbered_for(state_dict, lora, adapters, targets, numbering)
+    adapters = renumbered_for(state_dict, lora, adapters, targets, allow_unmatched, numbering)
     if not adapters and numbering.rows:
         raise WeightloomError(f"{lora.name} changes only blocks that were pruned from {state_dict.name}. Leave it out.")
     report.extend(numbering)
     for_text = [it.module.spelled for it in adapters if not targets.has_place_for(it.module)]
     applied: Counter[str] = Counter()
     fitting = []
+    adapters.sort(key=lambda it: "set_weight" not in it.parts)  # a change goes on top of a replacement
     for adapter in (it for it in adapters if targets.has_place_for(it.module)):
         candidates = [_widened(adapter, it, tensors) for it in targets.find(adapter.module, adapter.is_for_bias)]
         if (target := next((it for it in candidates if _fits(adapter, it.shape)), None)) is None:
@@ -59,12 +63,15 @@ def bake_lora(
         if strengths[target.key]:
             tensors[target.key] = _baked(tensors[target.key], target, adapter, strengths[target.key], label)
             _warn_of_quirks(adapter, strengths[target.key], report)
+            if "ia3_l" in adapter.parts and adapter.parts["ia3_l"].rows > 1:  # it scales the outputs
+                for bias in [it for it in targets.find(adapter.module, True) if it.shape == target.shape[:1]][:1]:
+                    tensors[bias.key] = _baked(tensors[bias.key], bias, adapter, strengths[target.key], label)
 
     if unmatched and (cause := other_base(state_dict, lora, adapters, fitting)):
         raise WeightloomError(cause)
     if not applied or (unmatched and not allow_unmatched):
         unmatched = unmatched or for_text
-        remedy = " ".join(numbering.warnings) or _remedy(state_dict, applied.total() > len(unmatched))
+        remedy = _remedy(state_dict, applied.total() > len(unmatched))
         raise WeightloomError(
             f"{state_dict.name} has no matching layer for {counted(len(unmatched), 'module')} of {lora.name}: "
             f"{some(unmatched)}. {remedy}"
@@ -74,7 +81,7 @@ def bake_lora(
     for modules, cause in ((unmatched, "has no matching layer"), (for_text, "has no text encoder")):
         if modules:
             report.warn(f"Left out, since the model {cause}: {counted(len(modules), 'module')}, {some(modules)}.")
-    if extras := extra_keys(lora):
+    if extras := [key for key in extra_keys(lora) if key not in unread]:
         report.warn(f"Left out, as by ComfyUI, since they belong to no kind of LoRA: {some(extras)}.")
     return state_dict.edited(report, tensors=tensors, sources=state_dict.sources | lora.sources)
 
@@ -94,8 +101,6 @@ def _remedy(state_dict: StateDict, most_fit: bool) -> str:
 def _warn_of_quirks(adapter: Adapter, strength: float, report: Report) -> None:
     if "oft_blocks" in adapter.parts and strength != 1 and not any("OFT" in it for it in report.warnings):
         report.warn(f"As in ComfyUI, OFT counts the strength twice: {strength:.4g} acts as about {strength**2:.4g}.")
-    if "rescale" in adapter.parts and adapter.kind_name == "OFT":
-        report.warn("As in ComfyUI, the `rescale` of this OFT is not used, so it differs from what was trained.")
 
 
 def _widened(adapter: Adapter, target: Target, tensors: dict[str, LazyTensor]) -> Target:
@@ -110,7 +115,7 @@ def _fits(adapter: Adapter, shape: tuple[int, ...]) -> bool:
     if adapter.is_plain:
         own = adapter.shape or ()
         return bool(own) and own[:1] == shape[:1] and math.prod(own) == math.prod(shape)
-    if adapter.kind is None or (adapter.shape is None and not adapter.kind.needs_base):
+    if adapter.kind is None or "lora_E" in adapter.parts or (adapter.shape is None and not adapter.kind.needs_base):
         return False
     if "set_weight" in adapter.parts and adapter.parts["set_weight"].numel != math.prod(shape):
         return False

@@ -5,7 +5,9 @@ from ...basics.report import Report
 from ...basics.wording import counted, require_choice, some
 from ...families.bases import BASES
 from ...lora.adapters import Adapter
+from ...lora.noted_scales import DIFFUSERS_ENTRY, without_notes
 from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
+from ...model.loadability import skipped_by_the_loader
 from ...model.state_dict import StateDict
 from .describe import ranks_text
 from .files import adapters_of, as_lora
@@ -24,6 +26,8 @@ def convert_lora(
     require_choice("family", family, LORA_FAMILIES)
     report = Report()
     adapters = adapters_of(lora, "lora", report, for_diffusers=spelling == "diffusers")
+    if spelling == "diffusers" and DIFFUSERS_ENTRY in lora.metadata:  # its alphas are in the adapters now
+        lora = replace(lora, metadata=without_notes(lora.metadata))
     readings = likeliest_readings(lora.tensors, (it for it in BASES if family in ("auto", it.family.name)))
     if family != "auto" and not readings:
         raise WeightloomError(f"Most layers of {lora.name} are not those of {family}. Set `family` to `auto`.")
@@ -42,7 +46,10 @@ def convert_lora(
         report.warn(f"Only its names say that {lora.name} is for {readings[0].base.family.name}. Try the result.")
     report.add("Ranks", f"{ranks_text(adapters)} -> {ranks_text(result)}")
     result = [replace(it, is_peft=spelling == "diffusers") for it in result]
-    return as_lora(result, [lora], report, label, keeps_extras=spelling != "diffusers")
+    converted_lora = as_lora(result, [lora], report, label, keeps_extras=spelling != "diffusers")
+    if spelling != "diffusers" and (fault := skipped_by_the_loader(converted_lora)):
+        report.warn(fault)
+    return converted_lora
 
 
 def _for_comfy(
@@ -53,11 +60,6 @@ def _for_comfy(
         report.warn(
             f"Only the prefix was changed for {counted(len(strangers), 'module')} that Weightloom does not know: "
             f"{some(strangers, 2)}. Bake LoRA tells whether they fit your model."
-        )
-    if any("magnitude" in it.parts for it in adapters):
-        report.warn(
-            f"{lora.name} is a DoRA from PEFT, whose lengths ComfyUI's loader ignores under any name. Bake LoRA "
-            "follows them."
         )
     if not is_kohya:
         return in_comfy_names(adapters, reading, label)

@@ -8,16 +8,19 @@ from ...basics.wording import counted, require_choice, some
 from ...engine import Progress, Step, stream
 from ...lora.adapters import Adapter, spell_lora
 from ...lora.naming import lora_modules
+from ...lora.targets import Target
 from ...model.anatomy.lora_names import ModuleName
 from ...model.dtypes import BY_NAME, DType
 from ...model.renumbering import carried
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.devices import choose_device
+from ...steps.functions import Chunked
 from ...steps.pieces import part_of
 from ...steps.sums import difference
 from ..merging.lineup import Lineup
 from . import svd
+from .captured import Unfactored
 
 LORA_DTYPES = ("fp16", "bf16", "fp32")
 _GLANCE = 4096
@@ -61,19 +64,21 @@ def extract_lora(
         if component.family.is_convertible and not is_unet:  # the loader knows a UNet's modules under both spellings
             raise WeightloomError(f"{tuned.name} is {component.family}. Put To Comfy Keys after both models.")
     adapters: list[Adapter] = []
+    whole: list[str] = []
     covered: dict[str, str] = {}  # each weight, with a key that the LoRA has for it
     for name, target in lora_modules(tuned):
         if target.key not in deltas or target.key in unchanged:
             continue
         delta = part_of(deltas[target.key], *target.span)
         if target.key in tuned.anatomy.matrices or (len(target.shape) > 2 and target.key.endswith(".weight")):
-            parts = _factors(delta, target.shape, rank, BY_NAME[dtype], where, label)
+            parts = _factors(delta, target, rank, BY_NAME[dtype], where, label)
         elif diffs and (len(target.shape) < 2 or not target.key.endswith(".weight")):
             parts = {"diff": PlainTensor(target.shape, BY_NAME[dtype], delta, is_rounded=False)}
         else:
             continue
         adapters.append(Adapter(ModuleName.of(name), parts, target.is_bias))
         covered[target.key] = next(iter(spell_lora(adapters[-1:])))
+        whole += [target.key] * ("diff" in parts)
     if not adapters:
         raise WeightloomError(f"No selected tensor of {tuned.name} is one that a LoRA can change. Change `keys`.")
 
@@ -84,17 +89,41 @@ def extract_lora(
         report.add("Unchanged", f"{counted(len(unchanged), 'tensor')}, which the LoRA does not need")
     if left_out := [key for key in lineup.keys if key not in covered and key not in unchanged]:
         report.add("Left out", some(left_out, 2))
+    if skipped := _never_patched(tuned, whole):
+        report.warn(
+            f"ComfyUI's LoRA loader skips {counted(len(skipped), 'tensor')} of this LoRA, such as {some(skipped, 2)}. "
+            "Bake LoRA applies them too."
+        )
+    if lost := [key for key in (*skipped, *left_out) if key in deltas]:
+        groups = ([deltas[key] for key in keys] for keys in ([it for it in whole if it not in skipped], lost))
+        adapters[0] = _counting(adapters[0], Unfactored(*groups, origin=label))
     sources = tuned.sources | base.sources
     lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
     return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
 
 
+def _never_patched(model: StateDict, keys: list[str]) -> list[str]:
+    """ComfyUI patches no tensor of a module whose children have weights, such as Wan's `modulation`."""
+    modules = {key.rpartition(".")[0] for key in model.anatomy.learned}
+    parents = {module.rsplit(".", up)[0] for module in modules for up in range(1, module.count(".") + 1)} | {""}
+    return [key for key in keys if key.rpartition(".")[0] in parents]
+
+
+def _counting(adapter: Adapter, tally: Step) -> Adapter:
+    """A step runs only for an output that needs it."""
+    name, part = next(iter(adapter.parts.items()))
+    assert isinstance(part, PlainTensor)
+    data = Chunked(lambda values, _: values, [part.data], tally.origin, [tally])
+    return replace(adapter, parts={**adapter.parts, name: replace(part, data=data)})
+
+
 def _factors(
-    delta: Step, shape: tuple[int, ...], rank: int, dtype: DType, device: torch.device, label: str
+    delta: Step, target: Target, rank: int, dtype: DType, device: torch.device, label: str
 ) -> dict[str, LazyTensor]:
+    shape = target.shape
     rank = min(rank, shape[0], math.prod(shape[1:]))
     return svd.truncated(
-        lambda it: svd.of_matrix(it.view(shape[0], -1), rank), [delta], shape, rank, dtype, label, device
+        lambda it: svd.of_matrix(it.view(shape[0], -1), rank, target.key), [delta], shape, rank, dtype, label, device
     )
 
 

@@ -1,21 +1,24 @@
 """From LoRA files to adapters that speak of the same layers, and back to one file."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import pairwise
 
 import torch
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import size_text, some
-from ...lora.adapters import Adapter, extra_keys, spell_lora
+from ...lora.adapters import Adapter, extra_keys, read_lora, spell_lora, unread_parts
 from ...lora.metadata import joint_metadata
-from ...lora.trainers import read_as_trained
+from ...lora.noted_scales import noted_scales, noting, without_notes
+from ...lora.strength import require_no_settings
+from ...lora.trainers import TRAINER, read_as_trained
 from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
 from ...model.renumbering import carried
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
+from .mismatch import require_one_base, require_one_numbering
 from .respelling import in_comfy_names
 from .sums import settled
 
@@ -30,6 +33,11 @@ def adapters_of(lora: StateDict, socket: str, report: Report, for_diffusers: boo
         )
     adapters, doubled = read_as_trained(lora, report, for_diffusers)
     broken = [it.module.spelled for it in adapters if it.shape is None and not (it.kind and it.kind.needs_base)]
+    if unread := unread_parts(lora, adapters):
+        raise WeightloomError(
+            f"{lora.name} has parts that Weightloom cannot read: {some(unread)}. ComfyUI's loader skips them. To do "
+            "without them too, drop them with Select."
+        )
     if doubled or broken:
         raise WeightloomError(
             f"{lora.name} has incomplete or doubled modules: {some(doubled + broken)}. If Select took a part of them "
@@ -47,7 +55,8 @@ def aligned(
     loras: Sequence[StateDict], groups: Sequence[list[Adapter]], report: Report, label: str
 ) -> tuple[list[list[Adapter]], Reading | None]:
     """Under ComfyUI's names, unless all share one spelling that loaders know."""
-    _require_one_base(loras)
+    require_one_base(loras)
+    require_one_numbering(loras)
     readings = likeliest_readings({key: it for lora in loras for key, it in lora.tensors.items()})
     reading, modules = sure_reading(readings), [it.module for group in groups for it in group]
     prefixes = {it.prefix for it in modules if it.text_encoder is None}
@@ -88,11 +97,17 @@ def as_lora(
     keeps_extras: bool = True,
     if_larger: str = "Put Resize LoRA after this.",
 ) -> StateDict:
-    """PEFT's endings have no alpha beside them, and kohya's always do."""
-    is_peft = all(it.is_peft for it in adapters if "up" in it.parts)
-    adapters = [replace(settled(it, is_peft, label), is_peft=is_peft) for it in adapters]
+    """PEFT's endings have no alpha beside them, and kohya's do, unless the metadata has it."""
+    require_no_settings(loras[0], list(adapters))
+    is_peft, notes = all(it.is_peft for it in adapters if "up" in it.parts), _notes(adapters, loras)
+    adapters = [replace(settled(it, is_peft or bool(notes), label), is_peft=is_peft) for it in adapters]
     metadata = joint_metadata([lora.metadata for lora in loras], adapters)
-    adapters = [it if is_peft or "up" not in it.parts else _with_alpha(it) for it in adapters]
+    if any(it.settings for it in adapters):  # the prefix that told of LyCORIS may be gone
+        metadata.setdefault(TRAINER, "lycoris.kohya")
+    if notes:
+        metadata = without_notes(metadata) | notes
+    elif not is_peft:
+        adapters = [_with_alpha(it) if "up" in it.parts else it for it in adapters]
     sources = frozenset(file for lora in loras for file in lora.sources)
     extras = {key: lora.tensors[key] for lora in reversed(loras) for key in extra_keys(lora)}
     if extras:
@@ -106,31 +121,24 @@ def as_lora(
     if result.nbytes > 4 * before:
         report.warn(f"The result is far larger, since a LoHa or LoKr takes more room in other forms. {if_larger}")
     new_keys = {key: next(iter(spell_lora([it]))) for it in adapters for key in it.keys}
-    records = [carried(lora.renumbered, lora.anatomy, result.anatomy, new_keys) for lora in loras]
-    if len(set(records)) > 1:
-        report.warn(
-            "These LoRAs were not pruned alike, so unlike blocks may meet. Merge first, then prune, or prune each "
-            "with the same `keep`."
-        )
-    return replace(result, renumbered=records[0])
+    records = [it for lora in loras for it in carried(lora.renumbered, lora.anatomy, result.anatomy, new_keys)]
+    by_stack = {it.stack: it for it in sorted(records, key=lambda it: (it.depth, len(it.kept)))}
+    return replace(result, renumbered=frozenset(by_stack.values()))
+
+
+def _notes(adapters: Sequence[Adapter], loras: Sequence[StateDict]) -> dict[str, str]:
+    """The alphas in the sources' metadata, for the new names and ranks. None if unequal ones have met in a module."""
+    with suppress(WeightloomError):  # `read_as_trained` has warned of a note that cannot be read
+        noted = [(lora, noted_scales(lora, read_lora(lora)[0])) for lora in loras]
+        scales = [
+            {own.get(key, 1.0) for lora, own in noted for key in it.keys if key in lora.tensors} for it in adapters
+        ]
+        if all(len(it) == 1 for it in scales):
+            source = next((lora for lora, own in noted if own), loras[0])
+            return noting(source, [(adapter, *it) for adapter, it in zip(adapters, scales, strict=True)])
+    return {}
 
 
 def _with_alpha(adapter: Adapter) -> Adapter:
     alpha = PlainTensor.of(torch.tensor(float(adapter.parts["down"].rows)), f"the alpha of {adapter.module.spelled}")
     return replace(adapter, parts={"alpha": alpha, **adapter.parts})
-
-
-def _require_one_base(loras: Sequence[StateDict]) -> None:
-    """Relatives such as Flux and Chroma share their LoRAs."""
-    known = [(lora, its) for lora in loras if (its := [it for it in lora.anatomy.lora_readings if it.has_its_width])]
-    for (one, ours), (other, theirs) in pairwise(known):
-        joint = likeliest_readings({**one.tensors, **other.tensors}, (it.base for it in (*ours, *theirs)))
-        layers = {layer for it in (ours[0], theirs[0]) for layer in it.places}
-        fits = any(it.is_within_its_depth and layers <= it.places.keys() for it in joint)
-        are_whole = ours[0].has_its_depth and theirs[0].has_its_depth
-        pairs = [(a.base, b.base) for a in ours for b in theirs]
-        if not (fits and any(a.width == b.width and (a.depths == b.depths or not are_whole) for a, b in pairs)):
-            raise WeightloomError(
-                f"{one.name} is for {described(ours)}, and {other.name} is for {described(theirs)}. Pick LoRAs that "
-                "were made for one model."
-            )

@@ -1,5 +1,5 @@
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -7,13 +7,15 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, shape_text
 from ...lora.adapters import Adapter
-from ...model.modelspec import credit_in
+from ...model.modelspec import PREFIX, credit_in
 from ...model.state_dict import StateDict
 from ...ratios import Weight, per_key
 from .describe import ranks_text
 from .files import adapters_of, aligned, as_lora, identity
 from .respelling import is_linear
 from .sums import Term, shape_of, summed
+
+_CREDIT = ("author", "license")
 
 
 def merge_loras(
@@ -38,16 +40,27 @@ def merge_loras(
     lined_up, reading = aligned(used, [group for group in groups.values() if group], report, label)
 
     layers: dict[object, list[tuple[str, Adapter]]] = defaultdict(list)
+    owners = Counter(place for group in lined_up for place in set(map(identity, group)))
     for lora, group in zip(used, lined_up, strict=True):
         for adapter in group:
-            layers[identity(adapter)].append((lora.name, adapter))
+            is_apart = "set_weight" in adapter.parts and owners[identity(adapter)] == 1  # from its own LoRA's factors
+            layers[identity(adapter), is_apart].append((lora.name, adapter))
     adapters = [_merged(members, is_linear(reading, members[0][1]), label) for members in layers.values()]
     shared = sum(len(members) > 1 for members in layers.values())
     report.rows.insert(0, ("Merged", f"{counted(len(adapters), 'module')}, {shared:,} of them from several LoRAs"))
     if len(used) > 1 and not shared and not all(it.anatomy.lora_readings for it in used):
         report.warn("These LoRAs have no layer in common, and may be for different models. Inspect tells more.")
-    if reading and reading.base.family_id in ("sd", "sd2") and any(it.module.encoder == 2 for it in adapters):
-        report.warn(f"{reading.base.name} has no second text encoder, so one of these LoRAs is for another model.")
+    if len(used) > 1 and reading and reading.base.family_id in ("sd", "sd2") and reading.has_its_width:
+        for name in (name for members in layers.values() for name, it in members if it.module.encoder == 2):
+            raise WeightloomError(
+                f"{name} changes a second text encoder, which {reading.base.name} does not have. Pick LoRAs that were "
+                "made for one model."
+            )
+    for lora in used[1:]:
+        if credit := [
+            f"{it} {lora.metadata[f'{PREFIX}{it}'][:60]}" for it in _CREDIT if f"{PREFIX}{it}" in lora.metadata
+        ]:
+            report.add("Not carried over", f"from {lora.name}: {', '.join(credit)}. Its terms may still bind you")
     report.add("Ranks", ranks_text(adapters))
     result = as_lora(adapters, used, report, label)
     return (

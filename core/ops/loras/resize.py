@@ -56,7 +56,7 @@ def resize_lora(
             f"{lora.name} holds only {kinds}, which has no rank to lower. Bake it into a model, then use Extract LoRA."
         )
     if keep < 1:
-        spectra = {str(number): _spectrum(adapters[number], limit, label) for number, limit in limits.items()}
+        spectra = {str(number): _spectrum(adapters[number], limit, measure, label) for number, limit in limits.items()}
         for name, values in to_tensors(StateDict(spectra), progress=progress).items():
             limits[int(name)] = max(1, min(limits[int(name)], int(MEASURES[measure](values.double(), keep))))
     changed = {number: it for number, it in limits.items() if it != _plain_rank(adapters[number])}
@@ -84,24 +84,28 @@ def _limit(adapter: Adapter, rank: int) -> int:
 
 
 def _decomposition(adapter: Adapter, rank: int, label: str) -> tuple[Callable[..., svd.Svd], Sequence[Step]]:
+    name = f"{adapter.module.spelled} in the LoRA of {label}"
+
     def of_factors(*flats: torch.Tensor) -> svd.Svd:
         parts = adapter.shaped(flats)
         scale = adapter.scale * (float(parts["alpha"]) / len(parts["down"]) if "alpha" in parts else 1)
-        return svd.of_product(parts["up"].flatten(1) * scale, parts["down"].flatten(1))
+        return svd.of_product(parts["up"].flatten(1) * scale, parts["down"].flatten(1), name)
 
     if _plain_rank(adapter):
         return of_factors, adapter.steps
-    return lambda flat: svd.of_matrix(flat.view(shape_of(adapter)[0], -1), rank), [change_of(adapter, label)]
+    return lambda flat: svd.of_matrix(flat.view(shape_of(adapter)[0], -1), rank, name), [change_of(adapter, label)]
 
 
-def _spectrum(adapter: Adapter, limit: int, label: str) -> PlainTensor:
-    (decompose, inputs), shape = _decomposition(adapter, limit, label), shape_of(adapter)
-    count = min(_plain_rank(adapter) or limit, shape[0], math.prod(shape[1:]))
+def _spectrum(adapter: Adapter, limit: int, measure: str, label: str) -> PlainTensor:
+    """The norm tells the squares of the values beyond `limit`, but their sum takes all of them."""
+    shape = shape_of(adapter)
+    count = min(_plain_rank(adapter) or (shape[0] if measure == "sum" else limit), shape[0], math.prod(shape[1:]))
+    decompose, inputs = _decomposition(adapter, count, label)
 
     def values(*flats: torch.Tensor) -> torch.Tensor:
         found = decompose(*flats)
         rest = (found.norm**2 - found.values[:count].square().sum()).clamp(min=0).sqrt()
-        return torch.cat([found.values[:count], rest[None] * (_plain_rank(adapter) is None)])
+        return torch.cat([found.values[:count], rest[None] * (_plain_rank(adapter) is None and measure != "sum")])
 
     return PlainTensor((count + 1,), FP32, Whole(values, inputs, count + 1, label, copies=3))
 

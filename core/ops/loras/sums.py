@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ...engine import Step
-from ...lora.adapters import BESIDE_FACTORS, Adapter
+from ...lora.adapters import BESIDE_FACTORS, Adapter, with_scale_in_a_part
 from ...lora.changes import change_of
 from ...model import rows
 from ...model.dtypes import BF16, BY_NAME, FP32, DType
@@ -19,7 +19,6 @@ from ...steps.sums import WeightedSum
 
 Shape = tuple[int, ...]
 _ONE = PlainTensor.of(torch.ones(()), "a constant").data
-_PROPORTIONAL = ("up", "hada_w1_a", "lokr_w1", "lokr_w1_a", "diff")  # the change grows with each of these parts
 
 
 @dataclass(frozen=True)
@@ -68,11 +67,7 @@ def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
     if bare.is_plain and (adapter.scale != 1 or (folds_alpha and "alpha" in adapter.parts)):
         folded = summed([Term(bare)], shape_of(bare), False, label)
         return replace(folded, parts={**folded.parts, **extras})
-    if adapter.scale == 1:
-        return adapter
-    name, part = next((name, adapter.parts[name]) for name in _PROPORTIONAL if name in adapter.parts)
-    scaled = part.with_values(WeightedSum([(part.values, adapter.scale)], label))
-    return replace(adapter, parts={**adapter.parts, name: scaled}, scale=1.0)
+    return with_scale_in_a_part(adapter, label)
 
 
 def cut(adapter: Adapter, span: range, swaps_halves: bool, is_linear: bool, label: str) -> Adapter:

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ...basics.report import Report
-from ...engine import Entry, Figure, Step, Workspace, totals
+from ...basics.errors import NonFinite
+from ...engine import Step, Workspace
 from ...model.dtypes import DType
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.devices import CPU
 from ...steps.functions import Whole
 from ...steps.pieces import part_of
+from .captured import Captured
 from .sums import Shape, factor_shapes
 
 _SPARE_RANKS, _ROUNDS = 16, 4  # of the randomized SVD
@@ -26,23 +27,32 @@ class Svd:
     norm: torch.Tensor  # of the whole matrix
 
 
-def of_matrix(matrix: torch.Tensor, rank: int) -> Svd:
+def of_matrix(matrix: torch.Tensor, rank: int, name: str) -> Svd:
     basis = None
     if 4 * (rank + _SPARE_RANKS) < min(matrix.shape):  # find the range first (Halko, Martinsson and Tropp, 2011)
         probe = torch.randn(matrix.shape[1], rank + _SPARE_RANKS, generator=torch.Generator().manual_seed(0))
         basis = torch.linalg.qr(matrix @ probe.to(matrix.device)).Q
         for _ in range(_ROUNDS):
             basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
-    left, values, right = torch.linalg.svd(matrix if basis is None else basis.T @ matrix, full_matrices=False)
+    left, values, right = _svd(matrix if basis is None else basis.T @ matrix, name)
     norm = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))  # two short sums lose less than one long
     return Svd(left if basis is None else basis @ left, values, right, norm)
 
 
-def of_product(up: torch.Tensor, down: torch.Tensor) -> Svd:
+def of_product(up: torch.Tensor, down: torch.Tensor, name: str) -> Svd:
     """Exact, and without the product: all that is decomposed is a square of the rank's size."""
     (outputs, upper), (inputs, lower) = torch.linalg.qr(up), torch.linalg.qr(down.T)
-    left, values, right = torch.linalg.svd(upper @ lower.T, full_matrices=False)
+    left, values, right = _svd(upper @ lower.T, name)
     return Svd(outputs @ left, values, right @ inputs.T, torch.linalg.vector_norm(values))
+
+
+def _svd(matrix: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if not torch.linalg.vector_norm(matrix).isfinite():
+        raise NonFinite(
+            f"The change of {name} is far too large, or no number. Its alpha or its weights are damaged: download it "
+            "again, or leave that layer out."
+        )
+    return torch.linalg.svd(matrix, full_matrices=False)  # type: ignore[no-any-return]
 
 
 def truncated(
@@ -78,19 +88,4 @@ class _Factorize(Whole):
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         super().fill(out, start, given, work)
-        work.add(_Captured(self.origin), *(norm**2 for norm in out[-2:].tolist()))
-
-
-@dataclass(frozen=True)
-class _Captured(Figure):
-    def describe(self, report: Report, entries: Sequence[Entry]) -> None:
-        captured, total = totals(entries)
-        if total:
-            least = min(part / whole for part, whole in entries if whole)
-            report.add(
-                self.origin,
-                f"{captured / total:.1%} of the factored layers' change was kept, by squared norm, and {least:.1%} in "
-                "the worst layer",
-            )
-        else:
-            report.add(self.origin, "the weights do not differ")
+        work.add(Captured(self.origin), *(norm**2 for norm in out[-2:].tolist()), True)

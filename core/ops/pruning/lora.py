@@ -3,6 +3,7 @@
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, some
+from ...lora.strength import after_renaming
 from ...model.anatomy.lora_names import ModuleName, lora_stacks, with_number
 from ...model.lora_outline import native_stacks
 from ...model.renumbering import after_pruning
@@ -46,15 +47,17 @@ def _named(stacks: list[str], name: str) -> list[str]:
 
 def _pruned(lora: StateDict, stack: str, kept: list[int], report: Report) -> StateDict:
     numbers = {block: number for number, block in enumerate(kept)}
-    places, tensors = lora_stacks(lora.tensors).get(stack, {}), {}
-    for key, tensor in lora.tensors.items():
+    places, new_keys = lora_stacks(lora.tensors).get(stack, {}), {}
+    for key in lora.tensors:
         if key not in places:
-            tensors[key] = tensor
+            new_keys[key] = key
         elif (block := int(key[places[key]])) in numbers:
-            tensors[with_number(key, places[key], numbers[block])] = tensor
+            new_keys[key] = with_number(key, places[key], numbers[block])
+    tensors = {new: lora.tensors[old] for old, new in new_keys.items()}
     if not tensors:
         raise WeightloomError(f"{lora.name} changes none of the kept blocks, so nothing of it is left. Leave it out.")
     gone = sorted({int(key[place]) for key, place in places.items()} - numbers.keys())
     report.add("Stack", f"{stack} of a LoRA, renumbered for {counted(len(kept), 'block')}")
     report.add("Dropped", ranges_text(gone) or "nothing")
-    return lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, stack, kept, 0))
+    result = lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, stack, kept, 0))
+    return after_renaming(lora, result, new_keys)
