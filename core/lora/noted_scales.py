@@ -62,7 +62,7 @@ def noting(source: StateDict, scaled: Sequence[tuple[Adapter, float]]) -> dict[s
         name = adapter.module.spelled
         prefix = next(it for it in (*configs, *_DIFFUSERS_PREFIXES, "") if name.startswith(it))
         groups[prefix][name.removeprefix(prefix)] = adapter.rank or 1, scale
-    fields = {}
+    fields: dict[str, object] = {}
     for prefix, modules in groups.items():
         is_lora = all("up" in adapter.parts for adapter, _ in scaled)  # Resize makes one of any kind
         config = configs.get(prefix)

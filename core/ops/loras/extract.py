@@ -95,8 +95,8 @@ def extract_lora(
             "Bake LoRA applies them too."
         )
     if lost := [key for key in (*skipped, *left_out) if key in deltas]:
-        groups = ([deltas[key] for key in keys] for keys in ([it for it in whole if it not in skipped], lost))
-        adapters[0] = _counting(adapters[0], Unfactored(*groups, origin=label))
+        arriving = [deltas[key] for key in whole if key not in skipped]
+        adapters[0] = _counting(adapters[0], Unfactored(arriving, [deltas[key] for key in lost], label))
     sources = tuned.sources | base.sources
     lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
     return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))

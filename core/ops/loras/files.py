@@ -135,7 +135,7 @@ def _notes(adapters: Sequence[Adapter], loras: Sequence[StateDict]) -> dict[str,
         ]
         if all(len(it) == 1 for it in scales):
             source = next((lora for lora, own in noted if own), loras[0])
-            return noting(source, [(adapter, *it) for adapter, it in zip(adapters, scales, strict=True)])
+            return noting(source, [(adapter, it.pop()) for adapter, it in zip(adapters, scales, strict=True)])
     return {}
 
 
