@@ -13,7 +13,8 @@ from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
 from .containers import CONTAINERS, is_gguf
-from .layers.stray_scales import find_scale_file, scales_from, warn_of_lost_scales
+from .layers.lost_scales import with_lost_codes_barred
+from .layers.scale_files import find_scale_file, scales_from
 from .listing import find_models, models_among, originals
 from .shards import find_set, is_index, read_index, read_set, stem_of
 from .side_files import find_side_files
@@ -26,14 +27,15 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     contents = read_set(files)
     if not contents.tensors:
         raise WeightloomError(f"{entry} holds no tensors. Pick a model's file.")
-    beside = find_side_files(entry) if side_files else {}
+    beside = find_side_files(entry, side_files)
     config = {}
     if CONFIG in beside:
         limits.enforce(beside[CONFIG].size, limits.JSON_BYTES, "bytes of JSON", beside[CONFIG].path)
         config = parse_object(beside[CONFIG].read(), beside[CONFIG].path)
     scale_file = find_scale_file(entry)
     scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
-    tensors, entries = CONTAINERS[contents.container].join(contents.tensors | scales, contents.metadata, config, entry)
+    join = CONTAINERS[contents.container].join
+    tensors, entries = join(contents.tensors | scales, contents.metadata, config, entry, contents.report)
     metadata = {name: value for name, value in entries.items() if isinstance(value, str)}
     typed = {name: value for name, value in entries.items() if isinstance(value, bytes)}
 
@@ -50,7 +52,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
     report.extend(contents.report)
-    warn_of_lost_scales(state_dict, report)
+    state_dict = with_lost_codes_barred(state_dict)
     if ENTRY not in metadata:
         return state_dict
     renumbered = from_metadata(metadata[ENTRY], state_dict.anatomy, state_dict.name, report)
@@ -61,7 +63,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
 def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
     """Every file that `load` would use, without reading a header."""
     files = find_set(entry)
-    beside = [find_scale_file(entry), *(find_side_files(entry).values() if side_files else ())]
+    beside = [find_scale_file(entry), *find_side_files(entry, side_files).values()]
     return [files.entry, *files.shards.values(), *filter(None, beside)]
 
 

@@ -16,6 +16,7 @@ from ..model.profile import Profile
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 from ..ops.cast import report_size
+from ..ops.file_size import metadata_bytes, recipe_room
 from ..ops.quantize import quantizable, unfit_for_its_file
 from ..quant import comfy_needed
 from ..steps.neighbours import ROUNDINGS, Rounding
@@ -51,8 +52,8 @@ def quantize_to_budget(
     others = {key: tensor for key, tensor in state_dict.tensors.items() if key not in options}
     if not keys.strip():
         others |= unfit_for_its_file(state_dict, others, layers, menu.is_for_gguf, label, report)
-    fixed = sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
-    fixed += sum(map(len, state_dict.typed_metadata.values())) if menu.is_for_gguf else 0
+    reserved = recipe_room(state_dict.nbytes // 20)  # also in the tightest budget
+    fixed = reserved + metadata_bytes(state_dict) + sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
     if (least := fixed + sum(choices[0].nbytes for choices in options.values())) > limit:
         raise WeightloomError(
             f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
@@ -64,7 +65,8 @@ def quantize_to_budget(
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
     else:
         _measure(losses, bool(energies), progress, workers)
-    chosen = _spend(options, limit - least)
+    spare = limit - least - max(recipe_room(limit) - reserved, 0)
+    chosen = _spend(options, max(spare, 0))
 
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
@@ -74,7 +76,10 @@ def quantize_to_budget(
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
     sources = state_dict.sources | (profile.sources if profile else frozenset())
-    result = state_dict.edited(report, tensors={**state_dict.tensors, **others, **chosen}, sources=sources)
+    tensors = {**state_dict.tensors, **others, **chosen}
+    result = state_dict.edited(
+        report, tensors=tensors, sources=sources, name=state_dict.name_after("Quantize to Budget")
+    )
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result

@@ -12,8 +12,7 @@ from ..engine import Figure, Progress, Step, Workspace
 from ..engine.bits import peak
 from ..fusion import stream
 from ..model.anatomy.blocks import layer_kind
-from ..model.matching import match_keys, pair_components
-from ..model.pairing import by_original_numbers
+from ..model.matching import is_reshaped, line_up_keys
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
 from ..ops.loras.differences import as_differences
@@ -89,20 +88,23 @@ def compare(
 ) -> Comparison:
     """Measure B's real values against A's. Of two LoRAs, it measures the changes that they make."""
     a, b, numbering = state_dict_a, state_dict_b, Report()
-    if a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora"):
+    if are_loras := bool(a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora")):
         (a, b), keys = as_differences(a, b, keys, numbering, label), ""
     selected = select_weights(a, keys)
-    matches = by_original_numbers(a, b, match_keys(a, b, pair_components(a, b)), ("A", "B"), numbering)
+    pairing = line_up_keys(a, b, ("A", "B"))
+    matches = pairing.matches
     shared = [key for key in selected if key in matches and matches[key] in b.anatomy.learned]
     for key in shared:
         a.tensors[key].require_shape()
         b.tensors[matches[key]].require_shape()
-    alike = {key: None for key in shared if a.tensors[key].shape == b.tensors[matches[key]].shape}
+    alike = {key: None for key in shared if is_reshaped(a.tensors[key].shape, b.tensors[matches[key]].shape)}
     if not alike:
         raise WeightloomError(
             f"{a.name} and {b.name} share no selected weight of one shape. The first has {some(selected, 2)}; "
             f"the other has {some(b.tensors, 2)}. Compare models of one architecture and spelling."
         )
+    if (fault := pairing.fault_among(selected)) and not are_loras:  # a LoRA need not cover every block
+        raise WeightloomError(f"{b.name} does not line up with {a.name}: {fault}")
     steps = {key: _Measure(a.tensors[key].values, b.tensors[matches[key]].values, Figure(key), label) for key in alike}
     findings = stream(steps, lambda *_: None, progress, workers)
     tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in steps}
@@ -119,6 +121,7 @@ def compare(
         if names:
             report.add(title, f"{len(names):,}: {some(names)}")
     report.extend(numbering)
+    report.extend(pairing.report)
     report.extend(findings.report)
     _break_down(a, tensors, report)
     return Comparison(tensors, total, report)

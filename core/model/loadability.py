@@ -2,13 +2,24 @@
 
 from collections.abc import Iterator
 
+from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import ranges_text, some
 from ..families import BY_ID, FAMILIES, Family, InComfy
 from .anatomy import Component
 from .anatomy.roles import is_vocabulary
+from ..families.lora import unread_kind
+from .anatomy.lora_names import split_part
 from .state_dict import StateDict
 from .tensor import BlockTensor, QuantizedTensor
+
+
+_SKIPPED_PARTS = {
+    "magnitude": "the lengths of this DoRA",
+    "lora_E": "the singular values of this AdaLoRA",
+    "oft_R": "this kind of OFT",
+    **dict.fromkeys(("ia3_l", "on_input"), "an IA3"),
+}
 
 
 def comfy_warnings(state_dict: StateDict) -> list[str]:
@@ -34,7 +45,9 @@ def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
             f"{family} lacks its tokenizer, which ComfyUI expects as `{family.tokenizer}` among the weights. Use a "
             "release made for ComfyUI, and keep that key."
         )
-    if component.kind == "lora" and _is_ignored_lora(state_dict):
+    if component.kind == "lora" and (skipped := skipped_by_the_loader(state_dict)):
+        yield skipped
+    elif component.kind == "lora" and _is_ignored_lora(state_dict):
         yield "ComfyUI's LoRA loader ignores this LoRA under these names. Convert LoRA gives it names that it reads."
     if component.kind not in ("lora", "vae") and family.is_known:
         yield from _stack_faults(state_dict, component)
@@ -77,6 +90,18 @@ def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
 
     tensors = ((key, state_dict.tensors[key]) for key in component.keys)
     return [key for key, tensor in tensors if isinstance(tensor, QuantizedTensor) and not is_loaded(key, tensor)]
+
+
+def require_no_new_ruin(result: StateDict, *sources: StateDict) -> None:
+    """Stop if moving quantized layers has put them where ComfyUI would read their codes as weights."""
+
+    def ruined(model: StateDict) -> list[str]:
+        return [key for component in model.anatomy.components for key in ruined_layers(model, component)]
+
+    if layers := ruined(result):
+        before = {source.tensors[key] for source in sources for key in ruined(source)}
+        if new := [key for key in layers if result.tensors[key] not in before]:
+            raise WeightloomError(ruin(result, new))
 
 
 def ruin(state_dict: StateDict, layers: list[str]) -> str:
@@ -122,6 +147,15 @@ def warn_if_unknown(state_dict: StateDict, components: set[Component], what: str
             f"Weightloom does not know the family of {state_dict.name}, so it could not check {what}. "
             "In ComfyUI, Save asks ComfyUI itself. Try the result before you rely on it."
         )
+
+
+def skipped_by_the_loader(lora: StateDict) -> str:
+    """What ComfyUI's LoRA loader leaves out of an adapter under any name."""
+    if kind := unread_kind(lora.tensors):
+        return f"This is an adapter of the kind {kind}, which neither ComfyUI nor Weightloom can apply."
+    parts = {found[1] for key in lora.tensors if (found := split_part(key))}
+    skipped = next((what for part, what in _SKIPPED_PARTS.items() if part in parts), "")
+    return skipped and f"ComfyUI's LoRA loader skips {skipped}. Bake LoRA applies all of it."
 
 
 def _is_ignored_lora(lora: StateDict) -> bool:

@@ -1,36 +1,88 @@
-"""Two models of which one or both were pruned: like blocks must meet."""
+"""Two models of which one or both were pruned: like blocks meet, or none do."""
+
+from dataclasses import dataclass, field
 
 from ..basics.report import Report
 from .anatomy import Stack
 from .renumbering import Renumbering, are_misaligned, history, renumbering_of
 from .state_dict import StateDict
 
+_FORGET = "save the pruned model with `format` pytorch, which keeps no list of blocks, and load that file instead"
 
-def by_original_numbers(
-    first: StateDict, other: StateDict, matches: dict[str, str], names: tuple[str, str], report: Report
-) -> dict[str, str]:
-    """`matches`, with blocks paired by their numbers before pruning. Where those are unclear, it warns."""
-    matches = dict(matches)
-    outermost = {block.stack for block in first.anatomy.blocks}
+
+@dataclass(frozen=True)
+class BlockPairs:
+    """How the blocks of a stack meet those of its counterpart in another model."""
+
+    numbers: dict[int, int] | None = None  # ours with theirs; None if equal numbers belong together
+    history: str = ""  # how either was pruned
+    fault: str = ""  # why it cannot be known, with a remedy
+
+
+@dataclass
+class Pairing:
+    matches: dict[str, str]  # for each key of the first model, its name in the other
+    report: Report = field(default_factory=Report)
+    faults: dict[str, str] = field(default_factory=dict)  # by the first's keys whose partners cannot be known
+
+    def fault_among(self, keys: list[str]) -> str:
+        return next((self.faults[key] for key in keys if key in self.faults), "")
+
+
+def by_original_numbers(first: StateDict, other: StateDict, matches: dict[str, str], names: tuple[str, str]) -> Pairing:
+    """`matches`, with blocks paired by their numbers before pruning."""
+    pairing = Pairing(dict(matches))
     for ours in first.anatomy.stacks:
-        if (theirs := _counterpart(ours, other, matches)) is None:
+        if (theirs := _counterpart(ours, other, pairing.matches)) is None:
             continue
-        records = renumbering_of(first.renumbered, ours.name), renumbering_of(other.renumbered, theirs.name)
-        pruned = history(ours.bare_name, dict(zip(names, records, strict=True)))
-        if pairs := _pairs(ours, theirs, *records):
-            _pair_anew(matches, ours, theirs, pairs, other)
-            report.add("Followed", f"{pruned}, so blocks are paired by their original numbers")
-        elif are_misaligned(*records, ours.blocks.keys() & theirs.blocks.keys()):
-            report.warn(
-                f"{pruned}. Blocks are paired by their new numbers, so unlike blocks may meet: "
-                "prune afterwards, or prune both with the same `keep`."
-            )
-        elif ours.depth != theirs.depth and ours in outermost:
-            report.warn(
-                f"{ours.bare_name} has {ours.depth} blocks in {names[0]} and {theirs.depth} in {names[1]}. "
-                "They are paired by number, which is wrong if one was pruned: merge first, then prune."
-            )
-    return matches
+        pairs = pair_blocks(first, ours, other, theirs, names)
+        if pairs.fault:
+            pairing.faults |= dict.fromkeys(first.anatomy.numbers[ours.name], pairs.fault)
+        elif pairs.numbers is not None:
+            _pair_anew(pairing.matches, ours, theirs, pairs.numbers, other)
+            pairing.report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
+    return pairing
+
+
+def pair_blocks(first: StateDict, ours: Stack, other: StateDict, theirs: Stack, names: tuple[str, str]) -> BlockPairs:
+    records = renumbering_of(first.renumbered, ours.name), renumbering_of(other.renumbered, theirs.name)
+    pruned = history(ours.bare_name, dict(zip(names, records, strict=True)))
+    our_past, their_past = (
+        record or Renumbering(stack.name, tuple(range(_extent(stack))), _extent(stack))
+        for stack, record in zip((ours, theirs), records, strict=True)
+    )
+    if our_past.depth == their_past.depth:
+        their_number = {original: number for number, original in enumerate(their_past.kept)}
+        numbers = {number: their_number[it] for number, it in enumerate(our_past.kept) if it in their_number}
+        return BlockPairs(None if our_past.kept == their_past.kept else numbers, pruned)
+    if are_misaligned(*records, ours.blocks.keys() & theirs.blocks.keys()):
+        return BlockPairs(
+            fault=f"{pruned}, and nothing tells which of its blocks belong with the other model's. Start from the "
+            f"whole models, and prune afterwards. If you know that both have the same blocks, {_FORGET}."
+        )
+    if _extent(ours) == _extent(theirs) or not _may_be_pruned(first, ours, other, theirs):
+        return BlockPairs()
+    return BlockPairs(
+        fault=f"{ours.bare_name} has {_extent(ours)} blocks in {names[0]} and {_extent(theirs)} in {names[1]}, and "
+        "nothing tells which of them belong together. Start from models of one depth, and prune afterwards. If you "
+        f"know which blocks the shorter one has, Prune the longer to those, then {_FORGET}."
+    )
+
+
+def _extent(stack: Stack) -> int:
+    return max(stack.blocks) + 1
+
+
+def _may_be_pruned(first: StateDict, ours: Stack, other: StateDict, theirs: Stack) -> bool:
+    """Whether the shorter stack may have been renumbered. A piece that Select cut from a model keeps its numbers."""
+    is_of_blocks = ours.name.endswith("blocks") or any(block.stack is ours for block in first.anatomy.blocks)
+    sides = sorted(((first, ours), (other, theirs)), key=lambda side: _extent(side[1]))
+    around_shorter, around_longer = (
+        sum(key not in model.anatomy.block_of for key in stack.component.keys) for model, stack in sides
+    )
+    is_piece = ours.has_gaps or theirs.has_gaps or 2 * around_shorter < around_longer
+    lacks_unused_last = ours.component.family.is_a("clip") and abs(_extent(ours) - _extent(theirs)) == 1  # as SD 2's
+    return is_of_blocks and not (is_piece or lacks_unused_last)
 
 
 def _counterpart(ours: Stack, other: StateDict, matches: dict[str, str]) -> Stack | None:
@@ -38,20 +90,7 @@ def _counterpart(ours: Stack, other: StateDict, matches: dict[str, str]) -> Stac
         for key in filter(matches.__contains__, keys):
             holding = [it for it in other.anatomy.stacks if matches[key] in it.blocks.get(block, ())]
             return next((it for it in holding if it.inner(matches[key]).count(".") == ours.inner(key).count(".")), None)
-    return None
-
-
-def _pairs(ours: Stack, theirs: Stack, one: Renumbering | None, other: Renumbering | None) -> dict[int, int]:
-    """Our blocks with theirs, if both began equally deep and one has all that the other kept, and more."""
-    our_past, their_past = (
-        record or Renumbering(stack.name, tuple(range(max(stack.blocks) + 1)), max(stack.blocks) + 1)
-        for stack, record in ((ours, one), (theirs, other))
-    )
-    our_kept, their_kept = set(our_past.kept), set(their_past.kept)
-    if our_past.depth != their_past.depth or not (our_kept < their_kept or their_kept < our_kept):
-        return {}
-    their_number = {original: number for number, original in enumerate(their_past.kept)}
-    return {number: their_number[it] for number, it in enumerate(our_past.kept) if it in their_number}
+    return next((it for it in other.anatomy.stacks if it.name == ours.name), None)
 
 
 def _pair_anew(matches: dict[str, str], ours: Stack, theirs: Stack, pairs: dict[int, int], other: StateDict) -> None:

@@ -17,7 +17,7 @@ ENTRY, _FORMAT = "weightloom.kept_blocks", 1
 class Renumbering:
     stack: str
     kept: tuple[int, ...]  # the number that each block had before any pruning
-    depth: int  # before any pruning; 0 for a LoRA, which need not cover every block
+    depth: int  # before any pruning; 0 for a LoRA that was itself pruned, and not made on a pruned model
     before: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # `kept` after earlier Prunes; not saved
 
     def numbers_from(self, depth: int) -> dict[int, int] | None:
@@ -69,9 +69,9 @@ def carried(
 
 
 def _moved(record: Renumbering, stack: str, anatomy: Anatomy) -> Renumbering:
-    """Select may have taken a model's last blocks away."""
+    """Select may have taken a model's last blocks away. A LoRA need not have them."""
     present = max(anatomy.numbers[stack].values()) + 1
-    return replace(record, stack=stack, kept=record.kept[:present] if record.depth else record.kept)
+    return replace(record, stack=stack, kept=record.kept if anatomy.of_kind("lora") else record.kept[:present])
 
 
 def as_metadata(records: Collection[Renumbering]) -> dict[str, str]:
@@ -96,11 +96,13 @@ def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> fr
 
 
 def _record(stack: str, fields: object, anatomy: Anatomy) -> Renumbering | None:
+    # A GGUF's keys have lost the prefix that the stack was recorded with.
+    stack = max((name for name in anatomy.numbers if f".{stack}".endswith(f".{name}")), key=len, default=stack)
     match fields:
         case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers:
             is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept) and kept == sorted(set(kept))
             present = max(anatomy.numbers[stack].values()) + 1
-            is_lora = depth == 0
+            is_lora = bool(anatomy.of_kind("lora"))
             if is_sound and (present <= len(kept) if is_lora else present == len(kept) and kept[-1] < depth):
                 return Renumbering(stack, tuple(kept), depth)
     return None

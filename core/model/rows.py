@@ -69,7 +69,7 @@ def _arranged(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arr
     if result.dtype.bits <= 8 or not any(piece.narrow_source for piece in pieces):
         return result
     before = PlainTensor(shape, FP32, arrange([piece.unedited or piece.values for piece in pieces]))
-    return replace(result, made_from=before, is_edited=True)
+    return replace(result, made_from=before, is_edited=any(piece.unedited for piece in pieces))
 
 
 def _exact(pieces: Sequence[LazyTensor], shape: tuple[int, ...], arrange: Arrange) -> LazyTensor | None:

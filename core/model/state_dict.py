@@ -1,3 +1,4 @@
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,6 +15,7 @@ from .anatomy import Anatomy
 from .renumbering import ENTRY, Renumbering, carried
 from .tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 
+_LAST_NODE = re.compile(r" \(after [\w ]+\)$")
 # Hashes and recipes describe the file that they came from, and no other.
 _STALE_METADATA = {
     "modelspec.hash_sha256",
@@ -83,7 +85,12 @@ class StateDict:
     @property
     def is_from_llama_cpp(self) -> bool:
         """Then it goes back into a GGUF as it came."""
-        return any(name.endswith(".block_count") for name in self.typed_metadata)
+        entries = self.typed_metadata
+        return "general.architecture" in entries and any(name.endswith(".block_count") for name in entries)
+
+    def name_after(self, node: str) -> str:
+        """So that no message blames a file for what a node has made of it."""
+        return f"{_LAST_NODE.sub('', self.name)} (after {node})"
 
     def side_file(self, name: str) -> bytes:
         content = self.side_files[name]

@@ -204,6 +204,7 @@ class BlockTensor(QuantizedTensor):
     """Runs of values, each packed with its scales into one block of bytes. Only GGUF holds these."""
 
     block: int = 1  # values in each
+    file_type: int | None = None  # llama.cpp's number for the mix of the file that it was read from
 
     @property
     def has_whole_rows(self) -> bool:

@@ -47,7 +47,8 @@ def cast(
     config = read_config(state_dict)
     if target.bits > 8 and all(tensors[key].encoding == dtype for key in state_dict.anatomy.learned):
         config |= {field: target.torch_name for field in ("dtype", "torch_dtype") if field in config}
-    result = state_dict.edited(report, tensors=tensors, side_files=with_config(state_dict, config))
+    side_files = with_config(state_dict, config)
+    result = state_dict.edited(report, tensors=tensors, side_files=side_files, name=state_dict.name_after("Cast"))
     report_size(report, state_dict, result)
     return result
 

@@ -4,7 +4,7 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..families import BY_ID
 from ..model.anatomy import Component
-from ..model.loadability import comfy_warnings, wrong_encoder
+from ..model.loadability import comfy_warnings, require_no_new_ruin, wrong_encoder
 from ..model.matching import pair_components
 from ..model.prefixes import DIFFUSION, tokenizer_prefix, with_start_replaced
 from ..model.state_dict import StateDict
@@ -36,6 +36,7 @@ def with_components(state_dict: StateDict, addition: StateDict, prefix: str, rep
     if prefix and len(incoming) > 1:
         raise WeightloomError(f"{addition.name} has several components, and `prefix` places one. Use Select first.")
     checkpoint = as_checkpoint(state_dict)
+    _require_one_purpose(state_dict, addition, incoming)
     tensors = dict(checkpoint.tensors)
     for component in incoming:
         old = _rival(checkpoint, addition, component, prefix)
@@ -45,15 +46,31 @@ def with_components(state_dict: StateDict, addition: StateDict, prefix: str, rep
             tensors.pop(key, None)
         tensors |= _placed(addition, component, destination)
         report.add("Replaced" if old else "Added", f"{component.kind} ({component.family}) under {destination}")
+        if component.kind == "diffusion":
+            report.add("Picture model", f"now that of {addition.name}; nothing is left of that of {state_dict.name}")
         if old and not (
             old.family.is_a(component.family.id)
             or component.family.is_a(old.family.id)
             or old.family.name == component.family.name
         ):
             report.warn(f"{component.family} takes the place of {old.family}.")
-    for warning in comfy_warnings(StateDict(tensors)):
+    result = StateDict(tensors)
+    require_no_new_ruin(result, state_dict, addition)
+    for warning in comfy_warnings(result):
         report.warn(warning)
     return tensors
+
+
+def _require_one_purpose(state_dict: StateDict, addition: StateDict, incoming: list[Component]) -> None:
+    """A whole checkpoint is mostly wired in for its VAE, and would take the place of the diffusion model too."""
+    present = set(state_dict.tensors.values())
+    kinds = {part.kind for part in incoming if not present.issuperset(addition.tensors[key] for key in part.keys)}
+    if "diffusion" in kinds and len(kinds) > 1:
+        choices = ", ".join(f"`@{kind}`" for kind in ("vae", "text", "diffusion") if kind in kinds)
+        raise WeightloomError(
+            f"{addition.name} is a whole checkpoint, so its diffusion model would replace that of {state_dict.name}. "
+            f"Put Select before `addition`, with the part that you want in `keys`: {choices}."
+        )
 
 
 def _rival(checkpoint: StateDict, addition: StateDict, component: Component, prefix: str) -> Component | None:

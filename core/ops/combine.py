@@ -5,7 +5,8 @@ from ..basics.errors import WeightloomError
 from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, shape_text, some
-from ..model.renumbering import Renumbering, are_misaligned, history, renumbering_of
+from ..lora.strength import self_contained
+from ..model.pairing import pair_blocks
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 from .checkpoints import with_components
@@ -18,29 +19,44 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
     require_choice("mode", mode, MODES)
     prefix = f"{prefix.strip().strip('.')}." if prefix.strip() else ""
     report, metadata, sources = Report(), dict(state_dict.metadata), state_dict.sources | addition.sources
+    name = state_dict.name_after("Combine")
     if mode == "components":
         tensors = with_components(state_dict, addition, prefix, report)
         if "config" in metadata or "config" in addition.metadata:
             metadata["config"] = _joint_config(state_dict, addition)
-        return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources)
-    tensors = _by_key(state_dict, addition, prefix, mode == "override_keys", report)
-    result = state_dict.edited(report, tensors=tensors, sources=sources)
-    return replace(result, renumbered=_joint_numbering(state_dict, addition, prefix, report))
+        return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources, name=name)
+    state_dict, addition = (self_contained(it, report) for it in (state_dict, addition))  # one config cannot serve both
+    added = addition.rearranged(Report(), {prefix + key: tensor for key, tensor in addition.tensors.items()})
+    placed = _by_first_numbers(state_dict, added, report)
+    tensors = _by_key(state_dict, replace(added, tensors=placed), mode == "override_keys", report)
+    records = state_dict.renumbered | {it for it in added.renumbered if it.stack not in state_dict.anatomy.numbers}
+    return state_dict.edited(report, tensors=tensors, sources=sources, renumbered=records, name=name)
 
 
-def _joint_numbering(state_dict: StateDict, addition: StateDict, prefix: str, report: Report) -> frozenset[Renumbering]:
-    """A stack that both have goes by the first's numbers."""
-    records = set(state_dict.renumbered)
-    for name, numbers in addition.anatomy.numbers.items() if records or addition.renumbered else ():
-        ours, theirs = renumbering_of(records, prefix + name), renumbering_of(addition.renumbered, name)
-        if prefix + name not in state_dict.anatomy.numbers:
-            records |= {replace(theirs, stack=prefix + name)} if theirs else set()
-        elif are_misaligned(ours, theirs, numbers.values()):
-            report.warn(
-                f"{history(name, {state_dict.name: ours, addition.name: theirs})}. Keys are matched by their new "
-                "numbers, so unlike blocks meet: combine first, then prune."
-            )
-    return frozenset(records)
+def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report) -> dict[str, LazyTensor]:
+    """The addition's tensors. In a stack that both have, each block has the number that it has in the first."""
+    names = {key: key for key in addition.tensors}
+    stacks = {stack.name: stack for stack in state_dict.anatomy.stacks}
+    for theirs in (it for it in addition.anatomy.stacks if it.name in stacks):
+        pairs = pair_blocks(state_dict, stacks[theirs.name], addition, theirs, (state_dict.name, addition.name))
+        if pairs.fault:
+            raise WeightloomError(f"{addition.name} does not line up with {state_dict.name}: {pairs.fault}")
+        if pairs.numbers is None:
+            continue
+        report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
+        ours = {their_number: number for number, their_number in pairs.numbers.items()}
+        for key, block in addition.anatomy.numbers[theirs.name].items():
+            if block in ours and key in names:
+                names[key] = theirs.key(ours[block], theirs.inner(names[key]))
+            else:
+                names.pop(key, None)
+    if not names:
+        raise WeightloomError(
+            f"{addition.name} has only blocks that were pruned from {state_dict.name}. Combine first, then prune."
+        )
+    if homeless := [key for key in addition.tensors if key not in names]:
+        report.add("Left out", f"{counted(len(homeless), 'tensor')} of blocks that were pruned: {some(homeless, 2)}")
+    return {name: addition.tensors[key] for key, name in names.items()}
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
@@ -56,10 +72,8 @@ def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
     return json.dumps(ours)
 
 
-def _by_key(
-    state_dict: StateDict, addition: StateDict, prefix: str, override: bool, report: Report
-) -> dict[str, LazyTensor]:
-    added = {prefix + key: tensor for key, tensor in addition.tensors.items()}
+def _by_key(state_dict: StateDict, addition: StateDict, override: bool, report: Report) -> dict[str, LazyTensor]:
+    added = addition.tensors
     shared = [key for key in added if key in state_dict.tensors]
     if shared and not override:
         raise WeightloomError(

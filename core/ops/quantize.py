@@ -52,7 +52,7 @@ def quantize(
         ("Copied", counted(len(copied), "tensor") + (f", {already:,} of them already {format}" if already else "")),
         ("Needs", comfy_needed([format])),
     ]
-    result = state_dict.edited(report, tensors=tensors, sources=sources)
+    result = state_dict.edited(report, tensors=tensors, sources=sources, name=state_dict.name_after("Quantize"))
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result

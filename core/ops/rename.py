@@ -4,6 +4,7 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, some
 from ..files.containers.container import check_keys
+from ..lora.strength import after_renaming
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, QuantizedTensor
@@ -47,7 +48,8 @@ def rename(
         )
     report = Report([("Renamed", f"{len(names):,} of {counted(len(state_dict.tensors), 'tensor')}")])
     report.add("For example", " -> ".join(next(iter(names.items()))))
-    return state_dict.rearranged(report, renamed(state_dict.tensors, names))
+    result = state_dict.rearranged(report, renamed(state_dict.tensors, names), name=state_dict.name_after("Rename"))
+    return after_renaming(state_dict, result, {key: names.get(key, key) for key in state_dict.tensors})
 
 
 def renamed(tensors: Mapping[str, LazyTensor], names: Mapping[str, str]) -> dict[str, LazyTensor]:

@@ -37,7 +37,8 @@ def to_diffusers_keys(state_dict: StateDict) -> StateDict:
         report.add("Converted", f"{model.family.name}: {counted(len(pieces), 'tensor')} to {len(tensors):,}")
         report.add("Split", counted(sum(len(own) > 1 for own in pieces.values()), "tensor"))
         side_files.pop(CONFIG, None)  # it is another program's
-    result = state_dict.rearranged(report, tensors, side_files=side_files, stem=_STEM)
+    name = state_dict.name_after("To Diffusers Keys")
+    result = state_dict.rearranged(report, tensors, side_files=side_files, stem=_STEM, name=name)
 
     _report_left_out(state_dict, model, report)
     if unpacked := sum(_must_unpack(state_dict.tensors[key], model) for key in pieces):

@@ -5,6 +5,7 @@ from ..model.dtypes import E4M3, E5M2, INT8
 CODES = "weight"
 TAG = "comfy_quant"  # L.comfy_quant: JSON as bytes
 SCALE = "weight_scale"
+TENSOR_SCALE = "weight_scale_2"  # nvfp4's one for the layer, beside those of its runs
 INPUT_SCALE = "input_scale"
 HEADER = "_quantization_metadata"  # the tags of all layers, in the file's metadata
 MARKER = "scaled_fp8"  # the legacy layout's one key for a model

@@ -13,12 +13,11 @@ from ..steps.neighbours import Rounding
 from ..steps.scales import TensorScale
 from ..steps.snapping import Snap
 from .codec import Codec, StoredLayer
-from .names import CODES, SCALE
+from .names import CODES, SCALE, TENSOR_SCALE
 from .scales import aligned, narrowest, peaks, scales_of, source_of
 from .tiles import tiled, tiled_size, times_run_scales, untiled
 
 _RUN = 16
-_TENSOR_SCALE = "weight_scale_2"
 _E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -31,7 +30,7 @@ def _run_scales(block_scales: Step, tensor_scale: Step) -> Step:
 
 def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
     (rows, columns), stored, label = tensor.shape, narrowest(tensor), rounding.label
-    old_scale = scales_of(source_of(tensor, rounding), ("nvfp4",), (_TENSOR_SCALE,))
+    old_scale = scales_of(source_of(tensor, rounding), ("nvfp4",), (TENSOR_SCALE,))
     scale: Step = TensorScale(stored, E4M3_GRID.limit * E2M1_GRID.limit, label)
     if old_scale:  # then each block finds its old scale again, too
         scale = aligned(scale, old_scale, label)
@@ -53,7 +52,7 @@ def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
     codes = PlainTensor(
         (rows, columns // 2), UINT8, Blockwise(pack, [snapped], tensor.numel // 2, 1, label, torch.uint8)
     )
-    parts = {_TENSOR_SCALE: PlainTensor((), FP32, scale), SCALE: tiled(blocks, rows)}
+    parts = {TENSOR_SCALE: PlainTensor((), FP32, scale), SCALE: tiled(blocks, rows)}
     return QuantizedTensor(tensor.shape, "nvfp4", codes, parts, {"format": "nvfp4"}, decode)
 
 
@@ -69,7 +68,7 @@ def decode(tensor: QuantizedTensor) -> Step:
         return torch.embedding(_e2m1_pairs(), codes.view(torch.uint8).int())
 
     codes = tensor.codes.data
-    scales = _run_scales(untiled(tensor, _RUN), tensor.parts[_TENSOR_SCALE].values)
+    scales = _run_scales(untiled(tensor, _RUN), tensor.parts[TENSOR_SCALE].values)
     return times_run_scales(Blockwise(unpack, [codes], codes.numel, 2, codes.origin), scales)
 
 
@@ -78,7 +77,7 @@ def recognise(stored: StoredLayer) -> QuantizedTensor | None:
         return None
     rows, pairs = stored.codes.shape
     shape = (rows, 2 * pairs)
-    sizes = {CODES: (8, rows * pairs), SCALE: (8, tiled_size(shape, _RUN)), _TENSOR_SCALE: (32, 1)}
+    sizes = {CODES: (8, rows * pairs), SCALE: (8, tiled_size(shape, _RUN)), TENSOR_SCALE: (32, 1)}
     return stored.read_as(CODEC.name, shape, decode) if CODEC.fits(shape) and stored.has_sizes(sizes) else None
 
 

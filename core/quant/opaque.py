@@ -45,7 +45,7 @@ def _name(stored: StoredLayer) -> str:
     dtype, fields = stored.codes.dtype, stored.fields
     if TAG in stored.parts:
         return "a format with an unreadable tag"
-    format = str(fields.get("format"))[:_SHOWN]
+    format = str(fields.get("format", "a format that its tag does not name"))[:_SHOWN]
     if stored.tag is not None and format != TAG_FORMATS.get(dtype):
         return f"{format} in {dtype.name} codes" if format in TAG_FORMATS.values() else format
     if fields.get("convrot"):

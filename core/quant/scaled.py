@@ -29,9 +29,8 @@ def extra_fields(stored: StoredLayer) -> list[str]:
 
 def recognise_scaled(stored: StoredLayer) -> LazyTensor | None:
     codes = stored.codes
-    if stored.tag is not None and (
-        stored.fields.get("format") != TAG_FORMATS.get(codes.dtype, "") or extra_fields(stored)
-    ):
+    formats = [name for dtype, name in TAG_FORMATS.items() if dtype is codes.dtype or codes.dtype.bits > 8]
+    if stored.tag is not None and (stored.fields.get("format") not in formats or extra_fields(stored)):
         return None
     parts = {_CURRENT_NAME.get(name, name): part for name, part in stored.parts.items()}
     scale_name = BLOCK_SCALE if BLOCK_SCALE in parts else SCALE
@@ -41,7 +40,7 @@ def recognise_scaled(stored: StoredLayer) -> LazyTensor | None:
     tile = _tile(codes, scale, scale_name, stored.settings)
     if tile is None or not scale.dtype.is_real or not (codes.dtype.is_real or codes.dtype is INT8):
         return None
-    if codes.dtype.bits > 8:  # a layer that its converter left unquantized, but gave a scale
+    if codes.dtype.bits > 8:  # a converter widened them, so they may as well be real weights
         return codes.with_values(MultiplyByScales(codes.values, scale.values, math.prod(codes.shape[1:]), tile))
 
     kind = "scaled" if scale.numel == 1 else "per_row" if tile[0] == 1 and scale.numel == codes.shape[0] else "blocks"

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ..basics.errors import NonFinite
+from ..basics.errors import NonFinite, WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted
 from ..engine import Entry, Figure, Step, Workspace
 from ..engine.bits import as_array, as_integers, peak
 
 FLUSHED = "flushed to zero"
+_HARMLESS_LOSS = 0.1  # of a chunk's norm: about what rounding to fp8 may cost one value
 
 
 def widened(step: Step) -> Step:
@@ -54,7 +55,7 @@ class Round(Step):
             return
         limit = torch.finfo(self.dtype).max
         if finite_peak(values, self.inputs[0].origin, work) > limit:
-            work.add(Count(self.origin, "clamped"), int((values.abs() > limit).sum()))
+            count_clamped(values, limit, self.origin, work)
             values = torch.clamp(values, -limit, limit, out=work.scratch(out.numel()))
         out.copy_(values)
         if self.dtype.itemsize == 1 or self.dtype == torch.float16:  # the others have the range of fp32
@@ -69,6 +70,20 @@ def finite_peak(values: torch.Tensor, origin: str, work: Workspace) -> float:
             "Use smaller weights, or leave the tensor out with `!` in `keys`."
         )
     return largest
+
+
+def count_clamped(values: torch.Tensor, limit: float, origin: str, work: Workspace) -> None:
+    """An outlier may lose a little. If the layer as a whole would be another, the run stops."""
+    sizes = values.double().abs_()
+    excess = (sizes - limit).clamp_(min=0)
+    loss = float(excess.norm() / sizes.norm())
+    if loss > _HARMLESS_LOSS and not work.key.endswith("mask"):  # a mask's vast values only have to stay large
+        raise WeightloomError(
+            f"{origin}: {work.key} has values of {float(sizes.max()):,.6g}, and its new type ends at {limit:,.6g}. "
+            "Cutting them off would ruin the layer. Cast to bf16, which holds them, or leave the tensor out with `!` "
+            "in `keys`."
+        )
+    work.add(Count(origin, "clamped"), int(excess.count_nonzero()))
 
 
 def count_flushed(before: torch.Tensor, after: torch.Tensor, origin: str, work: Workspace) -> None:

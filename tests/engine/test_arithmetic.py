@@ -98,7 +98,7 @@ def test_a_wider_cast_after_a_merge_sees_the_unrounded_sum():
 @pytest.mark.parametrize(("dtype", "limit"), [("fp16", 65504), ("fp8_e4m3fn", 448), ("fp8_e5m2", 57344)])
 def test_rounding_clamps_and_counts(dtype, limit):
     report = core.Report()
-    values = lazy({"w": torch.tensor([1e5, -1e5, 1.0, 1e-9, 0.0, -0.0])})
+    values = lazy({"w": torch.tensor([1.05 * limit, -1.05 * limit, 1.0, 1e-9, 0.0, -0.0])})
     result = core.to_tensors(core.cast(values, dtype, keys="w", label="Cast #7"), report=report)
     assert result["w"].float().tolist() == [limit, -limit, 1, 0, 0, 0]
     assert report.rows == [("Cast #7", "2 values clamped"), ("Cast #7", "1 value flushed to zero")]

@@ -25,9 +25,23 @@ for _ in range(2):
     print(digest, "weightloom.core.fusion.kernels.rounding" in sys.modules, ascii(str(saved.report)))
 """
 DOUBLING = """
+from pathlib import Path
 from numba import int64
 from weightloom.core.fusion.kernels.compiler import kernel
-print(kernel(int64)(lambda it: 2 * it)(21))
+
+def is_from_the_cache():
+    doubled = kernel(int64)(lambda it: 2 * it)
+    assert doubled(21) == 42
+    return bool(doubled.stats.cache_hits)
+
+assert not is_from_the_cache() and is_from_the_cache()
+for pattern in ("*.nbc", "*.nbi", "*.nbc.crc"):
+    (path,) = Path().rglob(pattern)
+    for start in (None, *range(0, path.stat().st_size, 2048)):
+        data = path.read_bytes()
+        path.write_bytes(data[:4] if start is None else data[:start] + b"\\xa5" * 512 + data[start + 512 :])
+        assert not is_from_the_cache() and is_from_the_cache(), (pattern, start)
+print("sound")
 """
 LARGE = "choice._WORTH_IT = 1000"
 
@@ -71,13 +85,11 @@ def test_a_broken_numba_is_reported_once(fault, plain, tmp_path):
     assert "Warning" not in second[2]
 
 
-def test_a_cache_that_was_cut_off_is_made_again(tmp_path):
+def test_damage_anywhere_in_the_cache_is_found_and_compiled_again(tmp_path):
     pytest.importorskip("numba")
     (tmp_path / "doubling.py").write_text(DOUBLING)
-    for damaged in ("*.nbc", "*.nbi", "*.nbi"):
-        assert subprocess.check_output([sys.executable, "doubling.py"], cwd=tmp_path, text=True) == "42\n"
-        (path,) = tmp_path.rglob(damaged)
-        path.write_bytes(path.read_bytes()[:100])
+    run = subprocess.run([sys.executable, "doubling.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert run.stdout == "sound\n", run.stderr
 
 
 def test_a_misspelt_setting_is_refused(monkeypatch):

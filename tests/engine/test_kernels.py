@@ -101,7 +101,8 @@ def test_codes_ties_and_subnormals_round_as_in_torch(dtype):
 def test_every_code_of_one_type_in_every_other(dtype, target):
     codes = finite(every_code(dtype))
     limit = torch.finfo(target).max
-    for given in (codes, codes[codes.float().abs() <= limit]):
+    both_ways(Round(widened(source(codes)), target, "Cast"))  # which may stop, but then in the same words
+    for given in (codes[codes.float().abs() <= it] for it in (1.1 * limit, limit)):
         results, _ = both_ways(Round(widened(source(given)), target, "Cast"))
         assert results["0"] == raw(given.float().clamp(-limit, limit).to(target))
 
@@ -204,7 +205,7 @@ def test_votes(method, density, dtype):
 @pytest.mark.parametrize("name", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_1"])
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_blocks(name, is_weighted):
-    weight = noise(71, 256, seed=0) ** 3 * torch.logspace(-12, 5, 71)[:, None]
+    weight = (noise(71, 256, seed=0) ** 3 * torch.logspace(-12, 5, 71)[:, None]).clamp(-7e4, 7e4)
     weight[40], weight[41], weight[42], weight[43, ::2] = 0, -0.0, weight[42].abs(), -1
     tensor, energy = lazy({KEY: weight}).tensors[KEY], noise(1, 256, seed=1) ** 4 if is_weighted else None
     packed = encode(BLOCK_TYPES[name], tensor, Rounding("auto", KEY, "Quantize"), energy)

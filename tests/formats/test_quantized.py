@@ -248,6 +248,8 @@ def test_scales_in_a_second_file_are_applied_and_missed_when_it_is_not_there(tmp
     model = tmp_path / "states_fp8.pt"
     torch.save({"module": {f"{name}.weight": it for name, it in codes.items()}}, model)
     assert "`_map`" in core.load(model).report.warnings[0]
+    with refused("states_fp8.pt", "`_map`"):
+        real_values(core.load(model))
 
     torch.save(scales, tmp_path / "states_fp8_map.pt")
     loaded = core.load(model)

@@ -39,3 +39,9 @@ def test_it_says_where_two_models_differ():
 def test_models_with_nothing_in_common():
     with refused("share no selected weight"):
         core.compare(lazy(models.wan()), lazy(models.flux()))
+
+
+def test_a_linear_layer_meets_its_1x1_convolution():
+    a, b = torch.randn(8, 8, 1, 1), torch.randn(8, 8)
+    found = core.compare(lazy({"q.weight": a}), lazy({"q.weight": b})).total.relative_error
+    assert found == pytest.approx(float((a.squeeze() - b).norm() / a.norm()))

@@ -176,3 +176,34 @@ def test_combine_names_the_encoder_and_the_vae_that_a_model_needs():
         core.combine(klein, qwen)
     tiny = shapes(taesd_decoder__1__weight=(64, 16, 3, 3))
     assert "needs the SD or SDXL VAE" in core.combine(lazy(models.sd15()), tiny).report.warnings[0]
+
+
+def test_a_whole_checkpoint_does_not_replace_the_diffusion_model_by_the_way():
+    ours, donor = lazy(models.checkpoint()), lazy(models.checkpoint(1), name="donor")
+    with refused("donor is a whole checkpoint", "Select", "`@vae`"):
+        core.combine(ours, donor)
+    assert_same(
+        core.combine(ours, core.cast(ours, "fp32", "@diffusion")),
+        core.to_tensors(core.cast(ours, "fp32", "@diffusion")),
+    )
+    assert "now that of donor (after Select)" in str(core.combine(ours, core.select(donor, "@diffusion")).report)
+
+
+def test_an_encoder_is_not_put_where_its_scales_would_be_ignored(tmp_path):
+    pixart = core.to_comfy_keys(lazy(models.pixart_diffusers(d=8)))
+    encoder = core.load(core.save(core.quantize(lazy(models.t5())), tmp_path / "t5").path)
+    with refused("ignores the scales", "`dequantize`"):
+        core.combine(pixart, encoder)
+    assert not core.combine(pixart, core.cast(encoder, dequantize=True)).report.warnings
+
+
+def test_what_an_edit_did_is_not_blamed_on_the_file():
+    wan = lazy(models.wan(), name="wan.safetensors")
+    assert "family of wan.safetensors (after Select)" in core.quantize(core.select(wan, "blocks")).report.warnings[0]
+    assert "wan.safetensors (after Rename)" in core.quantize(core.rename(wan, "head", "top")).report.warnings[0]
+
+
+def test_moving_values_is_no_edit(tmp_path):
+    narrow = core.load(core.save(core.quantize(lazy(models.flux())), tmp_path / "fp8").path)
+    for result in (core.to_diffusers_keys(narrow), core.merge([lazy(models.flux(1)), narrow], [0, 1])):
+        assert not [it for it in core.save(result, tmp_path / "out").report.warnings if "edit" in it]

@@ -6,8 +6,10 @@ from comfy_kitchen.tensor import QuantizedTensor
 
 from support import models
 from support.tensors import assert_same, bits, lazy, real_values, refused, relative_error, tag, written
-from weightloom import core
+from weightloom import core, host
+from weightloom.cli.host import FolderHost
 from weightloom.core.engine import CHUNK
+from weightloom.nodes.precision import QuantizeToBudget
 
 KEY = "blocks.0.a.weight"
 KITCHEN = {
@@ -147,3 +149,16 @@ def test_a_layer_that_the_profile_missed_counts_as_a_typical_one(loudness):
         fitted = core.quantize_to_budget(model, budget, profile, ["int8_per_row"])
         assert [n for n, it in enumerate(fitted.tensors.values()) if it.encoding == "bf16"] == wide
         assert "no measure of 1 layer" in fitted.report.warnings[-1]
+
+
+@pytest.mark.parametrize(("formats", "name"), [("int8_per_row, nvfp4", "a"), ("Q4_0, Q8_0", "a.gguf")])
+@pytest.mark.parametrize("budget", [200_000, 260_000, 330_000])
+def test_a_budget_covers_the_metadata_and_the_workflow(budget, formats, name, tmp_path):
+    tensors = {f"blocks.{n}.a.weight": torch.randn(128, 256).bfloat16() for n in range(6)}
+    model = lazy(tensors, {"modelspec.description": "é" * 8_000})
+    by_core = core.quantize_to_budget(model, f"{budget}B", formats=formats.split(", "))
+    assert core.save(by_core, tmp_path / name).path.stat().st_size <= budget
+    with host.using(FolderHost(None, tmp_path)):
+        (by_node,) = QuantizeToBudget().execute(state_dict=model, formats=formats, budget=f"{budget}B")["result"]
+    assert by_node.metadata == model.metadata
+    assert core.save(by_node, tmp_path / name, embedded={"workflow": "x" * 20_000}).path.stat().st_size <= budget

@@ -68,7 +68,9 @@ def test_q8_0_has_the_packages_error(tmp_path):
 def test_awkward_weights(name, tmp_path):
     usual, spike = noise(4, 256), torch.zeros(4, 256).index_fill(1, torch.tensor(7), -3)
     cases = [usual, 1e4 * usual, 1e-4 * usual, usual.abs() + 1, -usual.abs() - 1, torch.full((4, 256), 0.3), spike]
-    tensors = {f"blocks.{n}.a.weight": it for n, it in enumerate([*cases, 0 * usual, 1e-30 * usual, 1e30 * usual])}
+    tensors = {
+        f"blocks.{n}.a.weight": it for n, it in enumerate([*cases, 0 * usual, 1e-30 * usual, 7e4 * usual.sign()])
+    }
     model, extreme = lazy(tensors), torch.zeros(1, 256).index_fill(1, torch.tensor([3, 7, 8]), 1e30)
     saved = core.save(core.quantize(model, name), tmp_path / "a.gguf")
     *found, zeros, tiny, huge = values_in(saved.path).values()

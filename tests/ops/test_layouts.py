@@ -5,7 +5,9 @@ import re
 
 import pytest
 
+from support.ggml_shapes import shapes_once_loaded
 from support.layouts import LAYOUTS, layout, sparse_layout
+from support.layouts.networks import from_comfy
 from support.tensors import refused
 from weightloom import core
 
@@ -126,3 +128,12 @@ def test_to_comfy_keys_gives_exactly_the_native_twin(name, tmp_path):
 def test_other_spellings_of_one_model_line_up_wholly(a, b, tmp_path):
     first, second = (core.load(sparse_layout(tmp_path, name)) for name in (a, b))
     assert ("Merged", f"{len(first.anatomy.learned):,} tensors") in core.merge([first, second]).report.rows
+
+
+@pytest.mark.parametrize("network", ["hunyuanvideo", "ltxv", "sd15", "sd3", "sdxl", "wan_vace_14b", "z_image"])
+def test_a_gguf_from_ggmls_tools_gets_the_shapes_of_comfyuis_network(network):
+    shapes = {key: tuple(shape) for key, shape in from_comfy(network).items()}
+    as_convolutions = {
+        key: (*it[:2], 1, 1) for key, it in shapes.items() if re.search(r"\d\.proj_(in|out)\.weight", key)
+    }
+    assert shapes_once_loaded(shapes | as_convolutions) == shapes

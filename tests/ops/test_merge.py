@@ -190,11 +190,11 @@ def test_other_layers_with_such_channel_counts_do_not():
         core.extract_lora,
     ],
 )
-def test_models_that_were_pruned_differently_are_warned_of(pair):
+def test_models_that_were_pruned_differently_stop(pair):
     a, b = lazy(models.wan()), lazy(models.wan(1))
-    [warning] = pair(core.prune(a, "0,3"), core.prune(b, "1-2")).report.warnings
-    assert "pruned to 0,3" in warning and "pruned to 1-2" in warning
-    assert not pair(core.prune(a, "0,3"), core.prune(b, "0,3")).report.warnings
+    with refused("blocks.0.", "is missing", "was pruned"):
+        pair(core.prune(a, "0,3"), core.prune(b, "1-2"))
+    assert "pruned" not in str(pair(core.prune(a, "0,3"), core.prune(b, "0,3")).report)
 
 
 def test_models_of_different_widths_stop_even_with_keep_first():
@@ -205,9 +205,16 @@ def test_models_of_different_widths_stop_even_with_keep_first():
         core.merge([narrow, wide], on_mismatch="keep_first")
 
 
+def test_integer_weights_stop_a_merge_unless_they_are_left_out():
+    a, b = (models.wan(seed) | {"extra.weight": torch.ones(2, 2, dtype=torch.int8)} for seed in (0, 1))
+    with refused("extra.weight", "as integers"):
+        core.merge([lazy(a), lazy(b)])
+    merged = core.merge([lazy(a), lazy(b)], keys="!extra")
+    assert_same(merged, {key: a[key] if key == "extra.weight" else mean(a[key], b[key]) for key in a})
+
+
 def test_what_may_not_belong_together_is_warned_of():
     wan = lazy(models.wan())
-    assert "2 blocks in the first model and 4" in core.merge([lazy(models.wan(depth=2)), wan]).report.warnings[-1]
     packed = lazy(models.wan() | {"experts.up_blocks": torch.ones(2, 2, dtype=torch.uint8)})
     assert "not merged: experts.up_blocks" in core.merge([packed, packed]).report.warnings[0]
     assert "experts.up_blocks" in str(core.compare(packed, packed).report)

@@ -113,6 +113,13 @@ def test_prune_to_a_target_prints_its_keep_list(target, keep):
     torch.testing.assert_close(real_values(pruned), real_values(core.prune(MODEL, keep)))
 
 
+def test_a_size_is_met_though_blocks_grow_when_others_are_mixed_in(tmp_path):
+    narrow = core.load(core.save(core.cast(MODEL, "fp8_e4m3fn"), tmp_path / "fp8").path)
+    for target in range(3000, 7000, 250):
+        pruned = core.prune(narrow, dropped="average", profile=profile_of(Tower(), X), target=f"{target}B")
+        assert core.save(pruned, tmp_path / "out", dry_run=True).nbytes <= target
+
+
 def test_a_block_that_the_model_needs_is_kept():
     model = lazy(Tower().state_dict() | {"blocks.2.position_bias": torch.ones(3)})
     assert ("Chose", "keep = 0-3") in core.prune(model, profile=profile_of(Tower(), X), target="4").report.rows

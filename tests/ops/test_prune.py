@@ -180,6 +180,8 @@ def test_fields_that_only_look_like_the_stacks_are_left_alone():
     assert config_of(core.prune(configured(both, config), "0,3", "decoder.layers")) == config | {"decoder_layers": 2}
 
 
-def test_a_periodic_pattern_of_layers_is_warned_of():
+def test_a_periodic_pattern_of_layers_must_stay_true():
     model = configured(numbered(range(6)), {"num_hidden_layers": 6, "sliding_window_pattern": 3})
-    assert "sliding_window_pattern" in core.prune(model, "0,2-5").report.warnings[-1]
+    with refused("sliding_window_pattern", "runs of 3"):
+        core.prune(model, "0,2-5")
+    assert config_of(core.prune(model, "0,4-5"))["num_hidden_layers"] == 3

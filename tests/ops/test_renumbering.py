@@ -68,19 +68,8 @@ def test_the_whole_model_first_lacks_partners_for_the_dropped_blocks():
     assert torch.equal(found[key(2)], WAN[key(2)]) and torch.equal(found[key(5)], TUNED[key(5)])
 
 
-def test_where_the_numbering_is_unclear_it_warns(tmp_path):
+def test_what_was_pruned_alike_meets_without_a_word(tmp_path):
     pruned, whole_lora = reloaded(core.prune(lazy(WAN), KEEP), tmp_path), lazy(wan_lora(WAN))
-    other_prune = reloaded(core.prune(lazy(TUNED), "0,2,4-5"), tmp_path)
-    for result in (
-        core.bake_lora(pruned, lazy(wan_lora(models.wan(depth=4)))),
-        core.bake_lora(pruned, core.prune(whole_lora, "0,2,4,5")),
-        core.bake_lora(lazy(WAN), reloaded(core.prune(whole_lora, KEEP), tmp_path)),
-        core.merge([pruned, other_prune]),
-        core.merge([pruned, lazy(models.wan(depth=4))]),
-        core.compare(other_prune, pruned),
-        core.extract_lora(pruned, other_prune, 2),
-    ):
-        assert f"pruned to {KEEP}" in result.report.warnings[0]
     for result in (
         core.bake_lora(core.prune(lazy(WAN), "0-3"), lazy(wan_lora(models.wan(depth=4)))),
         core.bake_lora(pruned, reloaded(core.extract_lora(pruned, pruned, 2), tmp_path)),
@@ -97,7 +86,8 @@ def test_each_stack_has_its_own_numbering(module):
     flux = lazy(models.flux(double=3, single=3))
     lora = lazy(lora_of("lora", {module.format(n): (128, 640) for n in range(3)}))
     pruned = core.prune(flux, "0,2", "double_blocks")
-    assert "wrong blocks" in core.bake_lora(pruned, core.prune(lora, "0,2")).report.warnings[0]
+    without_one = core.bake_lora(pruned, core.select(lora, "!single_blocks.1"))
+    assert_same(core.bake_lora(pruned, core.prune(lora, "0,2")), core.to_tensors(without_one))
     assert not core.bake_lora(pruned, lora).report.warnings
 
     both = core.bake_lora(core.prune(pruned, "0,2", "single_blocks"), lora)
@@ -145,14 +135,6 @@ def test_a_record_that_does_not_fit_is_warned_of_and_not_used(entry, tmp_path):
     saved = core.save(loaded, tmp_path / "b").path
     assert_same(read_all(saved), WAN)
     assert ENTRY not in metadata_of(saved)
-
-
-def test_tensors_put_in_by_key_go_by_the_first_models_numbers():
-    pruned, other = core.prune(lazy(WAN), KEEP), core.prune(lazy(TUNED), "0,2,3,5")
-    for first, addition in ((pruned, other), (pruned, lazy(TUNED)), (lazy(WAN), other)):
-        result = core.combine(first, core.select(addition, "blocks.2 self_attn"), "override_keys")
-        assert result.renumbered == first.renumbered and "unlike blocks meet" in result.report.warnings[0]
-    assert not core.combine(pruned, core.prune(lazy(TUNED), KEEP), "override_keys").report.warnings
 
 
 def test_the_record_follows_a_select_of_the_first_blocks(tmp_path):

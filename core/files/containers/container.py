@@ -47,7 +47,9 @@ class Container(Generic[Stored]):
 
     read: Callable[[SourceFile], Contents[Stored]]
     # From the entries of all shards, their metadata, the model's config and its path: the tensors and their metadata.
-    join: Callable[[Mapping[str, Stored], Metadata, Mapping[str, Any], object], tuple[dict[str, LazyTensor], Metadata]]
+    join: Callable[
+        [Mapping[str, Stored], Metadata, Mapping[str, Any], object, Report], tuple[dict[str, LazyTensor], Metadata]
+    ]
 
     # From a state dict and `quant_layout`: for each key, the entries that stand for it and belong in one shard.
     spell: Callable[[StateDict, str, Report], dict[str, dict[str, Stored]]]

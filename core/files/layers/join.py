@@ -6,9 +6,11 @@ import torch
 
 from ...basics.errors import WeightloomError
 from ...basics.json_text import parse_object
+from ...basics.report import Report
+from ...basics.wording import counted
 from ...engine import stream
 from ...engine.bits import as_bytes
-from ...model.dtypes import UINT8
+from ...model.dtypes import BF16
 from ...model.prefixes import DIFFUSION
 from ...model.tensor import LazyTensor, PlainTensor
 from ...quant import StoredLayer, read_layer
@@ -20,17 +22,24 @@ from ...quant.names import (
     MARKER,
     SCALE,
     TAG,
+    TENSOR_SCALE,
     split_member,
 )
 from ...quant.opaque import FOREIGN_SIGNS
+from .stale_scales import LEFTOVERS, find_stale
 
 _MOST_TAG_BYTES = 10_000
+_TAG_TYPES = ("uint8", "int8", "fp16", "bf16", "fp32")  # a converter may cast a tag like any other tensor
 _CODES = ("weight", "qweight", "weight_packed", "weight._data", "weight._data._data", "W_q")
-_SIGNS = {TAG, SCALE, BLOCK_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *FOREIGN_SIGNS}
+_SIGNS = {TAG, SCALE, BLOCK_SCALE, TENSOR_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *FOREIGN_SIGNS}
 
 
 def join_layers(
-    tensors: Mapping[str, PlainTensor], metadata: Mapping[str, str | bytes], config: Mapping[str, Any], where: object
+    tensors: Mapping[str, LazyTensor],
+    metadata: Mapping[str, str | bytes],
+    config: Mapping[str, Any],
+    where: object,
+    report: Report,
 ) -> tuple[dict[str, LazyTensor], dict[str, str | bytes]]:
     """One tensor for each quantized layer, and the metadata less its record of them."""
     markers = {key.removesuffix(MARKER): tensor for key, tensor in tensors.items() if _leaf(key) == MARKER}
@@ -39,7 +48,16 @@ def join_layers(
     tags = {layer: listed.get(layer.removeprefix(DIFFUSION)) for layer in layers} | _read_tags(layers)
     settings = config.get("quantization_config")
 
-    joined: dict[str, LazyTensor] = {key: tensor for key, tensor in tensors.items() if _leaf(key) != MARKER}
+    joined = {key: tensor for key, tensor in tensors.items() if _leaf(key) != MARKER}
+    declared = {layer for layer in layers if tags[layer] is not None or layer.startswith(tuple(markers))}
+    if stale := find_stale(layers, declared):
+        report.add(
+            "Left out", f"the old scales of {counted(len(stale), 'layer')} whose weights are no longer quantized"
+        )
+    for layer in stale:
+        del layers[layer]
+        for name in LEFTOVERS:
+            joined.pop(layer + name, None)
     for layer, members in layers.items():
         codes_name = next((name for name in _CODES if name in members), None)
         if codes_name is None:
@@ -61,27 +79,33 @@ def _leaf(key: str) -> str:
     return key.rpartition(".")[2]
 
 
-def _find_layers(tensors: Mapping[str, PlainTensor], listed: Mapping[str, Any]) -> dict[str, dict[str, PlainTensor]]:
-    modules: dict[str, dict[str, PlainTensor]] = defaultdict(dict)
+def _find_layers(tensors: Mapping[str, LazyTensor], listed: Mapping[str, Any]) -> dict[str, dict[str, PlainTensor]]:
+    modules: dict[str, dict[str, LazyTensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         layer, name = split_member(key)
         if name not in ("bias", MARKER):
             modules[layer][name] = tensor
     return {
-        layer: members
+        layer: {name: _unpacked(it) for name, it in members.items()}
         for layer, members in modules.items()
         if _is_quantized(members, layer.removeprefix(DIFFUSION) in listed)
     }
 
 
-def _is_quantized(members: Mapping[str, PlainTensor], is_listed: bool) -> bool:
+def _is_quantized(members: Mapping[str, LazyTensor], is_listed: bool) -> bool:
     signs = _SIGNS & members.keys()
     if signs <= {"scale", "scales", "biases"}:  # also the names of ordinary weights
         weight = members.get("weight")
-        return (
-            (is_listed or bool(signs)) and weight is not None and (weight.dtype.bits <= 8 or not weight.dtype.is_real)
-        )
+        is_narrow = isinstance(weight, PlainTensor) and (weight.dtype.bits <= 8 or not weight.dtype.is_real)
+        return is_narrow and (is_listed or bool(signs))
     return True
+
+
+def _unpacked(tensor: LazyTensor) -> PlainTensor:
+    """A converter may have packed a layer's codes into GGUF's blocks."""
+    if isinstance(tensor, PlainTensor):
+        return tensor
+    return PlainTensor(tensor.shape, BF16, tensor.values, is_rounded=False, has_grown=True)
 
 
 def _header_tags(metadata: Mapping[str, str | bytes], where: object) -> dict[str, Any]:
@@ -102,12 +126,12 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
     steps = {
         layer: members[TAG].data
         for layer, members in layers.items()
-        if TAG in members and members[TAG].dtype is UINT8 and members[TAG].numel <= _MOST_TAG_BYTES
+        if TAG in members and members[TAG].encoding in _TAG_TYPES and members[TAG].numel <= _MOST_TAG_BYTES
     }
     texts: dict[str, bytes] = {}
 
     def keep(layer: str, start: int, chunk: torch.Tensor) -> None:
-        texts[layer] = bytes(as_bytes(chunk))
+        texts[layer] = bytes(as_bytes(chunk.to(torch.uint8)))
 
     if steps:
         stream(steps, keep, workers=1)

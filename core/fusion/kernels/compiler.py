@@ -1,14 +1,16 @@
 """How kernels are compiled and cached, and the two casts that numba lacks."""
 
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import numba
 from numba import types
 from numba.extending import intrinsic
+
+from .seals import remove_damaged, seal
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}  # and no fastmath, which would change the rounding
 _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("steps/*.py")])
@@ -25,11 +27,13 @@ def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
     def compiled(function: Kernel) -> Kernel:
         function.__qualname__ += f"_{_VERSION:x}"
         dispatcher = numba.njit(cache=True, **_OPTIONS)(function)
-        try:
-            dispatcher.compile(arguments)
-        except (EOFError, UnpicklingError):  # a cache file was cut off, and this empties the cache
-            dispatcher.recompile()
-            dispatcher.compile(arguments)
+        # numba names a function's files after its module, its own name less any brackets, and its line.
+        folder, name = Path(dispatcher.stats.cache_path), re.sub("[<>]", "", function.__qualname__)
+        pattern = f"{Path(function.__code__.co_filename).stem}.{name}-*.nb[ic]"
+        remove_damaged(folder.glob(pattern))
+        dispatcher.compile(arguments)
+        if dispatcher.stats.cache_misses:
+            seal(folder.glob(pattern))
         dispatcher.disable_compile()
         result: Kernel = dispatcher
         return result

@@ -7,11 +7,11 @@ from functools import partial
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, require_choice, shape_text, some
+from ...lora.peft import require_readable
 from ...model.anatomy.roles import is_derived
-from ...model.matching import match_keys, pair_components
+from ...model.matching import is_reshaped, line_up_keys, pair_components
 from ...model.modelspec import credit_in
-from ...model.pairing import by_original_numbers
-from ...model.selector import select_weights
+from ...model.selector import select_keys, select_weights
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 from . import inpainting
@@ -31,6 +31,7 @@ class Lineup:
         require_choice("on_mismatch", "stop" if on_mismatch is None else on_mismatch, ON_MISMATCH)
         for name, model in models.items():
             if model.anatomy.of_kind("lora"):
+                require_readable(model)
                 raise WeightloomError(
                     f"{name} ({model.name}) is a LoRA. Averaging the factors of LoRAs adds cross terms that none "
                     "of them has: join them with Merge LoRAs, or put one into a model with Bake LoRA."
@@ -38,6 +39,14 @@ class Lineup:
         (_, self.first), *others = models.items()
         self.keys = select_weights(self.first, keys)
         self.report = Report()
+        if (weights := self.first.anatomy.integer_weights) and (
+            codes := [key for key in select_keys(self.first, keys) if key in weights]
+        ):
+            raise WeightloomError(
+                f"{self.first.name} holds {some(codes, 2)} as integers, with no scale that Weightloom knows, so "
+                f"{label} cannot compute with them. Start from the unquantized model, or leave them out with `!` in "
+                "`keys`."
+            )
         if packed := self.first.anatomy.integer_matrices:
             self.report.warn(f"Integer matrices, which may be packed weights, are not merged: {some(packed)}.")
         self._partners = [_Partner(self.first, name, model) for name, model in others]
@@ -48,7 +57,7 @@ class Lineup:
         """The other models' tensors, for each selected key."""
         for index, partner in enumerate(self._partners):
             partner.line_up([key for key in self.keys if is_used(key, index)], self._stops, self._can_skip)
-            self.report.extend(partner.numbering if partner.found else Report())
+            self.report.extend(partner.pairing.report if partner.found else Report())
         return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
     def merged(self, merge: MergeTensors, is_used: IsUsed) -> StateDict:
@@ -81,9 +90,8 @@ class _Partner:
         self.notes: dict[str, list[str]] = defaultdict(list)
         self._first, self._name, self._title = first, name, f"{name} ({model.name})"
         pairs = pair_components(first, model)
-        self.numbering = Report()
-        matches, names = match_keys(first, model, pairs), ("the first model", name)
-        self._matches = by_original_numbers(first, model, matches, names, self.numbering)
+        self.pairing = line_up_keys(first, model, ("the first model", name))
+        self._matches = self.pairing.matches
         spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
         self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
 
@@ -101,17 +109,19 @@ class _Partner:
                 self.notes["absent"].append(key)
             else:
                 self.notes["mismatched"].append(f"{key} is missing")
-        if not any(key in self._matches for key in keys):
+        if not any(key in self._matches for key in keys) and not self.pairing.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
                 f"{some(keys, 2)}; the other has {some(self.model.tensors, 2)}. Merge models of one architecture."
             )
         # If most of the tensors that both have differ in shape, the rest fit only by chance.
-        is_alike = 2 * len(self.found) >= sum(key in self._matches for key in keys)
+        is_alike = 2 * len(self.found) >= sum(key in self._matches for key in keys) > 0
+        if is_alike and (fault := self.pairing.fault_among(keys)):
+            raise WeightloomError(f"{self._title} does not line up with {self._first.name}: {fault}")
         if (faults := self.notes["mismatched"]) and (stops or not is_alike):
             remedy = "Merge models of one architecture and size"
-            if self.numbering.rows:
-                remedy = f"{self._name} was pruned: prune both with the same `keep`"
+            if self.pairing.report.rows:
+                remedy = f"{self._name} was pruned, and lacks those blocks: prune both to the same ones"
             if is_alike:
                 remedy += ", narrow `keys`, or set `on_mismatch` to `keep_first`" if can_skip else ", or narrow `keys`"
             raise WeightloomError(
@@ -128,7 +138,7 @@ class _Partner:
         if tensor.shape != shape:
             tensor.require_shape()
             self._first.tensors[key].require_shape()
-            if _squeezed(tensor.shape) == _squeezed(shape):
+            if is_reshaped(tensor.shape, shape):
                 self.notes["reshaped"].append(key)
             elif component.bare(key) == component.family.image_input and inpainting.differ_in_channels(
                 shape, tensor.shape
@@ -182,7 +192,3 @@ class _Partner:
                 f"Only one of the first model and {name} has {', '.join(differing)}: ComfyUI samples the two in "
                 "different ways. The result has the first model's markers, so put first the one that counts most."
             )
-
-
-def _squeezed(shape: tuple[int, ...]) -> list[int]:
-    return [size for size in shape if size != 1]

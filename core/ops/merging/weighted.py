@@ -1,5 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from ...basics.errors import WeightloomError
 from ...model.state_dict import StateDict
@@ -83,5 +84,7 @@ def weighted_sum(
     largest, share = max(terms, key=lambda term: term[1])
     if len(terms) == 1 and math.isclose(share, 1, rel_tol=1e-12):
         is_alike = (largest.encoding, largest.shape) == (first.encoding, first.shape)
-        return largest if is_alike else first.with_values(largest.values, largest)
+        if is_alike:
+            return largest
+        return replace(first.with_values(largest.values, largest), is_edited=largest.unedited is not None)
     return first.with_values(WeightedSum([(tensor.values, share) for tensor, share in terms], label), largest)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from ...basics.errors import WeightloomError
 from ...basics.json_text import parse_object
 from ...basics.report import Report
 from ...basics.source_file import SourceFile
@@ -54,14 +55,24 @@ def _follow(config: Any, where: str, stack: Stack, kept: list[int], report: Repo
     for _, section in stating:
         changes = dict(_changes(section, fields, depth, kept))
         section.update(changes)
-        if "layer_types" not in section and (
-            periodic := [it for it in section if _PERIODIC.search(it) and section[it] not in (None, 1)]
-        ):
-            report.warn(
-                f"{periodic[0]} in the {where} gives blocks their kind by number, and the numbers have changed."
-            )
+        if "layer_types" not in section:
+            _check_periods({name: it for name, it in section.items() if name not in changes}, where, kept, report)
         report.add("Updated", f"{where}: {', '.join(changes)}")
     return bool(stating)
+
+
+def _check_periods(section: dict[str, Any], where: str, kept: list[int], report: Report) -> None:
+    """Some models give every so many blocks another kind of attention, by their numbers."""
+    for name, period in section.items():
+        if not _PERIODIC.search(name) or period in (None, 0, 1):
+            continue
+        if type(period) is not int:
+            report.warn(f"{name} in the {where} may give blocks their kind by number, and is unchanged. Check it.")
+        elif any(((block + 1) % period == 0) != ((number + 1) % period == 0) for number, block in enumerate(kept)):
+            raise WeightloomError(
+                f"{name} in the {where} gives blocks their kind by number, so with these blocks kept, some would be "
+                f"run as another kind. Drop blocks in runs of {period}, or from the end, by listing them in `keep`."
+            )
 
 
 def _sections(config: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:

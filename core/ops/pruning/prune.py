@@ -5,7 +5,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, require_choice, shape_text, some
 from ...model.anatomy import Stack
-from ...model.loadability import comfy_warnings, warn_if_unknown
+from ...model.loadability import comfy_warnings, require_no_new_ruin, warn_if_unknown
 from ...model.profile import Profile
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
@@ -16,7 +16,7 @@ from .configs import follow_prune
 from .keep_list import keep_by_stack, named_twice
 from .lora import prune_lora
 from .stacks import choose_stack, kept_blocks
-from .to_target import blocks_for_target
+from .to_target import Kept, blocks_for_target
 
 # The shares of a kept block and of those dropped into it, in order, by how many there are in all.
 DROPPED: dict[str, Callable[[int], list[float]]] = {
@@ -46,7 +46,8 @@ def prune(
         return prune_lora(state_dict, keep_by_stack(keep, stack), dropped)
     report, kept = Report(), {}
     if target.strip() and not keep.strip():
-        kept = {it.name: blocks for it, blocks in blocks_for_target(state_dict, stack, profile, target, report).items()}
+        for_target = kept_for_target(state_dict, stack, profile, target, dropped, report)
+        kept = {it.name: blocks for it, blocks in for_target.items()}
         lists = (f"{name}: " * (len(kept) > 1) + ranges_text(blocks) for name, blocks in kept.items())
         report.rows.insert(0, ("Chose", f"keep = {'; '.join(lists)}"))
     else:
@@ -57,13 +58,30 @@ def prune(
     if target.strip() and keep.strip():
         report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")
 
-    result = state_dict
-    for name in sorted(kept, key=lambda name: -name.count(".")):  # inner stacks first, while their names still hold
-        result = _pruned(result, choose_stack(result, name), kept[name], dropped, label, report)
+    result = _all_pruned(state_dict, kept, dropped, label, report)
+    require_no_new_ruin(result, state_dict)
     report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
-    return result.edited(report, sources=state_dict.sources | (profile.sources if profile else frozenset()))
+    sources = state_dict.sources | (profile.sources if profile else frozenset())
+    return result.edited(report, sources=sources, name=state_dict.name_after("Prune"))
+
+
+def kept_for_target(
+    state_dict: StateDict, stack: str, profile: Profile | None, target: str, dropped: str, report: Report
+) -> Kept:
+    def trial(kept: Kept) -> StateDict:
+        return _all_pruned(state_dict, {it.name: blocks for it, blocks in kept.items()}, dropped, "Prune", Report())
+
+    return blocks_for_target(state_dict, stack, profile, target, trial, report)
+
+
+def _all_pruned(
+    state_dict: StateDict, kept: dict[str, list[int]], dropped: str, label: str, report: Report
+) -> StateDict:
+    for name in sorted(kept, key=lambda name: -name.count(".")):  # inner stacks first, while their names still hold
+        state_dict = _pruned(state_dict, choose_stack(state_dict, name), kept[name], dropped, label, report)
+    return state_dict
 
 
 def _pruned(

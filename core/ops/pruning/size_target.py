@@ -9,13 +9,12 @@ from ...basics.wording import parse_size, require_choice, size_text
 from ...model.state_dict import StateDict
 from ...quant import FORMATS
 from ..cast import cast
-from ..file_size import file_sizes
+from ..file_size import file_sizes, recipe_room
 from ..quantize import quantize
 
 _FORMATS = ("bf16", "fp16", *FORMATS)
 _SHORT_NAMES = {"fp8": "fp8_e4m3fn_scaled", "int8": "int8_per_row"} | {name.lower(): name for name in _FORMATS}
 _WIDEST_FIRST = ("bf16", "fp8_e4m3fn_scaled", "Q6_K", "Q5_K_M", "Q4_K_M")
-_WORKFLOW_BYTES = 10**6  # room for what Save adds; at most a hundredth of the size
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class SizeTarget:
 
     @property
     def room(self) -> int:
-        return self.nbytes - min(_WORKFLOW_BYTES, self.nbytes // 100)
+        return self.nbytes - recipe_room(self.nbytes)
 
     def sizes(self, state_dict: StateDict) -> dict[str, int]:
         if not self.format:

@@ -11,8 +11,8 @@ from ...model.anatomy import Stack
 from ...model.profile import Profile
 from ...model.state_dict import StateDict
 from .keep_list import keep_by_stack
+from .prune import kept_for_target
 from .stacks import choose_stack, kept_blocks
-from .to_target import blocks_for_target
 
 
 def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def _kept(
     kept, lines = {}, None
     with suppress(WeightloomError):
         if not keep.strip():
-            return blocks_for_target(state_dict, stack, profile, target, Report()), True
+            return kept_for_target(state_dict, stack, profile, target, "remove", Report()), True
         for name, text in (lines := keep_by_stack(keep, stack)):
             with suppress(WeightloomError):
                 chosen = choose_stack(state_dict, name)

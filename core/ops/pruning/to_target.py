@@ -14,9 +14,12 @@ from .stacks import choose_stack
 
 Kept = dict[Stack, list[int]]
 Place = tuple[Stack, int]
+Pruned = Callable[[Kept], StateDict]  # the model with only those blocks
 
 
-def blocks_for_target(state_dict: StateDict, stack: str, profile: Profile | None, target: str, report: Report) -> Kept:
+def blocks_for_target(
+    state_dict: StateDict, stack: str, profile: Profile | None, target: str, pruned: Pruned, report: Report
+) -> Kept:
     """Drop the blocks of least influence until `target`, a number of blocks or a size, is met."""
     if profile is None:
         raise WeightloomError("`target` needs a `profile` to choose by. Connect Calibrate or Load Profile.")
@@ -30,7 +33,7 @@ def blocks_for_target(state_dict: StateDict, stack: str, profile: Profile | None
     if not influence:
         raise WeightloomError(f"The profile has no measure of {names}. List the blocks in `keep`.")
     if not (count := re.fullmatch(r"([0-9]{1,6})( *blocks?)?", target.strip())):
-        return _for_size(state_dict, stacks, influence, SizeTarget.of(target), report)
+        return _for_size(state_dict, stacks, influence, SizeTarget.of(target), pruned, report)
     if int(count[1]) > (depth := sum(it.depth for it in stacks)):
         raise WeightloomError(f"`target` is the number of blocks to keep, and {names} has only {depth}.")
     kept = _dropping(stacks, influence, lambda kept: _count(kept) <= int(count[1]))
@@ -48,7 +51,12 @@ def _stacks(state_dict: StateDict, name: str) -> list[Stack]:
 
 
 def _for_size(
-    state_dict: StateDict, stacks: list[Stack], influence: Mapping[Place, float], target: SizeTarget, report: Report
+    state_dict: StateDict,
+    stacks: list[Stack],
+    influence: Mapping[Place, float],
+    target: SizeTarget,
+    pruned: Pruned,
+    report: Report,
 ) -> Kept:
     sizes = target.sizes(state_dict)
     whole = sum(sizes.values())
@@ -59,19 +67,28 @@ def _for_size(
         return whole - sum(size for (stack, block), size in of_block.items() if block not in kept[stack])
 
     worth = {place: value / typical[place[0]] for place, value in influence.items()}
-    kept = _dropping(stacks, worth, lambda kept: nbytes(kept) <= target.room)
     advice = target.advice(state_dict) if whole > target.room else ""
-    if nbytes(kept) > target.room:
-        least = f"{counted(_count(kept), 'block')}, {size_text(nbytes(kept))}"
-        raise WeightloomError(
-            f"`target` {size_text(target.nbytes)} cannot be met: the least is {least}. Raise it. {advice}".strip()
-        )
-    for stack, block in sorted(worth, key=worth.__getitem__, reverse=True):  # a large block may have made room
-        if block not in kept[stack] and nbytes(kept) + of_block[stack, block] <= target.room:
-            kept[stack] = sorted([*kept[stack], block])
-    report.add(
-        "File", f"about {size_text(nbytes(kept))}" + (f", once it is in {target.format}" if target.format else "")
-    )
+
+    def fitting(room: int) -> Kept:
+        kept = _dropping(stacks, worth, lambda kept: nbytes(kept) <= room)
+        for stack, block in sorted(worth, key=worth.__getitem__, reverse=True):  # a large block may have made room
+            if block not in kept[stack] and nbytes(kept) + of_block[stack, block] <= room:
+                kept[stack] = sorted([*kept[stack], block])
+        return kept
+
+    room = target.room
+    while True:
+        kept = fitting(room)
+        # Blocks grow if others are mixed into them, and some formats treat the first blocks better.
+        if (size := sum(target.sizes(pruned(kept)).values())) <= target.room:
+            break
+        if nbytes(kept) > room:
+            least = f"{counted(_count(kept), 'block')}, {size_text(size)}"
+            raise WeightloomError(
+                f"`target` {size_text(target.nbytes)} cannot be met: the least is {least}. Raise it. {advice}".strip()
+            )
+        room = nbytes(kept) - 1
+    report.add("File", f"about {size_text(size)}" + (f", once it is in {target.format}" if target.format else ""))
     if advice:
         report.warn(advice)
     return kept

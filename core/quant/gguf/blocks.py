@@ -11,7 +11,7 @@ from ...model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTenso
 from ...steps.functions import Blockwise, Sectioned
 from ...steps.grids import Floats
 from ...steps.neighbours import SECTION, Chooser, Rounding, Section
-from ...steps.rounding import Count, finite_peak
+from ...steps.rounding import count_clamped, finite_peak
 from ...steps.snapping import divided
 from ..scales import keeps_its_grid, source_of
 from .layouts import Fields, pack, unpack
@@ -91,7 +91,7 @@ class Packer:
     ) -> torch.Tensor:
         kind, values, start = self.kind, given.numpy(), first * self.kind.size
         if finite_peak(given.view(-1), self.origin, work) > HALF_LIMIT:  # ComfyUI-GGUF decodes in fp16
-            work.add(Count(self.rounding.label, "clamped"), int((given.abs() > HALF_LIMIT).sum()))
+            count_clamped(given, HALF_LIMIT, self.rounding.label, work)
             values = values.clip(-HALF_LIMIT, HALF_LIMIT)
         weights = self.importance.at(start, values.size).reshape(values.shape) if self.importance else None
         before = None if unedited is None else unedited.numpy()

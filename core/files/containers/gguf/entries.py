@@ -11,6 +11,7 @@ from ....basics.source_file import SourceFile
 from ..container import cut_off, damaged
 
 ARCHITECTURE, ALIGNMENT, SHAPE = "general.architecture", "general.alignment", "comfy.gguf.orig_shape."
+FILE_TYPE = "general.file_type"
 U32, I32, TEXT, LIST = 4, 5, 8, 9
 _FORMS = {0: "B", 1: "b", 2: "H", 3: "h", U32: "I", I32: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _READ_AHEAD = 2**18

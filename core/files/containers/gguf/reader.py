@@ -8,14 +8,17 @@ import torch
 from ....basics import limits
 from ....basics.errors import WeightloomError
 from ....basics.json_text import parse_object
+from ....basics.report import Report
 from ....basics.source_file import SourceFile
 from ....model.dtypes import BY_NAME
-from ....model.tensor import LazyTensor, PlainTensor
+from ....model.tensor import BlockTensor, LazyTensor, PlainTensor
 from ....quant.gguf.blocks import block_tensor
 from ....steps.sources import FileRange
+from ...layers.join import join_layers
 from ..container import Contents, Metadata, cut_off, damaged, is_shape
-from .entries import ALIGNMENT, ARCHITECTURE, SHAPE, Cursor, typed, value_of
+from .entries import ALIGNMENT, ARCHITECTURE, FILE_TYPE, SHAPE, Cursor, typed, value_of
 from .llama_names import from_llama_cpp
+from .shapes import with_comfy_shapes
 from .types import PACKED_TYPES, PLAIN_TYPES, RECORD, RECORD_FORMAT, SIGNED_TWINS, UNKNOWN
 
 MAGIC = b"GGUF"
@@ -89,19 +92,21 @@ def _as_they_were(tensors: Mapping[str, LazyTensor], entries: Metadata, where: o
     if record and record.get("format") != RECORD_FORMAT:
         raise WeightloomError(f"{where} was saved by a newer Weightloom. Update Weightloom.")
     dtypes, scalars = (found if isinstance(found := record.get(it), dict) else {} for it in ("dtypes", "scalars"))
-    result = {}
+    file_type, result = value_of(entries, FILE_TYPE), {}
     for key, tensor in tensors.items():
         shape = [] if key in scalars else value_of(entries, SHAPE + key) if SHAPE + key in entries else tensor.shape
         if not is_shape(shape) or math.prod(shape) != tensor.numel:
             raise WeightloomError(f"{where} is damaged: it records a shape that {key} cannot have. Download it again.")
         if isinstance(tensor, PlainTensor) and SIGNED_TWINS.get(name := str(dtypes.get(key))) == tensor.encoding:
             tensor = tensor.viewed_as(BY_NAME[name])
+        if isinstance(tensor, BlockTensor) and type(file_type) is int and 0 <= file_type < 2**32:
+            tensor = replace(tensor, file_type=file_type)
         result[key] = replace(tensor, shape=tuple(shape))
     return result
 
 
 def join(
-    tensors: Mapping[str, LazyTensor], entries: Metadata, config: Mapping[str, Any], where: object
+    tensors: Mapping[str, LazyTensor], entries: Metadata, config: Mapping[str, Any], where: object, report: Report
 ) -> tuple[dict[str, LazyTensor], dict[str, str | bytes]]:
     if (expected := value_of(entries, "split.tensors.count")) not in (None, len(tensors)):
         raise WeightloomError(
@@ -113,8 +118,10 @@ def join(
             f"{where} holds rotated integers that only one fork of ComfyUI-GGUF reads. Use another release."
         )
     # The first part of a split file has the entries for all.
-    joined, kept = from_llama_cpp(_as_they_were(tensors, entries, where), entries, where)
-    return joined, {
+    layers, entries = join_layers(_as_they_were(tensors, entries, where), entries, config, where, report)
+    joined, kept = from_llama_cpp(layers, entries, where)
+    is_from_sd_cpp = value_of(entries, ARCHITECTURE) in (None, "", "pig", "cow")  # as ComfyUI-GGUF tells
+    return with_comfy_shapes(joined, is_from_sd_cpp, report), {
         name: typed(value) if name == ARCHITECTURE or name.startswith("tokenizer.") else value
         for name, value in kept.items()
         if not name.startswith(OF_ONE_FILE)

@@ -12,12 +12,12 @@ from ....quant.gguf.mixes import nearest_mix
 from ....quant.gguf.plain import dtype_in_gguf
 from ....steps.rounding import Round, widened
 from ..container import Metadata, Placement
-from .entries import ARCHITECTURE, SHAPE, text, typed, value_of
+from .entries import ARCHITECTURE, FILE_TYPE, SHAPE, text, typed, value_of
 from .llama_names import llama_cpp_entries, to_llama_cpp
 from .reader import MAGIC, OF_ONE_FILE
 from .types import RECORD, RECORD_FORMAT, SIGNED_TWINS, type_number
 
-_ALIGNMENT, _FILE_TYPE = 32, "general.file_type"
+_ALIGNMENT = 32
 _AS_SAFETENSORS = "Set Save's `format` to safetensors, with no `.gguf` on its `filename`."
 _ACCEPTED_FROM_LLAMA_CPP = ("t5", "t5encoder", "llama", "qwen2vl", "qwen3", "qwen3vl")
 _PLAIN_FILE_TYPES = {"fp32": 0, "fp16": 1, "bf16": 32}
@@ -85,7 +85,7 @@ def own_entries(state_dict: StateDict) -> Metadata:
     entries = dict(state_dict.typed_metadata)
     if state_dict.is_from_llama_cpp:
         return entries | llama_cpp_entries(state_dict)
-    if main.is_known or ARCHITECTURE not in entries:
+    if main.is_known or not value_of(entries, ARCHITECTURE):
         entries[ARCHITECTURE] = typed(main.in_gguf or main.id)
     return entries
 
@@ -94,9 +94,7 @@ def place(tensors: Mapping[str, LazyTensor], metadata: Metadata) -> Placement:
     entries = {ARCHITECTURE: metadata[ARCHITECTURE]} | {
         name: value for name, value in metadata.items() if not name.startswith((*OF_ONE_FILE, "GGUF."))
     }
-    packed = [it for it in tensors.values() if isinstance(it, BlockTensor)]
-    if not packed or any(it.is_ours for it in packed) or not isinstance(entries.get(_FILE_TYPE), bytes):
-        entries[_FILE_TYPE] = typed(_file_type(tensors))
+    entries[FILE_TYPE] = typed(_file_type(tensors))
     entries["general.quantization_version"] = typed(2)
     entries |= _record(tensors)
     listing, offsets, end = [], {}, 0
@@ -138,6 +136,9 @@ def _record(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
 
 
 def _file_type(tensors: Mapping[str, LazyTensor]) -> int:
-    if packed := {key: it.format for key, it in tensors.items() if isinstance(it, BlockTensor)}:
-        return nearest_mix(packed).file_type
+    """Other tools mix types in their own ways, so blocks that all came under one name keep it."""
+    if packed := {key: it for key, it in tensors.items() if isinstance(it, BlockTensor)}:
+        claimed, *others = {it.file_type for it in packed.values()}
+        types = {key: it.format for key, it in packed.items()}
+        return nearest_mix(types).file_type if others or claimed is None else claimed
     return _PLAIN_FILE_TYPES.get(max(tensors.values(), key=lambda it: it.numel).encoding, 0)

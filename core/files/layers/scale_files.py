@@ -1,23 +1,16 @@
-"""fp8 codes whose scales are not in their file. Taken for weights, they are thousands of times too large."""
+"""The scales of fp8 codes that a release keeps in a second file."""
 
 from collections.abc import Mapping
 from pathlib import Path
-
-import torch
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.source_file import SourceFile
 from ...basics.wording import counted, some
-from ...engine import Step, stream
-from ...engine.bits import peak
 from ...model.dtypes import FP32
-from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
 from ...quant.names import LEGACY_PARTS, SCALE, SCALE_NAMES
 from ..containers import read_file
-
-_SAMPLED_LAYERS = 8
 
 
 def find_scale_file(entry: Path) -> SourceFile | None:
@@ -42,24 +35,5 @@ def scales_from(file: SourceFile, tensors: Mapping[str, PlainTensor], report: Re
     return {f"{layer}.{LEGACY_PARTS[SCALE]}": PlainTensor((), FP32, scales[layer].values) for layer in layers}
 
 
-def warn_of_lost_scales(state_dict: StateDict, report: Report) -> None:
-    """Scaling takes every layer to its type's limit, which no real weights reach. A few layers are enough to tell."""
-    tensors, anatomy = state_dict.tensors, state_dict.anatomy
-    plain = [key for key, tensor in tensors.items() if _is_fp8(tensor) and key in anatomy.matrices]
-    plain = [key for key in plain if key in anatomy.linear] or plain
-    sample = sorted(plain[:: max(1, len(plain) // _SAMPLED_LAYERS)], key=lambda key: tensors[key].numel)
-    if sample and all(_reaches_its_limit(tensors[key].data_steps[""]) for key in sample):
-        report.warn(
-            f"The fp8 layers of {state_dict.name} look scaled, but it has no scales, so its weights are far too large. "
-            "If it came with a file whose name ends in `_map`, put that beside it. Otherwise use another release."
-        )
-
-
 def _is_fp8(tensor: LazyTensor) -> bool:
     return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and tensor.dtype.bits == 8
-
-
-def _reaches_its_limit(codes: Step) -> bool:
-    peaks: list[float] = []
-    stream({codes.origin: codes}, lambda key, start, chunk: peaks.append(peak(chunk)), workers=1)
-    return torch.finfo(codes.dtype).max in peaks

@@ -1,0 +1,106 @@
+"""Codes whose scales are nowhere. Taken for weights, they are thousands of times too large, so they are never read."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from ...basics.errors import WeightloomError
+from ...basics.wording import some
+from ...engine import Step, Workspace
+from ...model.dtypes import INT8
+from ...model.state_dict import StateDict
+from ...model.tensor import BlockTensor, LazyTensor, PlainTensor
+from ...quant.names import split_member
+from ...steps.sources import Source
+from .samples import is_on_a_grid, read_peak, read_samples
+
+_PROBED, _CONFIRMED = 16, 8  # layers
+_LIMITS = (127, 128, 240, 416, 448, 57344)  # where quantizers put a layer's largest code
+_TYPICAL_CODE = 2  # the median magnitude of codes is above this, and that of real weights nearly always below
+
+
+def with_lost_codes_barred(state_dict: StateDict) -> StateDict:
+    """The model can still be inspected, and its other parts used. Whatever reads such a layer stops."""
+    lost = _bare_integers(state_dict)
+    with suppress(WeightloomError):  # damaged data is for the run that meets it to report
+        lost += _bare_floats(state_dict)
+    if not lost:
+        return state_dict
+    tensors, remedy = dict(state_dict.tensors), "Use another release, such as the one that this file was made from."
+    if _is_fp8(tensors[lost[0]]):
+        remedy = "If it came with a file whose name ends in `_map`, put that beside it. Otherwise use another release."
+    fault = (
+        f"{state_dict.name} has lost the scales of its quantized layers {some(lost, 2)}. "
+        f"Without them the weights are far too large, and cannot be used. {remedy}"
+    )
+    state_dict.report.warn(fault)
+    tensors |= {key: tensors[key].map_data(lambda step: _Barred(step, fault)) for key in lost}
+    return replace(state_dict, tensors=tensors)
+
+
+class _Barred(Source):
+    def __init__(self, codes: Step, fault: str) -> None:
+        super().__init__(codes.numel, codes.dtype, codes.origin)
+        self._fault = fault
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        raise WeightloomError(self._fault)
+
+
+def _bare_integers(state_dict: StateDict) -> list[str]:
+    """int8 weights with nothing beside them but a bias, in a family whose own weights are floats."""
+    anatomy = state_dict.anatomy
+    weights = [key for key in anatomy.integer_weights if state_dict.tensors[key].encoding == INT8.name]
+    members = Counter(split_member(key)[0] for key in state_dict.tensors if weights and not key.endswith(".bias"))
+    return [key for key in weights if members[split_member(key)[0]] == 1 and anatomy.component_of[key].family.is_known]
+
+
+def _bare_floats(state_dict: StateDict) -> list[str]:
+    """fp8 codes, also widened or packed into GGUF's blocks. Scaling takes a layer to a limit; training does not."""
+    anatomy, lost = state_dict.anatomy, []
+    for component in (it for it in anatomy.components if it.kind != "lora"):
+        tensors = {key: state_dict.tensors[key] for key in component.keys if key in anatomy.matrices}
+        tensors = {key: it for key, it in tensors.items() if _may_be_codes(it, component.family.is_known)}
+        in_blocks = [key for key in tensors if key in anatomy.linear] or list(tensors)
+        probed = in_blocks[:: max(1, len(in_blocks) // _PROBED) | 1]  # an odd stride meets more kinds of layer
+        if any(state_dict.tensors[key].encoding.endswith("_scaled") for key in component.keys):
+            probed += [key for key, it in tensors.items() if _is_fp8(it)]  # odd among layers that have their scales
+        if _like_codes({key: tensors[key] for key in probed}):
+            suspects = _like_codes(tensors)
+            smallest = sorted(suspects, key=lambda key: tensors[key].numel)[:_CONFIRMED]
+            reaching = [key for key in smallest if _reaches_a_limit(tensors[key], component.kind)]
+            if 2 * len(reaching) > len(smallest):
+                lost += suspects
+    return lost
+
+
+def _may_be_codes(tensor: LazyTensor, is_known: bool) -> bool:
+    """In a model that we do not know, large values of a wide type may be meant."""
+    if isinstance(tensor, BlockTensor):
+        return is_known and tensor.decode is not None
+    return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and (is_known or _is_fp8(tensor))
+
+
+def _is_fp8(tensor: LazyTensor) -> bool:
+    return tensor.encoding.startswith("fp8")
+
+
+def _like_codes(tensors: dict[str, LazyTensor]) -> list[str]:
+    return [
+        key
+        for key, it in read_samples(tensors).items()
+        if it.min() < 0 < it.max()
+        and it[it != 0].abs().median() >= _TYPICAL_CODE
+        and (isinstance(tensors[key], BlockTensor) or _is_fp8(tensors[key]) or is_on_a_grid(it))
+    ]
+
+
+def _reaches_a_limit(tensor: LazyTensor, kind: str) -> bool:
+    peak = read_peak(tensor)
+    if not isinstance(tensor, BlockTensor):
+        return peak in _LIMITS
+    # Blocks have rounded it again, and T5's real weights come near the lower limits.
+    return any(abs(peak / limit - 1) <= 0.1 for limit in _LIMITS if kind != "text" or limit > 400)
