@@ -6,13 +6,12 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import ranges_text, some
 from ..families import BY_ID, FAMILIES, Family, InComfy
-from .anatomy import Component
-from .anatomy.roles import is_vocabulary
 from ..families.lora import unread_kind
+from .anatomy import Component
 from .anatomy.lora_names import split_part
+from .anatomy.roles import is_vocabulary
 from .state_dict import StateDict
 from .tensor import BlockTensor, QuantizedTensor
-
 
 _SKIPPED_PARTS = {
     "magnitude": "the lengths of this DoRA",

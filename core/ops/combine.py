@@ -7,6 +7,7 @@ from ..basics.report import Report
 from ..basics.wording import counted, require_choice, shape_text, some
 from ..lora.strength import self_contained
 from ..model.pairing import pair_blocks
+from ..model.renumbering import are_misaligned, history, renumbering_of
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 from .checkpoints import with_components
@@ -35,6 +36,9 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
 
 def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report) -> dict[str, LazyTensor]:
     """The addition's tensors. In a stack that both have, each block has the number that it has in the first."""
+    if addition.anatomy.of_kind("lora"):
+        _require_one_numbering(state_dict, addition)
+        return dict(addition.tensors)
     names = {key: key for key in addition.tensors}
     stacks = {stack.name: stack for stack in state_dict.anatomy.stacks}
     for theirs in (it for it in addition.anatomy.stacks if it.name in stacks):
@@ -57,6 +61,16 @@ def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report
     if homeless := [key for key in addition.tensors if key not in names]:
         report.add("Left out", f"{counted(len(homeless), 'tensor')} of blocks that were pruned: {some(homeless, 2)}")
     return {name: addition.tensors[key] for key, name in names.items()}
+
+
+def _require_one_numbering(state_dict: StateDict, lora: StateDict) -> None:
+    for name in lora.anatomy.numbers.keys() & state_dict.anatomy.numbers.keys():
+        ours, theirs = renumbering_of(state_dict.renumbered, name), renumbering_of(lora.renumbered, name)
+        if are_misaligned(ours, theirs, lora.anatomy.numbers[name].values()):
+            raise WeightloomError(
+                f"{history(name, {state_dict.name: ours, lora.name: theirs})}, so unlike blocks would meet. "
+                "Combine first, then prune."
+            )
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from support import models
+from support.loras import wan_lora
 from support.models import prefixed
 from support.tensors import assert_same, lazy, refused
 from weightloom import core
@@ -70,6 +71,13 @@ def test_combine_puts_blocks_where_they_came_from():
     assert_same(core.combine(lazy(WAN), core.select(pruned, "blocks.1"), "override_keys"), WAN | block)
     with refused("only blocks that were pruned"):
         core.combine(core.prune(lazy(WAN), "0-1,4"), core.select(pruned, "blocks.1"), "override_keys")
+
+
+def test_loras_may_cover_other_blocks_but_not_number_them_otherwise():
+    whole, short = wan_lora(WAN), wan_lora(SHALLOW)
+    assert_same(core.combine(lazy(whole), lazy(short), "override_keys"), whole | short)
+    with refused("pruned to 0,3", "Combine first"):
+        core.combine(lazy(whole), core.prune(lazy(whole), "0,3"), "override_keys")
 
 
 def test_a_gguf_made_from_prefixed_keys_remembers_its_blocks(tmp_path):
