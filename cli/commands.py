@@ -44,8 +44,7 @@ def run(arguments: Namespace) -> None:
         with folders.progress("Checking sources") as progress:
             for name in differing_sources(workflow.recipe or {}, progress):
                 note(f"{name} differs from the file that this recipe was made with, so the result will too.")
-        # The drawing would show the values from before --set.
-        run_graph(workflow.graph, None if arguments.set else workflow.drawing, arguments.dry_run)
+        run_graph(workflow.graph, workflow.drawing, arguments.dry_run)
 
 
 def inspect(arguments: Namespace) -> None:

@@ -40,9 +40,9 @@ def require_no_loss(targets: Sequence[Target], graph: Graph) -> None:
                     f"{target.label} would replace {target.path}, which is read by this very graph ({source.name}"
                     f"{readers[source]}). Save under another name, or set `if_exists` to `number`."
                 )
-    planned = {it.node_id for it in targets}
-    done = [it for it, _ in written(graph) if it.node_id not in planned]
-    for pair in combinations([*targets, *done], 2):
+    # A Save that could not be foreseen may find its name taken by one that ran before it.
+    earlier = [(done, it) for done, _ in written(graph) for it in targets if it.node_id != done.node_id]
+    for pair in [*combinations(targets, 2), *earlier]:
         outer, inner = sorted(pair, key=lambda it: len(it.place.parts))
         is_numbered = outer.if_exists == "number" or (inner.if_exists == "number" and inner.place == outer.place)
         if not is_numbered and inner.place.is_relative_to(outer.place):

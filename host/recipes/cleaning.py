@@ -40,7 +40,7 @@ class Cleaner:
         if not isinstance(value, str):
             return value
         if value.lstrip().startswith(("{", "[")):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):  # then it is cleaned as plain text
                 parsed = json.loads(value)
                 return value if (clean := self.cleaned(parsed)) == parsed else json.dumps(clean, ensure_ascii=False)
         for secret in self.secrets:
@@ -72,7 +72,7 @@ def public_graph(graph: Graph, save_id: str, places: set[Place], cleaner: Cleane
         for name, value in graph[node_id]["inputs"].items():
             if (node_id, name) in places:
                 inputs[name] = blank(value)
-            elif is_link(value):
+            elif is_link(value) or kind.startswith("WeightloomLoad"):  # those take only names within the model folders
                 inputs[name] = value
             elif host.current().ignores(kind, name):  # such as a result that the node shows
                 continue

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import PurePath
 
-_USUAL_TOP_FOLDERS = ("home", "Users", "root", "mnt", "media", "tmp", "Volumes", "data", "workspace", "content", "opt")
+_USUAL_TOP_FOLDERS = (
+    *("home", "Users", "root", "mnt", "media", "tmp", "Volumes", "opt", "srv", "var", "usr"),
+    *("data", "workspace", "content", "scratch", "storage", "kaggle"),
+)
 _SLASH = r"(?:\\+|/+)"  # JSON within text doubles its backslashes
 _AFTER_A_GAP = r"""(?<![^\s"'`(\[{<>=:,;|*\u2018\u201c\uff08\uff0c\uff1a])"""  # not the `/root` of `loras/root`
 _FOLDER = re.compile(rf'(?P<name>[^\\/:*?"<>|\x00-\x1f]{{1,255}}){_SLASH}')
@@ -13,7 +16,8 @@ _EXTENSION = (
     r"\.(?i:safetensors|sft|gguf|ckpt|pth?|bin|onnx|json|ya?ml|txt|csv|png|jpe?g|webp|gif|mp[34]|mov|wav|exe)\b"
 )
 # A folder's name may have spaces, commas and dots. So in doubt, words before a slash are a folder, and go.
-_PROSE = re.compile(rf"{_EXTENSION}[^\w.-]|\u3002|^\s|[\s,;=(\[]$|\s(?:is|are)\s")
+_PROSE = re.compile(rf"{_EXTENSION}[^\w.-]|\u3002|^\s|[\s,;=(\[]$")
+_SENTENCE = re.compile(r"\w+ (?:is|are) [a-z]+/[a-z]+(?![\w\\/-]|\.\w)")  # as in `/tmp/out is black/white`
 _ESCAPED_BRACKETS = r"\([^\\]*\\+\)"  # as prompts have them
 _ESCAPE = re.compile(rf"(?<=\\)(?:{_ESCAPED_BRACKETS}|\))")
 _HOMES = re.compile(r"(?i:[\\/](?:home|users)[\\/]+)$")
@@ -66,7 +70,7 @@ def _spellings(folder: PurePath) -> str:
 def _after_folders(text: str, position: int) -> int:
     """Where a path's last name starts."""
     while (folder := _FOLDER.match(text, position)) and not _PROSE.search(folder["name"]):
-        if _ESCAPE.match(text, folder.end()):
+        if _ESCAPE.match(text, folder.end()) or _SENTENCE.match(text, position):
             break
         position = folder.end()
     return position

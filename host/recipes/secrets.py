@@ -24,16 +24,21 @@ _HARMLESS = re.compile(
 _CARRIER = re.compile(r"(?:value|text|str|string|input|any|on_true|on_false)(?:_?\w?\d?)", re.IGNORECASE)
 
 _ADDRESS = re.compile(r"""://[^\s"<>]+""")
-_LOGIN = re.compile(r"(?<=^://)(?:[^/]*@|[^/:@]+:(?!\d+[/?#])[^@]*@)")
+_LOGIN = re.compile(r"(?<=://)(?:[^/]{1,500}@|[^/:@]{1,200}:(?!\d+[/?#])[^@]{1,200}@)")
+_PATH_IN_ADDRESS = re.compile(r"(?<==)[A-Za-z](?::|%3A)(?:[\\/]|%5C|%2F)[^&#]*", re.IGNORECASE)
 _BARE_LOGIN = re.compile(r"(?<![\w.:/-])[\w.-]{1,64}:[^\s@/\"]{1,128}@(?=[\w-]+[.:/])")
 _PARAMETER = re.compile(r"(?<=[?&#;])([\w.\[\]%-]{1,64})=[^&#;]+")
 _SIGNATURES = ("sig", "signature", "code", "sid", "session", "ticket")
 _HOOK = re.compile(r"(/api/webhooks/|hooks\.slack\.com/\w+/|/bot(?=\d+:))[^?#]+")
-_PAIR = re.compile(r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?P<quote>\\*["'])?[ \t]*[:=][ \t]*""")
-_VALUE = re.compile(r"""(\\*["'])(?:\\.|[^\\\n])*?\1|(?:(?:Bearer|Basic|Token) +)?[^\s"']+""")
-_WEIGHT = re.compile(r"-?\d?\.?\d{1,2}(?![\w.])")  # as in the prompt `(token:1.2)`
+_PAIR = re.compile(
+    r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?P<quote>\\{0,8}["'])?(?P<sign>[ \t]{0,40}[:=][ \t]*| +(?!-))"""
+)
+_VALUE = re.compile(r"""(\\{0,8}["'])(?:\\.|[^\\\n]){0,8000}?\1|(?:(?:Bearer|Basic|Token) +)?[^\s"']+""")
+_REST_OF_LINE = re.compile(r"""()[^\s"'][^\n]*""")
+_WEIGHT = re.compile(r"-?\d?\.?\d{1,2}(?![\w.])")  # as in the prompt `(token:1.2)`, or in block weights
 _KNOWN_FORMS = re.compile(
-    r"\b(?:sk-|hf_|gh[pousr]_|github_pat_|r8_|xox[abp]-|AIza|Bearer +)(?=[\w.-]*[A-Z0-9])[\w.~+/=-]{20,}"
+    r"(?<![\w/\\-])(?:sk-|hf_|gh[pousr]_|github_pat_|r8_|xox[abp]-|AIza)[\w-]{0,40}?[A-Za-z0-9]{20}[\w-]*(?![\w-]|\.\w)"
+    r"|\bBearer +[\w.~+/=-]{16,}"
 )
 
 
@@ -84,18 +89,21 @@ def _public_address(match: re.Match[str]) -> str:
     def parameter(it: re.Match[str]) -> str:
         return f"{it[1]}=" if is_secret(it[1]) or it[1].lower().rpartition("-")[2] in _SIGNATURES else it[0]
 
-    return _PARAMETER.sub(parameter, _HOOK.sub(r"\1", _LOGIN.sub("", match[0])))
+    return _PARAMETER.sub(parameter, _HOOK.sub(r"\1", _PATH_IN_ADDRESS.sub("", _LOGIN.sub("", match[0]))))
 
 
 def without_named_secrets(text: str) -> str:
-    """`name = value`, `name: value` and `"name": "value"` lose the value if the name is a secret's."""
+    """`name = value`, `name: value`, `"name": "value"` and `--name value` lose the value if the name is a secret's."""
     kept, position = [], 0
     for pair in _PAIR.finditer(text):
-        is_prose = not pair["quote"] and pair["name"].lower() in ("key", "pass", "cookie", "cookies", "pat")
-        if pair.start() < position or is_prose or not is_secret(pair["name"]) or _WEIGHT.match(text, pair.end()):
+        name, before = pair["name"], text[pair.start() - 1 : pair.start()]
+        is_prose = not pair["quote"] and name.lower() in ("key", "pass", "cookie", "cookies", "pat")
+        if pair.start() < position or is_prose or not (pair["sign"].strip() or name.startswith("--")):
             continue
-        is_in_address = text[pair.start() - 1 : pair.start()] in ("?", "&", "#")  # `without_logins` sees to those
-        if not is_in_address and (value := _VALUE.match(text, pair.end())):
+        if not is_secret(name) or before in ("?", "&", "#") or _WEIGHT.match(text, pair.end()):
+            continue  # `without_logins` sees to addresses
+        is_a_line = before in ("", "\n") and pair["sign"].strip()
+        if value := (is_a_line and _REST_OF_LINE.match(text, pair.end())) or _VALUE.match(text, pair.end()):
             kept.append(text[position : pair.end()] + (value[1] or "") * 2)
             position = value.end()
     return "".join(kept) + text[position:]

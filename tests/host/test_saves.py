@@ -1,12 +1,15 @@
 """What Save reports is what the stock loaders open."""
 
+import json
 import os
 
+import pytest
 import torch
 
 from support import models
+from support.comfy import Failure, sample
 from support.graphs import Graph
-from support.tensors import assert_same, read_all, written
+from support.tensors import assert_same, metadata_of, read_all, written
 
 
 def saving(source, **options):
@@ -40,3 +43,33 @@ def test_a_source_swapped_for_one_of_equal_size_and_time_is_loaded_again(comfy):
         os.utime(written(comfy.models / "checkpoints" / "swapped.safetensors", tensors), (1e9, 1e9))
         comfy.run(graph)
         assert_same(read_all(comfy.output / "swapped" / "x.safetensors"), tensors)
+
+
+def test_no_save_runs_if_a_later_one_would_replace_what_a_stock_loader_reads(any_comfy):
+    old = written(any_comfy.output / "diffusion_models" / "in_use.safetensors", models.wan(0, depth=1))
+    graph, _ = saving(any_comfy.add("checkpoints/newer.safetensors", {"a": torch.ones(2)}), filename="in_use/first")
+    graph.add("Save", graph.add("Cast", ["1", 0]), filename="in_use", if_exists="replace")
+    sample(graph, graph.stock("UNETLoader", unet_name=old.name, weight_dtype="default"), "wan")
+    with pytest.raises(Failure, match=r"Save #4 would replace .*in_use.* by UNETLoader #5"):
+        any_comfy.run(graph)
+    assert_same(read_all(old), models.wan(0, depth=1))
+    assert not (any_comfy.output / "in_use").exists()
+
+
+def test_a_save_behind_another_packs_node_does_not_replace_what_the_run_wrote(any_comfy):
+    source = any_comfy.add("checkpoints/twice.safetensors", {"a": torch.ones(2)})
+    graph, first = saving(source, filename="twice/x")
+    held = graph.stock("ProbeWait", value=graph.add("Rename", first, replace="b."), until=str(any_comfy.base))
+    graph.add("Save", held, filename="twice/x", if_exists="replace")
+    with pytest.raises(Failure, match=r"would both write.*already saved output/twice/x\.safetensors"):
+        any_comfy.run(graph)
+    assert list(read_all(any_comfy.output / "twice" / "x.safetensors")) == ["a"]
+
+
+def test_what_another_packs_node_only_shows_is_not_embedded(any_comfy):
+    graph = Graph()
+    source = graph.load(any_comfy.add("checkpoints/shown.safetensors", {"a": torch.ones(2)}))
+    given = {"value": source, "seed": 1, "api_key": "", "folder": "kept", "url": ""}
+    graph.add("Save", graph.stock("ProbeService", **given, last_answer="private"), filename="shown/x")
+    any_comfy.run(graph)
+    assert json.loads(metadata_of(any_comfy.output / "shown" / "x.safetensors")["prompt"])["2"]["inputs"] == given

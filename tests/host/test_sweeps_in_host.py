@@ -150,3 +150,16 @@ def test_a_wire_that_was_moved_is_checked_and_a_text_input_gets_text(any_comfy):
     )
     with pytest.raises(Failure, match="`6` in `x` does not fit `denoise`"):
         any_comfy.run(graph)
+
+
+def test_one_wire_gives_another_packs_number_a_number_and_our_text_the_text(any_comfy):
+    graph = Graph()
+    sweep, source = graph.add("Sweep", x="007, 1e1"), graph.load(any_comfy.add("vae/typed.safetensors", models.vae()))
+    picture = graph.stock("EmptyImage", width=sweep, height=4, batch_size=1, color=0)
+    graph.add("Save", graph.add("Metadata", source, title=sweep, thumbnail=picture), filename="typed/{x}")
+    any_comfy.run(graph)
+    for text, number in (("007", 7), ("1e1", 10)):
+        metadata = metadata_of(any_comfy.output / "typed" / f"{text}.safetensors")
+        pinned = json.loads(metadata["prompt"])
+        assert metadata["modelspec.title"] == pinned["4"]["inputs"]["title"] == text
+        assert repr(pinned["3"]["inputs"]["width"]) == repr(number)

@@ -66,6 +66,7 @@ def test_text_that_is_no_local_path_stays(cutter, text):
         (LINUX, r"D:\Last, First\x.png", "x.png"),
         (LINUX, "see D:/ai stuff/Dr. Last, First/john.doe work/x.png now", "see x.png now"),
         (LINUX, r"D:\(old) mine\Name\(2) x.png", "(2) x.png"),
+        (LINUX, "/mnt/this is mine/Name/x.png", "x.png"),
         (LINUX, "D://ai//Name//x.png", "x.png"),
         (LINUX, "//nas/Name/x.png", "x.png"),
         (LINUX, "/pool/last, first/x.png", "x.png"),

@@ -137,6 +137,19 @@ def wait(value, until):
     return (value,)
 
 
+@node(
+    ("WEIGHTLOOM_STATE_DICT",),
+    value="WEIGHTLOOM_STATE_DICT",
+    seed="INT",
+    api_key="STRING",
+    folder="STRING",
+    url="STRING",
+)
+def service(value, seed, api_key, folder, url):
+    """Stands for a node that knows private things. It reaches nothing."""
+    return (value,)
+
+
 def count_models():
     import comfy.model_base
 
