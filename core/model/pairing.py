@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from ..basics.report import Report
 from .anatomy import Stack
-from .renumbering import Renumbering, are_misaligned, history, renumbering_of
+from .renumbering import ENTRY, Renumbering, are_misaligned, history, renumbering_of
 from .state_dict import StateDict
 
-_FORGET = "save the pruned model with `format` pytorch, which keeps no list of blocks, and load that file instead"
+_FORGET = f"send the pruned model through Metadata, with `{ENTRY}` in `remove`"
 
 
 @dataclass(frozen=True)

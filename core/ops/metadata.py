@@ -7,6 +7,7 @@ from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.wording import some
 from ..model.modelspec import PREFIX, required_entries, still_borrowed
+from ..model.renumbering import ENTRY
 from ..model.state_dict import StateDict, without_stale
 from ..quant.names import HEADER
 
@@ -29,6 +30,11 @@ def edit_metadata(
         parse_object(entries["config"], "The metadata entry `config`")
 
     report, metadata = Report(), dict(state_dict.metadata)
+    renumbered = state_dict.renumbered
+    if ENTRY in patterns and renumbered:  # only by its name: `*` must not make blocks meet the wrong ones
+        del patterns[ENTRY]
+        renumbered = frozenset()
+        report.add("Forgotten", "which blocks Prune kept, so they now go by their new numbers")
     for pattern in patterns:
         glob = pattern.replace("[", "[[]")
         # A glob may take the product of both lengths, and a file's names can be of any length.
@@ -51,4 +57,5 @@ def edit_metadata(
         metadata |= lacking
         if f"{PREFIX}architecture" not in metadata:
             report.add("Unknown", f"{PREFIX}architecture, without which some programs show none of this")
-    return state_dict.edited(report, metadata=metadata, borrowed=still_borrowed(state_dict, entries))
+    borrowed = still_borrowed(state_dict, entries)
+    return state_dict.edited(report, metadata=metadata, borrowed=borrowed, renumbered=renumbered)

@@ -12,7 +12,7 @@ from .pages import EXAMPLES, FOLDER, PAGES, prose
 
 each_page = pytest.mark.parametrize(("node", "page"), PAGES.items(), ids=[node.__name__ for node in PAGES])
 _FILES = {"_map.pt", "adapter_config.json", "config.json", "models/weightloom_profiles", "output/weightloom_profiles"}
-_NUMBA = {"-m pip install numba", "-m pip install --upgrade numba", "core/fusion/kernels/__pycache__"}
+_NUMBA = {"-m pip install numba", "-m pip install --upgrade numba"}
 _SIGNS = {"=", "#", "!", "*", "in", "out", "config"}
 
 

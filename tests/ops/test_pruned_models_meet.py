@@ -35,7 +35,7 @@ def test_without_a_record_that_tells_it_stops(meet):
 
 
 def test_the_way_out_that_the_message_gives(tmp_path):
-    pruned = core.load(core.save(core.prune(lazy(WAN), "0-1,4-5"), tmp_path / "a", format="pytorch").path)
+    pruned = core.edit_metadata(core.prune(lazy(WAN), "0-1,4-5"), remove=["weightloom.kept_blocks"])
     assert torch.equal(core.to_tensors(core.merge([lazy(SHALLOW), pruned], [0, 1]))[KEY(2)], WAN[KEY(4)])
 
 
