@@ -11,8 +11,8 @@ from ..basics.wording import size_text
 from ..engine import Progress, Step
 from ..engine.bits import as_integers
 from ..engine.memory import allocate
-from ..lora.strength import self_contained
 from ..fusion import stream
+from ..lora.strength import self_contained
 from ..model.state_dict import StateDict
 from ..steps.sources import InMemory
 from .layers.spell import spell_out

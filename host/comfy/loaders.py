@@ -28,7 +28,7 @@ def load_model(state_dict: StateDict, label: str, report: Report, disable_dynami
         load = comfy.sd.load_diffusion_model_state_dict
         options = supported(load, metadata=dict(model.metadata), disable_dynamic=disable_dynamic)
         patcher = load(tensors, model_options={}, **options)
-    patcher.cached_patcher_init = (_again, (partial(load_model, state_dict, label, Report()), state_dict.sources))
+    patcher.cached_patcher_init = (_again, (partial(load_model, state_dict, label, Report()), (state_dict,)))
     return patcher
 
 
@@ -109,13 +109,12 @@ def _loaded_part(tensors: Tensors, checkpoint: StateDict, kind: str, disable_dyn
 
 
 def _renewable(wrapper: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
-    sources = frozenset(file for it in inputs for file in it.sources)
-    wrapper.patcher.cached_patcher_init = (_again, (lambda **options: build(**options).patcher, sources))
+    wrapper.patcher.cached_patcher_init = (_again, (lambda **options: build(**options).patcher, tuple(inputs)))
     return wrapper
 
 
-def _again(build: Callable[..., Any], sources: object, disable_dynamic: bool = False) -> Any:
-    """`sources` is among the arguments for From Model to find, as the stock loaders' paths are."""
+def _again(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_dynamic: bool = False) -> Any:
+    """`inputs` is among the arguments for From Model to find, as the stock loaders' paths are."""
     return build(disable_dynamic=disable_dynamic)
 
 
