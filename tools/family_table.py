@@ -6,7 +6,9 @@ from pathlib import Path
 from weightloom.core.families import BY_ID, FAMILIES, Family
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "nodes.md"
-HEADER = "| Family | Stacks that can be pruned | VAE | Text encoders in a checkpoint | Diffusers names |"
+HEADER = (
+    "| Family | Stacks that can be pruned | VAE | Text encoders in a checkpoint | Diffusers names | Run in ComfyUI |"
+)
 
 
 def table() -> str:
@@ -16,7 +18,7 @@ def table() -> str:
         if family.kind == "diffusion" and not (family.diffusers_names or is_only_a_size):
             names[_cells(family)].add(family.name)
     rows = sorted(((", ".join(sorted(it)), *cells) for cells, it in names.items()), key=lambda row: row[0].lower())
-    return "\n".join([HEADER, "|---" * 5 + "|", *(f"| {' | '.join(row)} |" for row in rows)])
+    return "\n".join([HEADER, "|---" * 6 + "|", *(f"| {' | '.join(row)} |" for row in rows)])
 
 
 def _cells(family: Family) -> tuple[str, ...]:
@@ -27,6 +29,7 @@ def _cells(family: Family) -> tuple[str, ...]:
         next(vaes, "").removesuffix(" VAE"),
         ", ".join(BY_ID[id].name for id in family.encoders),
         "converted" if any(it.is_convertible and it.name == family.name for it in FAMILIES) else "",
+        "never" if family.is_untried else "",
     )
 
 

@@ -4,6 +4,7 @@ import re
 
 from . import flux, hunyuan, images, lora, lumina, others, text, unet, vae, videos, wan
 from .family import Family, InComfy
+from .parts import accounts_for, layers_in_blocks
 from .spellings.table import Shapes
 
 __all__ = ["BY_ID", "CONVERTIBLE", "FAMILIES", "Family", "InComfy", "Shapes", "detect_family", "matching_families"]
@@ -36,7 +37,7 @@ def detect_family(shapes: Shapes, kind: str | None) -> Family:
 
 
 def matching_families(shapes: Shapes, kind: str | None) -> list[Family]:
-    """Those whose marks all occur, and over which no other such family wins. More than one is a fault of the data."""
+    """Those that have its marks and know its parts, less any that another wins over. Two are a fault of the data."""
     names = "\n".join({_NUMBER.sub("N", f".^.{key}.") for key in shapes})
 
     def occurs(mark: str) -> bool:
@@ -44,13 +45,24 @@ def matching_families(shapes: Shapes, kind: str | None) -> list[Family]:
 
     def has_shape(end: str, sizes: tuple[int | None, ...]) -> bool:
         found = (shape for key, shape in shapes.items() if key.endswith(end) and f".{key}".endswith(f".{end}"))
-        return any(
-            len(it) == len(sizes) and all(a in (None, b) for a, b in zip(sizes, it, strict=True)) for it in found
+        return any(_fits(shape, sizes) for shape in found)
+
+    def is_marked(family: Family) -> bool:
+        return (
+            all(map(occurs, family.marks))
+            and not any(map(occurs, family.lacks))
+            and all(has_shape(*item) for item in family.shapes.items())
+            and all(_fits(shapes[key], sizes) for key, sizes in family.fixed_shapes.items() if key in shapes)
         )
 
     for wanted in [kind] if kind else _KINDS:
-        marked = (family for family in FAMILIES if family.kind == wanted and all(map(occurs, family.marks)))
-        if found := [family for family in marked if all(has_shape(*item) for item in family.shapes.items())]:
+        marked = [family for family in FAMILIES if family.kind == wanted and is_marked(family)]
+        layers = layers_in_blocks(shapes if marked else ())
+        if found := [family for family in marked if accounts_for(family, layers)]:
             beaten = {id for family in found for id in family.wins_over + family.variant_of}
             return [family for family in found if family.id not in beaten]
     return []
+
+
+def _fits(shape: tuple[int, ...], sizes: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(sizes) and all(size in (None, it) for size, it in zip(sizes, shape, strict=True))

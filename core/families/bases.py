@@ -16,6 +16,8 @@ class Base:
     shapes: Shapes = field(default_factory=dict)  # what a table that depends on the model must see of it
     loads_diffusers_names: bool = True  # ComfyUI's LoRA loader does
     lacks: str = ""  # segments in its family's tables that none of its layers have
+    # False if its files differ in which layers are fused. Only a LoRA's own names then load on all of them.
+    is_respelled: bool = True
 
     @property
     def family(self) -> Family:
@@ -57,6 +59,22 @@ _HIDREAM = (
     f"{_ATTENTION} block attn1 to_q_t to_k_t to_v_t to_out_t ff_i ff_t experts shared_experts w1 w2 w3 "
     "adaLN_modulation caption_projection linear"
 )
+_QWEN21 = (
+    f"{_ATTENTION} {_EMBEDDERS} attn img_mlp gate_up gate_layer proj out img_in txt_in in_layer out_layer "
+    "time_text_embed modulation norm_out proj_out"
+)
+_FLUX3 = (
+    "content_mode_blocks image image_cond txt qkv q_proj k_proj v_proj attn_out mlp_in mlp_out emb_in txt_in time_in "
+    "in_layer out_layer early_stream_modulations single_stream_modulations lin final_layer linear adaLN_modulation"
+)
+_MOSS = (
+    "proj qkv q k v o ffn_up_gate ffn_down text_embedder blocks ffn_gate ffn_up video_embedder time_embedding "
+    "shared_block_modulation video_head_modulation final_linear_video"
+)
+_FIBO2 = (
+    "attention qkv out feed_forward w13 w1 w2 w3 adaLN_modulation cross_attention to_q to_kv to_out noise_refiner "
+    "perceiver self_attention ffn x_embedder t_embedder mlp final_layer linear"
+)
 _MODULATIONS = "img_mod txt_mod modulation norm1 norm1_context"  # of each block
 # Convert LoRA lists the families in this order, so new ones go at the end.
 BASES = (
@@ -94,4 +112,8 @@ BASES = (
         {"blocks": 50},
         "token_refiner attn qkv_proj out_proj mlp fc1 fc2 adaln_proj linear",
     ),
+    Base("qwen_image21", "Qwen-Image 2.1", 4096, {"transformer_blocks": 32}, _QWEN21, is_respelled=False),
+    Base("flux3", "Flux 3", 3072, {"txt_mode_blocks": 5, "single_blocks": 28}, _FLUX3, is_respelled=False),
+    Base("moss_image", "MOSS-Image", 3072, {"layers": 42}, _MOSS, is_respelled=False),
+    Base("fibo2", "Fibo 2", 3584, {"layers": 44}, _FIBO2, is_respelled=False),
 )

@@ -42,8 +42,12 @@ class Family:
     kind: str = "diffusion"
     # Further marks: the end of a key, and its shape. None is any size.
     shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    # Whole keys that it may lack, but never has in another shape: relatives with the same names differ in these.
+    fixed_shapes: Mapping[str, tuple[int | None, ...]] = field(default_factory=dict)
+    lacks: tuple[str, ...] = ()  # runs, written as marks are, that only other models have
     wins_over: tuple[str, ...] = ()  # the ids of other families whose marks it has too
     variant_of: tuple[str, ...] = ()  # set by `variant`; it wins over these as well
+    is_untried: bool = False  # known from the source of a ComfyUI that is newer than any we run
 
     counted: str = ""  # globs, with `|` between them: the stacks that ComfyUI builds at any depth. The rest are fixed
     stacks: tuple[StackFacts, ...] = ()

@@ -96,4 +96,22 @@ FAMILIES = (
     _CHROMA,
     _CHROMA.in_diffusers(InComfy.FAILS, "^distilled_guidance_layer", "^x_embedder", wins_over=("chroma",)),
     _CHROMA.variant("chroma_radiance", "Chroma Radiance", "^nerf_blocks", latents="pixels"),
+    Family(
+        "flux3",
+        "Flux 3",
+        ("^content_mode_blocks.image.N", "^single_stream_modulations.txt"),
+        is_untried=True,
+        counted="single_blocks",
+        stacks=(
+            StackFacts("txt_mode_blocks|*.image_cond", is_side=True),
+            StackFacts(
+                "content_mode_blocks.*|txt_mode_blocks",
+                caution="ComfyUI builds txt_mode_blocks and both content_mode_blocks at one depth. Keep as many of "
+                "each, with a line in `keep` for each stack",
+            ),
+        ),
+        lora_spellings=trainers.FLUX3,
+        latents="flux2",
+        encoders=encoders("qwen3vl_4b"),
+    ),
 )

@@ -33,7 +33,9 @@ _VIDEO_15 = _VIDEO.variant(
 )
 FAMILIES = (
     _VIDEO,
-    _VIDEO.in_diffusers(InComfy.FAILS, "^context_embedder.token_refiner"),
+    _VIDEO.in_diffusers(
+        InComfy.FAILS, "^context_embedder.token_refiner", lacks=("^time_guidance_embed|^clean_x_embedder",)
+    ),
     _VIDEO_15,
     _VIDEO_15.in_diffusers(InComfy.FAILS, "^context_embedder.token_refiner", "^cond_type_embed"),
     _VIDEO.variant(

@@ -54,7 +54,9 @@ FAMILIES = (
     _SD3,
     _SD3.in_diffusers(InComfy.CONVERTS, "^pos_embed.proj", "^transformer_blocks.N.attn.add_q_proj"),
     _PIXART,
-    _PIXART.in_diffusers(InComfy.CONVERTS, "^adaln_single", "^pos_embed.proj"),
+    _PIXART.in_diffusers(
+        InComfy.CONVERTS, "^adaln_single", "^pos_embed.proj", fixed_shapes={"proj_out.weight": (32, None)}
+    ),
     _QWEN_IMAGE,
     _QWEN_IMAGE.variant(
         "mage_flow",
@@ -64,6 +66,18 @@ FAMILIES = (
         encoders=encoders("qwen3vl_4b"),
     ),
     _QWEN_IMAGE.variant("lens", "Lens", "img_mlp.w1", spelling=None, latents="flux2", encoders=encoders("gpt_oss")),
+    Family(
+        "qwen_image21",
+        "Qwen-Image 2.1",
+        ("^txt_in.text_norm", "^modulation.N", "^img_in"),
+        is_untried=True,
+        counted="transformer_blocks",
+        no_packing=("img_in",),
+        lora_spellings=trainers.QWEN_IMAGE21,
+        latents="qwen_image21",
+        encoders=encoders("qwen3vl_8b"),
+        in_gguf="qwen_image",
+    ),
     _PIXEL_DIT,
     _PIXEL_DIT.variant("pid", "PiD", "lq_proj"),
     Family(
@@ -86,6 +100,18 @@ FAMILIES = (
         latents="flux",
     ),
     Family("hidream_o1", "HiDream-O1", ("^t_embedder1", "^x_embedder.proj1"), latents="pixels"),
+    Family("sensenova", "SenseNova U1.5", ("^fm_modules", "q_proj_mot_gen"), is_untried=True, latents="pixels"),
+    Family(
+        "moss_image",
+        "MOSS-Image",
+        ("^shared_block_modulation", "^layers.N.proj.ffn_up_gate"),
+        is_untried=True,
+        counted="layers",
+        stacks=(StackFacts("text_embedder.blocks", is_side=True),),
+        lora_spellings=trainers.MOSS_IMAGE,
+        latents="flux2",
+        encoders=encoders(qwen35="qwen35_9b"),
+    ),
     Family(
         "joyimage",
         "JoyImage",

@@ -1,4 +1,4 @@
-"""What else ComfyUI loads as a model: for sound, splats, detection and depth."""
+"""What else ComfyUI loads as a model: for sound, meshes, splats, detection and depth."""
 
 from .family import Family, encoders
 from .stack_facts import StackFacts
@@ -54,6 +54,21 @@ FAMILIES = (
         vae_prefix="first_stage_model.",
         encoders={"music3_encoder": "cond_stage_model."},
         honours_encoder_scales=False,
+    ),
+    Family(
+        "yue2",
+        "YuE2",
+        ("^vae2llm", "^llm2vae", "self_attn.qkv_proj"),
+        is_untried=True,
+        latents="yue2",
+        encoders={"yue2_encoder": "text_encoders."},
+    ),
+    Family(
+        "trellis2",
+        "Trellis 2",
+        ("^img2shape.t_embedder|^shape2txt.t_embedder",),
+        is_untried=True,
+        latents="trellis2",
     ),
     Family(
         "triposplat",

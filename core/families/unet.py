@@ -45,6 +45,7 @@ _UNET = _SD.in_diffusers(
     "^conv_in",
     id="unet.diffusers",
     name="UNet",
+    lacks=("^controlnet_down_blocks",),
     image_input="conv_in.weight",
     spelling=None,
 )
@@ -56,6 +57,7 @@ _SDXL = _SD.variant(
     encoders={"clip_l": "conditioner.embedders.0.transformer.", "clip_g": "conditioner.embedders.1.model."},
 )
 _SVD = _SD.variant("svd", "Stable Video Diffusion", "time_stack", wins_over=("sdxl", "sd2"), encoders={})
+_FOUR_CHANNELS = {"conv_out.weight": (4, None, 3, 3)}
 _SV3D_VAE = "conditioner.embedders.1.encoder."
 _MAPPERS, _CASCADE_CLIP = ("mapper", "mapper_sca", "mapper_crp"), encoders("clip_g", under="text_encoder.")
 FAMILIES = (
@@ -96,12 +98,20 @@ FAMILIES = (
         encoders=_CASCADE_CLIP,
     ),
     _UNET,
-    _UNET.variant("sd.diffusers", "SD 1/2", "attn2", in_comfy=InComfy.CONVERTS, spelling=unet.spelling),
+    _UNET.variant(
+        "sd.diffusers",
+        "SD 1/2",
+        "attn2",
+        fixed_shapes=_FOUR_CHANNELS,
+        in_comfy=InComfy.CONVERTS,
+        spelling=unet.spelling,
+    ),
     _UNET.variant(
         "sdxl.diffusers",
         "SDXL",
         "^add_embedding",
         in_comfy=InComfy.CONVERTS,
+        fixed_shapes=_FOUR_CHANNELS,
         wins_over=("sd.diffusers",),
         encoders=_SDXL.encoders,
         spelling=unet.spelling,

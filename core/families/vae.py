@@ -20,6 +20,7 @@ def _by_channels(latents: str, name: str, layer: str, *shape: int | None, **fact
 
 
 _IN, _CAUSAL_IN = "decoder.conv_in", "decoder.conv_in.conv"
+_OOBLECK = _vae("stable_audio", "Stable Audio or ACE-Step 1.5 VAE", "^decoder.layers.N.layers.N.beta")
 _TAESD = _vae("", "TAESD", "^taesd_decoder", id="taesd")
 _TAEHV = _vae("", "TAEHV", "^decoder.N.conv.N", "^decoder.N.bias", id="taehv")
 FAMILIES = (
@@ -33,6 +34,7 @@ FAMILIES = (
     _by_channels("ltxv", "LTX VAE", _CAUSAL_IN, 128, 3, 3, 3),
     _by_channels("wan21", "Wan 2.1 or Qwen-Image VAE", "decoder.conv1", 16, 3, 3, 3),
     _by_channels("wan22", "Wan 2.2 VAE", "decoder.conv1", 48, 3, 3, 3),
+    _by_channels("qwen_image21", "Qwen-Image 2.1 VAE", "decoder.conv1", 64, None, 3, 3, is_untried=True),
     _vae("flux2", "Flux.2 VAE", "^bn.running_mean", "^decoder.conv_in"),
     _vae("flux2", "Mage VAE", "^student.dconv_encoder", id="mage"),
     _vae("ltxv", "LTX diffusion decoder", "^decoder.conv_in_x_t", id="ltx_diffusion"),
@@ -42,7 +44,14 @@ FAMILIES = (
     _vae("seedvr2", "SeedVR2 VAE", "^decoder.up_blocks.N.upsamplers.N.upscale_conv"),
     _vae("cosmos", "Cosmos VAE", "^decoder.unpatcher3d"),
     _vae("mochi", "Mochi VAE", "blocks.N.blocks.N.stack.N|layers.N.layers.N.attn_block.attn.qkv"),
-    _vae("minimax_h3", "MiniMax H3 VAE", "^decoder.transformer_blocks.N.scale1"),
+    _vae(
+        "minimax_h3",
+        "MiniMax H3 VAE",
+        "^decoder.transformer_blocks.N.scale1",
+        honours_scales=True,
+        no_scales=("encoder", "quant_conv", "post_quant_conv", "x_embedder", "proj_out"),
+        spared=("decoder",),  # quantizing a checkpoint leaves its VAE alone
+    ),
     _vae("cascade_a", "Stable Cascade stage A", "^vquantizer.codebook"),
     _vae(
         "cascade_c",
@@ -52,7 +61,11 @@ FAMILIES = (
     _vae("pixels", "pixel space VAE", "^pixel_space_vae"),
     _vae("hunyuan3d", "Hunyuan3D VAE", "^geo_decoder.cross_attn_decoder"),
     _vae("triposplat", "TripoSplat decoder", "^gs.base_offset_scale", "^octree"),
-    _vae("stable_audio", "Stable Audio or ACE-Step 1.5 VAE", "^decoder.layers.N.layers.N.beta"),
+    _vae("trellis2", "Trellis 2 VAE", "^shape_dec.blocks|^txt_dec.blocks", is_untried=True),
+    _OOBLECK,
+    _OOBLECK.variant(
+        "yue2_vae", "YuE2 VAE", shapes={"decoder.layers.6.layers.0.beta": (None,)}, is_untried=True, latents="yue2"
+    ),
     _vae("stable_audio3", "Stable Audio 3 VAE", "^decoder.layers.N.transformers.N.pre_norm"),
     _vae("ace_step", "ACE-Step VAE", "^vocoder.backbone.channel_layers"),
     _vae("minimax_music3", "MiniMax Music 3 decoder", "^dec_in_proj", "^decoder.model"),

@@ -22,7 +22,9 @@ _WAN = Family(
     encoders=encoders("umt5xxl"),
     in_gguf="wan",
 )
-_DIFFUSERS = _WAN.in_diffusers(InComfy.FAILS, "^condition_embedder.time_proj", "^patch_embedding")
+_DIFFUSERS = _WAN.in_diffusers(
+    InComfy.FAILS, "^condition_embedder.time_proj", "^patch_embedding", lacks=("delta_embedder|^patch_short",)
+)
 _FIXED_POINTS = (StackFacts("*", fixed_because="ComfyUI injects its extra input at fixed block numbers"),)
 
 

@@ -9,7 +9,7 @@ _IN_CHECKPOINTS = re.compile(
     r"""(?P<diffusion> model\.diffusion_model\. )
       | (?P<vae> first_stage_model\. | vae\. | pretransform\.model\. | conditioner\.embedders\.1\.encoder\. )
       | (?P<text> cond_stage_model\.(?:(?!model\.)\w+\.(?=transformer\.|logit_scale))? | conditioner\.embedders\.\d+\.
-          | text_encoders\.[^.]+\. | text_encoder\.clip_g\. )
+          | text_encoders\.(?:(?=model\.)|[^.]+\.) | text_encoder\.clip_g\. )
       | (?P<ema> model_ema\. )""",
     re.VERBOSE,
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from weightloom.core.families import BY_ID, FAMILIES
+from weightloom.core.families.parts import PARTS
 
 
 def test_ids_are_unique():
@@ -25,6 +26,12 @@ def test_a_family_is_well_formed(family):
         id for id in family.wins_over if id in BY_ID and family.id in BY_ID[id].wins_over + BY_ID[id].variant_of
     ]
     assert not family.latents or any(it.kind == "vae" and it.latents == family.latents for it in FAMILIES)
+
+
+def test_every_diffusion_family_lists_its_parts():
+    unlisted = [it.id for it in FAMILIES if it.kind == "diffusion" and not PARTS.keys() & {it.id, *it.variant_of}]
+    assert unlisted == ["unet.diffusers"]  # the name of a kind, not of a model
+    assert PARTS.keys() <= BY_ID.keys()
 
 
 def test_the_manual_has_the_current_table():

@@ -107,3 +107,14 @@ def _krea(output: str) -> Spelling:
 
 
 KREA2 = (_krea("to_out.0"), _krea("to_out"))
+
+
+def _fused(stacks: str, layer: str, *pieces: str) -> tuple[Spelling, ...]:
+    """A layer that some files of a model fuse and others do not. Its LoRAs name the pieces."""
+    return tuple(Spelling(within(f"{stack}.N", f"{stack}.N", {layer: pieces})) for stack in stacks.split())
+
+
+QWEN_IMAGE21 = _fused("transformer_blocks", "img_mlp.gate_up", "img_mlp.gate_layer", "img_mlp.proj")
+MOSS_IMAGE = _fused("layers", "proj.qkv", "proj.q", "proj.k", "proj.v")
+_FLUX3_STACKS = "single_blocks txt_mode_blocks content_mode_blocks.image content_mode_blocks.image_cond"
+FLUX3 = _fused(_FLUX3_STACKS, "qkv", "q_proj", "k_proj", "v_proj")

@@ -31,7 +31,8 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
             f"{misfit} is {ours[misfit].format}, and ComfyUI reads every layer of the legacy layout as "
             "fp8_e4m3fn with one scale. Set `quant_layout` to `auto` or `tagged`."
         )
-    legacy = layout != "tagged" and not misfit
+    is_in_vae = any(state_dict.anatomy.component_of[key].kind == "vae" for key in ours)  # its loader reads only tags
+    legacy = layout != "tagged" and not misfit and not is_in_vae
     if ours:
         report.add("Scales", "legacy layout" if legacy else "tagged layout, which ComfyUI 0.3.64 cannot read")
     if foreign := sorted({tensor.format for tensor in layers.values() if tensor.tag is None}):

@@ -71,6 +71,7 @@ def _ranked(base: Base, widths: Mapping[str, int]) -> tuple[tuple[int, ...], Rea
         -sum(it.dotted.count(".") for it in found.values()),  # a chance reading falls into more, shorter words
         is_within,
         sum(depth == base.depths[stack] for stack, depth in depths.items()),
+        has_its_width or base.is_respelled,  # on names alone, prefer a reading that can convert them
     )
     tables = {it.table for it in found.values()}
     is_mixed = {_COMFY, _DIFFUSERS} <= tables or max(tables, default=0) > _DIFFUSERS
@@ -92,7 +93,7 @@ class _Names:
         self._tables = [
             (number, Translation(it, base.shapes))
             for number, it in enumerate((family.spelling, *family.lora_spellings), 1)
-            if it
+            if it and base.is_respelled
         ]
         self._native = _any_of(own.union(*(table.words[0] for _, table in self._tables)) - lacking)
         self._others = {number: _any_of(own | table.words[1] - lacking) for number, table in self._tables}
