@@ -42,6 +42,7 @@ class Adapter:
     scale: float = 1.0  # of its change, beyond what its own alpha says
     is_peft: bool = False  # its factors are called `lora_A` and `lora_B`
     keys: tuple[str, ...] = ()  # that it was made from
+    is_lycoris: bool = False  # it is known to be, so its OFT and its DoRA go by that trainer's formulas
     settings: Mapping[str, Any] = field(default_factory=dict)  # further arguments of its kind's function
 
     @cached_property
@@ -104,7 +105,8 @@ class Adapter:
     @property
     def delta(self) -> Callable[..., torch.Tensor]:
         assert self.kind
-        return partial(self.kind.delta, **self.settings)
+        has_limit = self.is_lycoris and "oft_blocks" in self.parts
+        return partial(self.kind.delta, **self.settings, **{"is_limit_per_row": True} if has_limit else {})
 
 
 def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:

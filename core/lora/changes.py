@@ -35,8 +35,9 @@ def applied(adapter: Adapter, weight: Step, shape: Shape, strength: float, label
         return tuned
 
     axis = length_axis(adapter, shape)
-    # For rows, ComfyUI's loader divides by the length before the change, where PEFT takes the one after it.
-    squares = Squares(weight if axis == 0 and "dora_scale" in adapter.parts else tuned, shape, axis)
+    # For rows, ComfyUI's loader divides by the length before the change, where trainers take the one after it.
+    is_as_in_comfy = axis == 0 and "dora_scale" in adapter.parts and not adapter.is_lycoris
+    squares = Squares(weight if is_as_in_comfy else tuned, shape, axis)
     factors = Whole(_stretches, [adapter.lengths.values, squares], shape[axis], label)
     width = math.prod(shape[1:])
     stretched = MultiplyByScales(tuned, factors, width, (1, width) if axis == 0 else (shape[0], width // shape[1]))

@@ -31,14 +31,14 @@ def self_contained(lora: StateDict, report: Report) -> StateDict:
         raise WeightloomError(f"{error} To copy it as it is, with its config, turn Save's `as_folder` on.") from None
     if all(it.scale == 1 and {lora.tensors[key] for key in it.keys} == {*it.parts.values()} for it in adapters):
         return replace(lora, side_files=side_files)
-    report.add("Strength", f"moved from {PEFT_CONFIG} into the tensors, where ComfyUI reads it")
+    report.add("Strength", f"moved from {PEFT_CONFIG} into the tensors")
     others = {key: lora.tensors[key] for key in (*extra_keys(lora), *doubled)}
     tensors = spell_lora(map(_with_scale_as_alpha, adapters)) | others
     return replace(lora, tensors=tensors, side_files=side_files, metadata=without_notes(lora.metadata))
 
 
 def require_no_settings(lora: StateDict, adapters: list[Adapter]) -> None:
-    for adapter in (it for it in adapters if it.settings and "oft_R" in it.parts):
+    for adapter in (it for it in adapters if it.settings):
         raise WeightloomError(
             f"{lora.name} is {adapter.kind_name} with settings that only its {PEFT_CONFIG} can hold. Bake it into its "
             "model, then use Extract LoRA."

@@ -1,7 +1,7 @@
 """What a LoRA means beyond its tensors.
 
 Where the stock loader reads all of a file's tensors, we read it alike. Where it has no reading, or skips a part, we
-follow the trainer.
+follow the trainer. So we do where the file names a trainer whose formula the loader misses.
 """
 
 from dataclasses import replace
@@ -41,7 +41,7 @@ def read_as_trained(lora: StateDict, report: Report, for_diffusers: bool = False
         adapters = [replace(it, scale=noted_for.get(it.keys[0], it.scale)) for it in adapters]
     else:
         _warn_of_noted_scales(lora, adapters, report)
-    adapters = _with_limits_per_row(lora, _with_heads_in_order(lora, adapters, report), report)
+    adapters = _with_lycoris_marked(lora, _with_heads_in_order(lora, adapters, report), report)
     is_control = "img_in.lora_A.weight" in lora.tensors and any("set_weight" in it.parts for it in adapters)
     return [_widening(it) if is_control else _without_unread_alpha(it) for it in adapters], doubled
 
@@ -76,20 +76,18 @@ def _spread(scales: set[float]) -> str:
     return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
 
 
-def _with_limits_per_row(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
-    """LyCORIS and kohya multiply an OFT's limit by its rows. ComfyUI does not, which leaves next to no rotation."""
+def _with_lycoris_marked(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
+    """ComfyUI leaves an OFT with a limit next to no rotation, and takes a DoRA's lengths before the change."""
     is_theirs = lora.metadata.get(TRAINER, "").startswith(("lycoris", "networks.oft"))
-    limited = {
-        it.module
-        for it in adapters
-        if {"oft_blocks", "alpha"} <= it.parts.keys() and (is_theirs or it.module.prefix == "lycoris_")
-    }
-    if limited:
-        report.add("Followed", "the trainer's limit on this OFT. If it has one, ComfyUI's loader makes it far weaker")
-    settings = {"is_limit_per_row": True}
-    return [
-        replace(it, settings=settings) if it.module in limited and "oft_blocks" in it.parts else it for it in adapters
-    ]
+
+    def differs(adapter: Adapter) -> bool:
+        has_limit = {"oft_blocks", "alpha"} <= adapter.parts.keys()
+        is_by_row = "dora_scale" in adapter.parts and adapter.parts["dora_scale"].rows > 1
+        return (has_limit or is_by_row) and (is_theirs or adapter.module.prefix == "lycoris_")
+
+    if any(map(differs, adapters)):
+        report.add("Followed", "the trainer's own formula, from which ComfyUI's LoRA loader differs")
+    return [replace(it, is_lycoris=differs(it)) for it in adapters]
 
 
 def _with_heads_in_order(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:

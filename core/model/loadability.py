@@ -46,7 +46,7 @@ def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
         )
     if component.kind == "lora" and (skipped := skipped_by_the_loader(state_dict)):
         yield skipped
-    elif component.kind == "lora" and _is_ignored_lora(state_dict):
+    if component.kind == "lora" and _is_ignored_lora(state_dict):
         yield "ComfyUI's LoRA loader ignores this LoRA under these names. Convert LoRA gives it names that it reads."
     if component.kind not in ("lora", "vae") and family.is_known:
         yield from _stack_faults(state_dict, component)
@@ -161,6 +161,8 @@ def _is_ignored_lora(lora: StateDict) -> bool:
     keys, readings = lora.tensors, lora.anatomy.lora_readings
     if any(key.startswith("lora_unet__") for key in keys):  # Wan Fun's names, which it knows by this one key
         return "lora_unet__blocks_0_cross_attn_k.lora_down.weight" not in keys
+    if readings and all(key.startswith("base_model.model.") for key in keys):  # PEFT's, known for these two alone
+        return not any(it.has_diffusers_names and it.base.family_id in ("sd3", "pixart") for it in readings)
     if any(key.startswith("unet.") and ".to_" in key and ".processor." not in key for key in keys):
         return any(it.base.family.is_a("sd") for it in readings)
     return bool(readings) and all(it.has_diffusers_names and not it.base.loads_diffusers_names for it in readings)

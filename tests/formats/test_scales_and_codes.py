@@ -156,6 +156,13 @@ def test_codes_that_lost_their_scales_are_never_read(container, dtype, stored, t
     assert_same(real_values(core.select(loaded, f"!{UP}")), rest)
 
 
+@pytest.mark.parametrize("peak", [224, 400])
+def test_codes_that_leave_room_below_their_limit_are_lost_too(peak, tmp_path):
+    codes = {key: (it / it.abs().max() * peak).to(E4M3) if it.ndim == 2 else it for key, it in models.wan().items()}
+    with refused("lost the scales"):
+        core.to_tensors(core.load(written(tmp_path / "codes.safetensors", codes)))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, E4M3])
 def test_large_real_weights_are_not_taken_for_codes(dtype, tmp_path):
     model = WAN | {f"{UP}.weight": (200 * WAN[f"{UP}.weight"]).to(dtype)}

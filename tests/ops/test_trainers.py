@@ -185,6 +185,15 @@ def test_a_saved_peft_lora_has_the_alphas_that_comfyui_reads(tmp_path):
     torch.testing.assert_close(core.to_tensors(beside_other_loras), source | alphas, rtol=0, atol=0)
 
 
+def test_what_comfyui_would_miss_of_a_peft_file_is_told(tmp_path):
+    lora = lora_of("peft", {"base_model.model.blocks.0.ffn.0": (8, 8)})
+    written(tmp_path / "a/adapter_model.safetensors", lora)
+    (tmp_path / "a/adapter_config.json").write_text('{"lora_alpha": 12}')
+    assert "Convert LoRA" in core.save(core.load(tmp_path / "a"), tmp_path / "x").report.warnings[0]
+    assert not core.save(core.convert_lora(core.load(tmp_path / "a"), family="Wan"), tmp_path / "y").report.warnings
+    assert "a folder of their own" in str(core.load(written(tmp_path / "a/copy.safetensors", lora)).report)
+
+
 def test_an_adalora_that_has_dropped_ranks(tmp_path):
     tuned, base = trained(READ["ADALORA"], tmp_path), llama().state_dict()
     names = [name.removeprefix("base_model.model.") for name, _ in tuned.named_parameters() if ".lora_E." in name]
@@ -240,6 +249,11 @@ def test_a_setting_that_changes_what_a_lora_means_is_refused(setting, tmp_path):
         ("locon", {"rs_lora": True}),
         ("loha", {"use_tucker": True}),
         ("lokr", {}),
+        *(
+            (algo, {"weight_decompose": True, "wd_on_out": by_row})
+            for algo in ("locon", "lokr")
+            for by_row in (True, False)
+        ),
         ("lokr", {"full_matrix": True}),
         ("lokr", {"decompose_both": True, "use_tucker": True, "linear_dim": 1, "conv_dim": 1}),
         ("diag-oft", {"rescaled": True, "constraint": 0.01}),

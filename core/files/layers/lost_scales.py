@@ -19,6 +19,7 @@ from .samples import is_on_a_grid, read_peak, read_samples
 
 _PROBED, _CONFIRMED = 16, 8  # layers
 _LIMITS = (127, 128, 240, 416, 448, 57344)  # where quantizers put a layer's largest code
+_LOWEST_LIMIT = 100  # some quantizers leave room below the limit of their type
 _TYPICAL_CODE = 2  # the median magnitude of codes is above this, and that of real weights nearly always below
 
 
@@ -100,7 +101,9 @@ def _like_codes(tensors: dict[str, LazyTensor]) -> list[str]:
 
 def _reaches_a_limit(tensor: LazyTensor, kind: str) -> bool:
     peak = read_peak(tensor)
-    if not isinstance(tensor, BlockTensor):
-        return peak in _LIMITS
-    # Blocks have rounded it again, and T5's real weights come near the lower limits.
-    return any(abs(peak / limit - 1) <= 0.1 for limit in _LIMITS if kind != "text" or limit > 400)
+    if kind != "text":
+        return peak > _LOWEST_LIMIT
+    # T5's real weights come near the lower limits, and blocks have rounded the codes again.
+    if isinstance(tensor, BlockTensor):
+        return any(abs(peak / limit - 1) <= 0.1 for limit in _LIMITS if limit > 400)
+    return peak in _LIMITS

@@ -102,7 +102,7 @@ def as_lora(
     is_peft, notes = all(it.is_peft for it in adapters if "up" in it.parts), _notes(adapters, loras)
     adapters = [replace(settled(it, is_peft or bool(notes), label), is_peft=is_peft) for it in adapters]
     metadata = joint_metadata([lora.metadata for lora in loras], adapters)
-    if any(it.settings for it in adapters):  # the prefix that told of LyCORIS may be gone
+    if any(it.is_lycoris for it in adapters):  # the prefix that told of LyCORIS may be gone
         metadata.setdefault(TRAINER, "lycoris.kohya")
     if notes:
         metadata = without_notes(metadata) | notes

@@ -108,7 +108,7 @@ class _Partner:
             elif self._first.anatomy.component_of[key] in self._absent:
                 self.notes["absent"].append(key)
             else:
-                self.notes["mismatched"].append(f"{key} is missing")
+                self.notes["mismatched"].append(f"{key} is missing" + " after pruning" * bool(self.model.renumbered))
         if not any(key in self._matches for key in keys) and not self.pairing.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
