@@ -47,9 +47,12 @@ class AnonymousMemory:
         self._ended.set()
         self._watcher.join()
 
+    def now(self) -> int:
+        return _status(self._process, "RssAnon") - self._idle
+
     def _watch(self) -> None:
         while not self._ended.wait(_POLL_SECONDS):
-            self.rise = max(self.rise, _status(self._process, "RssAnon") - self._idle)
+            self.rise = max(self.rise, self.now())
 
 
 def _status(process: int | str, field: str) -> int:

@@ -10,9 +10,11 @@ from .families import BY_ID, CONVERTIBLE
 from .files.containers import CONTAINERS, container_for, is_gguf, read_file
 from .files.containers.gguf.types import PACKED_TYPES
 from .files.containers.gguf.writer import loaders_doubt
+from .files.frozen import MappedRange
 from .files.layers.spell import QUANT_LAYOUTS, spell_out
 from .files.listing import is_weights, originals, walk
 from .files.load import files_of, find_entry
+from .files.mapping import MappedFile, Mapper, Places, map_privately
 from .files.paths import relative_parts, require_portable
 from .files.saving.file_plan import shard_limit
 from .files.saving.target import IF_EXISTS, Losses, candidates, check_space, folder_for
@@ -23,6 +25,7 @@ from .measure.options import BUDGET_FORMATS
 from .measure.repair import check_repairable
 from .model.dtypes import BF16, BY_NAME, BY_TORCH, E4M3, E5M2
 from .model.loadability import checkpoint_faults, comfy_faults, comfy_warnings
+from .model.matching import match_keys, pair_components
 from .model.modelspec import borrowed_credit
 from .model.prefixes import DIFFUSION
 from .model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
@@ -92,8 +95,12 @@ __all__ = [
     "BlockTensor",
     "LazyTensor",
     "Losses",
+    "MappedFile",
+    "MappedRange",
+    "Mapper",
     "Mix",
     "Pieces",
+    "Places",
     "PlainTensor",
     "Progress",
     "QuantizedTensor",
@@ -127,7 +134,10 @@ __all__ = [
     "is_weights",
     "limits",
     "loaders_doubt",
+    "map_privately",
+    "match_keys",
     "originals",
+    "pair_components",
     "parse_object",
     "per_key",
     "printable",

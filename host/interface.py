@@ -43,6 +43,10 @@ class Host(ABC):
         """ComfyUI's own choices for a `clip_type`, `sampler_name` or `scheduler`."""
         return []
 
+    def total_ram(self) -> int | None:
+        """With the swap file, where that is known."""
+        return None
+
     def place_in_list(self) -> int:
         """Of the result that the running node is asked for."""
         return 0

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakSet
 
 from ..core import StateDict
 from .interface import Host
@@ -25,6 +25,7 @@ class Session:
     watch: Watch = field(default_factory=Watch)  # the files that nodes read and wrote
     listings: dict[Path, tuple[Stamps, list[str]]] = field(default_factory=dict)  # the models under each root
     saves: WeakKeyDictionary[StateDict, dict[str, tuple["Written", Stamps]]] = field(default_factory=WeakKeyDictionary)
+    temporary_files: WeakSet[Any] = field(default_factory=WeakSet)  # that back models which the bridges made
     last_runs: LastRuns = field(default_factory=LastRuns)
     run: tuple[object, list[tuple["Target", bool]]] = (None, [])  # the last prompt that saved, and what it wrote
 

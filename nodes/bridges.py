@@ -10,7 +10,7 @@ from .schema import Input, Output
 _MODEL = Output("model", "MODEL", "The same as the stock loader would make from the saved file.")
 _CLIP = Output("clip", "CLIP", "The text encoder, as the stock loader would make it.")
 _VAE = Output("vae", "VAE", "The VAE, as the stock loader would make it.")
-_CHECKED = "No file is written. It stops if a weight is missing or misshapen."
+_CHECKED = "Nothing is saved. It stops if a weight is missing or misshapen."
 
 
 class Bridge(Node):

@@ -62,9 +62,17 @@ class Hold(Node):
     OUTPUTS = (Output("state_dict", STATE_DICT, "The same values, in RAM."),)
 
     def run(self, state_dict: core.StateDict) -> core.StateDict:
+        if (ram := host.current().total_ram()) and _held_bytes(state_dict) > ram:
+            raise core.WeightloomError(
+                f"Holding {state_dict.name} takes {size_text(_held_bytes(state_dict))} of RAM, and this computer has "
+                f"{size_text(ram)}, with its swap file. Put Cast or Quantize before Hold, or leave Hold out."
+            )
         with host.current().progress(self.label) as progress:
             return core.hold(state_dict, progress=progress)
 
     def plan(self, state_dict: core.StateDict) -> Result:
-        nbytes = sum(step.nbytes for tensor in state_dict.tensors.values() for step in tensor.data_steps.values())
-        return core.Report([("Would hold", f"{size_text(nbytes)} in RAM")]), (state_dict,)
+        return core.Report([("Would hold", f"{size_text(_held_bytes(state_dict))} in RAM")]), (state_dict,)
+
+
+def _held_bytes(state_dict: core.StateDict) -> int:
+    return sum(step.nbytes for tensor in state_dict.tensors.values() for step in tensor.data_steps.values())

@@ -50,9 +50,9 @@ class SourceFile:
         with _reading(self.path):
             file = FileIO(self.path)
         with file:
-            self._check(file)
+            self.check(file)
             yield file
-            self._check(file)
+            self.check(file)
 
     def read_into(self, file: FileIO, offset: int, out: memoryview) -> None:
         with _reading(self.path):
@@ -71,7 +71,7 @@ class SourceFile:
             self.read_into(file, offset, memoryview(data))
         return bytes(data)
 
-    def _check(self, file: FileIO) -> None:
+    def check(self, file: FileIO) -> None:
         with _reading(self.path):
             if self._of(self.path, file) != self:
                 raise self._changed()

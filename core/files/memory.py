@@ -1,6 +1,6 @@
 """Into RAM."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import torch
@@ -14,6 +14,7 @@ from ..engine.memory import allocate
 from ..fusion import stream
 from ..lora.strength import self_contained
 from ..model.state_dict import StateDict
+from ..model.tensor import PlainTensor
 from ..steps.sources import InMemory
 from .layers.spell import spell_out
 
@@ -44,13 +45,19 @@ def to_tensors(
     report = report or Report()
     with suppress(WeightloomError):  # an adapter that we cannot read is still copied
         state_dict = self_contained(state_dict, report)
-    tensors = {name: it for group in spell_out(state_dict, quant_layout, report).values() for name, it in group.items()}
-    for key, tensor in tensors.items():
-        if tensor.dtype.torch_dtype is not tensor.dtype.carrier:
-            raise WeightloomError(f"{key} is {tensor.encoding}, which can only be copied from file to file.")
+    tensors = dict(spelled_for_torch(state_dict, report, quant_layout))
     flat, findings = _gather({key: tensor.stored for key, tensor in tensors.items()}, progress, workers)
     report.extend(findings)
     return {key: flat[key].view(tensor.shape) for key, tensor in tensors.items()}
+
+
+def spelled_for_torch(
+    state_dict: StateDict, report: Report, quant_layout: str = "auto"
+) -> Iterator[tuple[str, PlainTensor]]:
+    for key, tensor in (it for group in spell_out(state_dict, quant_layout, report).values() for it in group.items()):
+        if tensor.dtype.torch_dtype is not tensor.dtype.carrier:
+            raise WeightloomError(f"{key} is {tensor.encoding}, which can only be copied from file to file.")
+        yield key, tensor
 
 
 def _gather(

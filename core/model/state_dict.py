@@ -11,6 +11,7 @@ from ..basics.report import Report
 from ..basics.source_file import SourceFile
 from ..basics.wording import counted, size_text
 from ..engine import Step
+from ..steps.sources import InMemory
 from .anatomy import Anatomy
 from .renumbering import ENTRY, Renumbering, carried
 from .tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
@@ -121,6 +122,11 @@ class StateDict:
 
         tensors = {key: replace(tensor.map_data(hollow), rounded_from=None) for key, tensor in self.tensors.items()}
         return replace(self, tensors=tensors)
+
+    def _comfy_cache_tensors(self) -> list[torch.Tensor]:
+        """What it holds in RAM. ComfyUI's cache asks for this by name, to choose what to drop when RAM runs short."""
+        steps = (step for tensor in self.tensors.values() for step in tensor.data_steps.values())
+        return [step.flat for step in steps if isinstance(step, InMemory)]
 
     def __repr__(self) -> str:
         return f"<StateDict {self.name}: {counted(len(self.tensors), 'tensor')}, {size_text(self.nbytes)}>"

@@ -31,10 +31,10 @@ class InMemory(Source):
 
     def __init__(self, flat: torch.Tensor, origin: str) -> None:
         super().__init__(flat.numel(), flat.dtype, origin)
-        self._flat = flat
+        self.flat = flat
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        as_integers(out).copy_(as_integers(self._flat)[start : start + out.numel()])
+        as_integers(out).copy_(as_integers(self.flat)[start : start + out.numel()])
 
 
 class Strided(Source):

@@ -19,6 +19,7 @@ from ...core import Report, StateDict
 from ...core.toolkit import Progress
 from .. import Host
 from ..catalogue import PROFILES
+from .handover import total_ram
 from .trials.gguf import gguf_verdict
 from .trials.verdict import verdict
 
@@ -45,6 +46,9 @@ class ComfyHost(Host):
             "sampler_name": list(comfy.samplers.KSampler.SAMPLERS),
             "scheduler": list(comfy.samplers.KSampler.SCHEDULERS),
         }[name]
+
+    def total_ram(self) -> int:
+        return total_ram()
 
     def place_in_list(self) -> int:
         context = get_executing_context()

@@ -1,42 +1,40 @@
-"""State dicts into ComfyUI's own loaders. They get fresh tensors, which they may keep or overwrite.
+"""State dicts into ComfyUI's own loaders.
 
 Each result's `cached_patcher_init` builds it anew: the host needs that for deep clones.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import comfy.model_management
 import comfy.sd
 import folder_paths
 import torch
 
-from ... import host
-from ...core import Report, StateDict, WeightloomError, cast, select, to_tensors
+from ...core import Report, StateDict, WeightloomError, cast, select
 from ...core.toolkit import as_checkpoint, size_text, without_blocks
 from .admission import check_checkpoint, check_clip, check_model, check_vae
+from .handover import handed_over
 from .trials.stand_ins import stand_ins
-from .versions import Tensors, supported, with_tags
+from .versions import supported, with_tags
 
 
 def load_model(state_dict: StateDict, label: str, report: Report, disable_dynamic: bool = False) -> Any:
     model = check_model(_unpacked(state_dict, label, report), report)
-    tensors = _computed(model, label, report)
+    (tensors,) = handed_over([model], not disable_dynamic, label, report)
     with _blaming(model.name):
         load = comfy.sd.load_diffusion_model_state_dict
         options = supported(load, metadata=dict(model.metadata), disable_dynamic=disable_dynamic)
         patcher = load(tensors, model_options={}, **options)
-    patcher.cached_patcher_init = (_again, (partial(load_model, state_dict, label, Report()), (state_dict,)))
-    return patcher
+    return _renewable(patcher, [state_dict], partial(load_model, state_dict, label, Report()))
 
 
 def load_clip(
     state_dicts: Sequence[StateDict], kind: str, on_cpu: bool, label: str, report: Report, disable_dynamic: bool = False
 ) -> Any:
     encoders = check_clip([_unpacked(it, label, report) for it in state_dicts], kind, report)
-    tensors = [with_tags(_computed(encoder, label, report)) for encoder in encoders]
+    tensors = list(map(with_tags, handed_over(encoders, not (on_cpu or disable_dynamic), label, report)))
     load, cpu = comfy.sd.load_text_encoder_state_dicts, torch.device("cpu")
     with _blaming(" + ".join(encoder.name for encoder in encoders)):
         clip = load(
@@ -47,14 +45,12 @@ def load_clip(
             **supported(load, disable_dynamic=disable_dynamic),
         )
     report.add("Text encoder", type(clip.cond_stage_model).__name__)
-    return _renewable(
-        clip, encoders, lambda **options: load_clip(state_dicts, kind, on_cpu, label, Report(), **options)
-    )
+    return _renewable(clip, encoders, partial(load_clip, state_dicts, kind, on_cpu, label, Report()))
 
 
 def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
     model = check_vae(_unpacked(state_dict, label, report), report)
-    tensors = _computed(model, label, report)
+    (tensors,) = handed_over([model], True, label, report)
     with _blaming(model.name):
         vae = comfy.sd.VAE(sd=tensors, metadata=dict(model.metadata))
         vae.throw_exception_if_invalid()
@@ -63,59 +59,64 @@ def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
 
 
 def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[Any, Any, Any]:
-    """One component after another, so that only one is ever in memory twice."""
-    state_dict = _unpacked(state_dict, label, report)
-    checkpoint, kinds = check_checkpoint(state_dict, report)
-    return (
-        load_model(state_dict, label, report),
-        _from_checkpoint(checkpoint, "text", label, report) if "text" in kinds else None,
-        _from_checkpoint(checkpoint, "vae", label, report) if "vae" in kinds else comfy.sd.VAE(sd={}),
-    )
+    unpacked = _unpacked(state_dict, label, report)
+    checkpoint, kinds = check_checkpoint(unpacked, report)
+    if kinds == {"diffusion"}:
+        return load_model(state_dict, label, report), None, comfy.sd.VAE(sd={})
+    check_model(unpacked, report)
+    parts = _from_checkpoint(checkpoint, kinds, label, report)
+    model = _renewable(parts["diffusion"], [state_dict], partial(load_model, state_dict, label, Report()))
+    return model, parts.get("text"), parts.get("vae") or comfy.sd.VAE(sd={})
 
 
 def load_own_vae(checkpoint: StateDict, label: str, report: Report) -> Any:
-    return _from_checkpoint(as_checkpoint(checkpoint), "vae", label, report)
+    return _from_checkpoint(as_checkpoint(checkpoint), ["vae"], label, report)["vae"]
 
 
 def _from_checkpoint(
-    checkpoint: StateDict, kind: str, label: str, report: Report, disable_dynamic: bool = False
-) -> Any:
+    checkpoint: StateDict, kinds: Collection[str], label: str, report: Report, disable_dynamic: bool = False
+) -> dict[str, Any]:
     """The loader tells what a checkpoint's other parts are from the shapes of its diffusion model."""
-    tensors = stand_ins(select(checkpoint, "@diffusion", strip_prefix=False))
-    tensors |= _computed(select(checkpoint, f"@{kind}", strip_prefix=False), label, report)
-    with _blaming(checkpoint.name):
-        part = _loaded_part(tensors, checkpoint, kind, disable_dynamic)
-    title, network = ("Text encoder", part.cond_stage_model) if kind == "text" else ("VAE", part.first_stage_model)
-    report.add(title, type(network).__name__)
-    return _renewable(
-        part, [checkpoint], lambda **options: _from_checkpoint(checkpoint, kind, label, Report(), **options)
-    )
-
-
-def _loaded_part(tensors: Tensors, checkpoint: StateDict, kind: str, disable_dynamic: bool) -> Any:
+    wanted = select(checkpoint, ", ".join(f"@{kind}" for kind in kinds), strip_prefix=False)
+    tensors = {} if "diffusion" in kinds else stand_ins(select(checkpoint, "@diffusion", strip_prefix=False))
+    tensors |= handed_over([wanted], not disable_dynamic, label, report)[0]
     load = comfy.sd.load_state_dict_guess_config
-    _, clip, vae, _ = load(
-        tensors,
-        output_model=False,
-        output_clip=kind == "text",
-        output_vae=kind == "vae",
-        embedding_directory=folder_paths.get_folder_paths("embeddings"),
-        model_options={},
-        te_model_options={},
-        metadata=dict(checkpoint.metadata),
-        **supported(load, disable_dynamic=disable_dynamic),
-    )
-    return clip or vae
+    with _blaming(checkpoint.name):
+        model, clip, vae, _ = load(
+            tensors,
+            output_model="diffusion" in kinds,
+            output_clip="text" in kinds,
+            output_vae="vae" in kinds,
+            embedding_directory=folder_paths.get_folder_paths("embeddings"),
+            model_options={},
+            te_model_options={},
+            metadata=dict(checkpoint.metadata),
+            **supported(load, disable_dynamic=disable_dynamic),
+        )
+
+    def again(kind: str, **options: bool) -> Any:
+        return _from_checkpoint(checkpoint, [kind], label, Report(), **options)[kind]
+
+    parts = {"diffusion": model}
+    if clip is not None:
+        report.add("Text encoder", type(clip.cond_stage_model).__name__)
+        parts["text"] = _renewable(clip, [checkpoint], partial(again, "text"))
+    if vae is not None:
+        report.add("VAE", type(vae.first_stage_model).__name__)
+        parts["vae"] = _renewable(vae, [checkpoint], partial(again, "vae"))
+    return parts
 
 
-def _renewable(wrapper: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
-    wrapper.patcher.cached_patcher_init = (_again, (lambda **options: build(**options).patcher, tuple(inputs)))
-    return wrapper
+def _renewable(loaded: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
+    """A MODEL is a patcher, and a CLIP or a VAE has one."""
+    getattr(loaded, "patcher", loaded).cached_patcher_init = (_again, (build, tuple(inputs)))
+    return loaded
 
 
 def _again(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_dynamic: bool = False) -> Any:
     """`inputs` is among the arguments for From Model to find, as the stock loaders' paths are."""
-    return build(disable_dynamic=disable_dynamic)
+    loaded = build(disable_dynamic=disable_dynamic)
+    return getattr(loaded, "patcher", loaded)
 
 
 def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
@@ -126,17 +127,8 @@ def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
     if state_dict.anatomy.of_kind("text"):  # the host builds an encoder in the type of its norms, which are fp32 here
         result = cast(result, "bf16", "@text", label=label)
     remedy = "Saved as a GGUF and opened with ComfyUI-GGUF's loader, it stays small."
-    if result.nbytes > comfy.model_management.get_total_memory(torch.device("cpu")):
-        raise WeightloomError(
-            f"Unpacked, {state_dict.name} takes {size_text(result.nbytes)}, more than your RAM. {remedy}"
-        )
     report.add("Unpacked", f"{size_text(state_dict.nbytes)} to {size_text(result.nbytes)}. {remedy}")
     return result
-
-
-def _computed(state_dict: StateDict, label: str, report: Report) -> Tensors:
-    with host.current().progress(label) as progress:
-        return to_tensors(state_dict, report=report, progress=progress)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Where the ComfyUI versions that we support differ."""
 
 import inspect
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.utils
@@ -10,6 +12,38 @@ import torch
 Tensors = dict[str, torch.Tensor]
 
 READS_TAGS = hasattr(comfy.utils, "convert_old_quants")
+_MEMORY: Any = getattr(comfy, "memory_management", None)  # 0.3.64 has no dynamic VRAM, and caches only the last run
+_switching = threading.RLock()
+
+
+def has_dynamic_vram() -> bool:
+    return bool(getattr(_MEMORY, "aimdo_enabled", False))
+
+
+def drop_old_outputs(free_bytes: int) -> None:
+    """From the host's cache, those that the running workflow does not use, until that much RAM is free."""
+    if release := getattr(_MEMORY, "extra_ram_release", None):
+        release(free_bytes)
+
+
+@contextmanager
+def without_dynamic_vram() -> Iterator[None]:
+    """For this thread alone, since another may be sampling."""
+    thread = threading.get_ident()
+
+    class OnForOthers:
+        def __bool__(self) -> bool:
+            return threading.get_ident() != thread
+
+    with _switching:
+        if not has_dynamic_vram():
+            yield
+            return
+        before, _MEMORY.aimdo_enabled = _MEMORY.aimdo_enabled, OnForOthers()
+        try:
+            yield
+        finally:
+            _MEMORY.aimdo_enabled = before
 
 
 def supported(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:

@@ -1,15 +1,19 @@
 """Each bridge against the stock loader on the saved file."""
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 import torch
-from diffusers import AutoencoderKL
 
 from support import models
 from support.comfy import Failure, find_comfy, running, sample
 from support.graphs import Graph
+from support.layouts import sparse_file
 from support.loras import lora_of, wan_lora
-from support.models import prefixed
 from support.tensors import read_all, relative_error
+from weightloom.cli.demo.random_wan import wan_shapes
 
 
 def assert_equal_outputs(server, graph, *pairs):
@@ -22,14 +26,7 @@ def assert_equal_outputs(server, graph, *pairs):
 
 @pytest.fixture(scope="module")
 def full_checkpoint():
-    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-    with torch.device("meta"):
-        vae = AutoencoderKL(block_out_channels=[128, 256, 512, 512], layers_per_block=2, **blocks)
-    return (
-        prefixed("model.diffusion_model.", models.unet())
-        | prefixed("cond_stage_model.transformer.", models.clip(depth=12, d=768, words=49408))
-        | prefixed("first_stage_model.", models.random_tensors({k: v.shape for k, v in vae.state_dict().items()}))
-    )
+    return models.loadable_checkpoint()
 
 
 def picture(graph, model, clip, vae):
@@ -214,3 +211,39 @@ def test_changing_a_weight_reruns_only_what_follows_and_memory_stays_level(tmp_p
             assert not round or ({"1", "2", "3"} <= run.cached and merged[0] not in run.cached)
         one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=24).values())
         assert min(used[-3:]) - max(used[:3]) < 2 * one_model
+
+
+def temporary_files(server):
+    """They have no names, so they are found among the server's descriptors."""
+    links = (it for it in Path(f"/proc/{server.process.pid}/fd").iterdir() if it.exists())
+    return {it.stat().st_ino for it in links if os.readlink(it).startswith(str(server.base / "temp"))}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
+def test_twenty_changes_of_a_ratio_leave_one_temporary_file(comfy):
+    """The host keeps quantized weights as it is given them, and its default cache keeps old models."""
+    comfy.add("loras/on_ratios.safetensors", wan_lora(models.wan()))
+    graph = Graph()
+    a, b = (graph.load(comfy.add(f"diffusion_models/ratio_{n}.safetensors", models.wan(n))) for n in (0, 1))
+    blend = graph.add("Blend", state_dict_a=a, state_dict_b=b)
+    model = graph.add("ToModel", graph.add("Quantize", blend))
+    model = graph.stock("LoraLoaderModelOnly", model=model, lora_name="on_ratios.safetensors", strength_model=1)
+    sample(graph, model, "wan")
+    for change in range(20):
+        graph[blend[0]]["inputs"]["share_b"] = (1 + change) / 21
+        run = comfy.run(graph)
+        assert len(temporary_files(comfy)) == 1 and (not change or {a[0], b[0]} <= run.cached)
+
+
+@pytest.mark.parametrize(("node", "words"), [("ToModel", "ComfyUI would need"), ("Hold", "Holding")])
+def test_too_little_ram_stops_before_the_work(any_comfy, node, words):
+    graph, shapes = Graph(), wan_shapes(2, 65536, 1024)
+    shapes |= {key: tuple(2**22 if size == 1024 else size for size in it) for key, it in shapes.items()}
+    (any_comfy.models / "diffusion_models").mkdir(parents=True, exist_ok=True)
+    path = sparse_file(
+        any_comfy.models / "diffusion_models/vast.safetensors", {k: ("BF16", it) for k, it in shapes.items()}
+    )
+    graph.stock("ProbeMemory", after=graph.add(node, graph.load("diffusion_models/vast.safetensors")), round=0)
+    with pytest.raises(Failure, match=rf"{words} .*\d TB of RAM.* this computer has [\d.]+ GB"):
+        any_comfy.run(graph)
+    path.unlink()

@@ -29,6 +29,7 @@ def enter():
     for name in ("get_free_memory", "get_total_memory"):
         setattr(management, name, _asked_of_the_cpu(getattr(management, name)))
     management.get_torch_device = lambda: torch.device("cuda", 0)  # a model for the CPU gets the classic patcher
+    management.text_encoder_device = management.get_torch_device
     comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
     comfy.memory_management.aimdo_enabled = True
 

@@ -122,6 +122,20 @@ def checkpoint(seed=0, channels=4, c=8):
     )
 
 
+def loadable_checkpoint():
+    """The smallest that ComfyUI opens whole: its CLIP and its VAE have their real sizes."""
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    with torch.device("meta"):
+        network = AutoencoderKL(block_out_channels=[128, 256, 512, 512], layers_per_block=2, **blocks)
+    return (
+        prefixed("model.diffusion_model.", unet())
+        | prefixed("cond_stage_model.transformer.", clip(depth=12, d=768, words=49408))
+        | prefixed("first_stage_model.", random_tensors({key: it.shape for key, it in network.state_dict().items()}))
+    )
+
+
 def full_unet(levels, middle, seed=0, c=8):
     """Every block of a UNet, each as narrow as the next. `levels` gives the depth of attention at each resolution."""
 

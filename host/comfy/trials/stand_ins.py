@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ....core import Report, StateDict, to_tensors
 from ....core.toolkit import PlainTensor, QuantizedTensor, Step, spell_out
-from ..versions import Tensors
+from ..versions import Tensors, without_dynamic_vram
 
 _LONGEST_VECTOR = 2**16  # that is given values
 _LONGEST_TEXT = 2**27  # the largest tokenizers have about 35 MB
@@ -57,7 +57,10 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 @contextmanager
 def without_data() -> Iterator[None]:
-    """Only this thread's weights go without data, and its complaints stay out of the host's log."""
+    """Only this thread's weights go without data, and its complaints stay out of the host's log.
+
+    With dynamic VRAM, layers take any shape, and make real zeros for what a file lacks. So a trial runs without it.
+    """
     thread = threading.get_ident()
 
     def is_from_elsewhere(record: logging.LogRecord) -> bool:
@@ -65,7 +68,7 @@ def without_data() -> Iterator[None]:
 
     logging.root.addFilter(is_from_elsewhere)
     try:
-        with torch.no_grad(), _WeightsOnMeta(), warnings.catch_warnings():
+        with without_dynamic_vram(), torch.no_grad(), _WeightsOnMeta(), warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)
             yield
     finally:

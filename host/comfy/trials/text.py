@@ -14,6 +14,8 @@ _OFTEN_ABSENT = ("logit_scale", "text_projection.weight")  # from files that the
 
 def try_text_encoders(clip_type: str, files: list[Tensors], outcome: Outcome) -> None:
     load, files = comfy.sd.load_text_encoder_state_dicts, [with_tags(file) for file in files]
+    if clip_type.upper() not in comfy.sd.CLIPType.__members__:  # of a newer ComfyUI
+        return
     outcome.taken_for = "a text encoder"
     clip = load(files, clip_type=comfy.sd.CLIPType[clip_type.upper()], **_options(load))
     _note(outcome, clip, [clip.load_sd(file) for file in files])  # the loader keeps its own answers to itself

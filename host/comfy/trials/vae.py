@@ -29,7 +29,7 @@ def try_vae(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome)
                 value.register_load_state_dict_post_hook(note)
             super().__setattr__(name, value)
 
-    Watched(sd=files[0], metadata=dict(metadata))
+    Watched(sd=files[0], metadata=dict(metadata), device=torch.device("cpu"))  # so that its patcher is never dynamic
 
 
 def try_vae_in_checkpoint(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome) -> None:

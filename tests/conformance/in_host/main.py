@@ -8,6 +8,7 @@ import importlib
 import importlib.util
 import json
 import logging
+import os
 import sys
 import traceback
 import warnings
@@ -26,6 +27,11 @@ logging.root.addHandler(logging.NullHandler())
 spec = importlib.util.spec_from_file_location("weightloom", Path(__file__).parents[3] / "__init__.py")
 sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["weightloom"])
+
+if os.environ.get("WEIGHTLOOM_DYNAMIC_VRAM"):
+    sys.path.append(str(Path(__file__).parents[2]))
+    importlib.import_module("comfy.sd")
+    importlib.import_module("support.dynamic_vram").enter()
 
 suite, failures = importlib.import_module(module), {}
 for name in chosen or suite.CASES:

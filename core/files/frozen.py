@@ -1,0 +1,124 @@
+"""Keeping a mapped source as it was. A mapping shows every later write to its file, and faults if that is cut short.
+
+Windows can refuse writers. Linux can hold one back while we move the mapping onto a copy. Elsewhere nothing is mapped.
+"""
+
+import ctypes
+import logging
+import mmap
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from io import FileIO
+from pathlib import Path
+
+from ..basics.errors import WeightloomError
+from ..basics.source_file import SourceFile
+
+_POLL_SECONDS = 0.05
+_COPY_BYTES = 2**26
+_MAP_FIXED = 0x10
+
+
+@dataclass(frozen=True)
+class MappedRange:
+    """Where a whole file lies in memory."""
+
+    address: int
+    is_writable: bool  # copy on write
+    reader: int | None = None  # a descriptor through which its user also reads the file
+
+
+def open_frozen(source: SourceFile) -> FileIO | None:
+    """The file, which no program can change unnoticed while it is open. None if that cannot be had."""
+    try:
+        return _open_without_writers(source.path)
+    except OSError:  # such as a network drive, another user's file, or one that is open for writing
+        return None
+
+
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
+    _SHARE_READ_AND_DELETE = 1 | 4
+
+    def _open_without_writers(path: Path) -> FileIO:
+        handle = _winapi.CreateFile(
+            str(path), _winapi.GENERIC_READ, _SHARE_READ_AND_DELETE, 0, _winapi.OPEN_EXISTING, 0, 0
+        )
+        return FileIO(msvcrt.open_osfhandle(handle, os.O_RDONLY))
+
+    def keep_frozen(file: FileIO, source: SourceFile, mapped: MappedRange, folder: Path) -> Callable[[], None]:
+        return file.close
+
+elif sys.platform == "linux":
+    import fcntl
+
+    def _open_without_writers(path: Path) -> FileIO:
+        """With a lease: whoever opens the file for writing waits for us, for 45 seconds by default."""
+        file = FileIO(path)
+        try:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored. The usual signal would end us
+            fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        except OSError:
+            file.close()
+            raise
+        return file
+
+    def keep_frozen(file: FileIO, source: SourceFile, mapped: MappedRange, folder: Path) -> Callable[[], None]:
+        """Returns the function that ends it, which must be called before the mapping goes."""
+        ended, moving = threading.Event(), threading.RLock()
+
+        def move_to_a_copy() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as copy:
+                file.seek(0)
+                while not ended.is_set() and os.sendfile(copy.fileno(), file.fileno(), None, _COPY_BYTES):
+                    pass
+                with moving:
+                    if not ended.is_set():
+                        _move(mapped, source.size, copy.fileno())
+                        source.check(file)  # the writer may have been let in meanwhile
+
+        def watch() -> None:
+            try:
+                while not ended.wait(_POLL_SECONDS):
+                    if fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+                        return move_to_a_copy()
+            except (OSError, WeightloomError) as error:
+                logging.error("%s is being overwritten, which spoils its loaded model: %s", source.path, error)
+            finally:
+                with file, suppress(OSError):  # the mapping may share the descriptor, and so keep the lease
+                    fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+        def end() -> None:
+            with moving:
+                ended.set()
+
+        threading.Thread(target=watch, name="weightloom-lease", daemon=True).start()
+        return end
+
+    def _move(mapped: MappedRange, size: int, copy: int) -> None:
+        """The same addresses then show the copy."""
+        protection = mmap.PROT_READ | (mmap.PROT_WRITE if mapped.is_writable else 0)
+        remap = ctypes.CDLL(None, use_errno=True).mmap
+        remap.restype = ctypes.c_void_p
+        remap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
+        if remap(mapped.address, size, protection, mmap.MAP_PRIVATE | _MAP_FIXED, copy, 0) != mapped.address:
+            raise OSError(ctypes.get_errno(), "its copy cannot be mapped")
+        if mapped.reader is not None:
+            os.dup2(copy, mapped.reader, inheritable=False)
+
+else:
+
+    def _open_without_writers(path: Path) -> FileIO:
+        raise OSError("this system cannot keep writers out")
+
+    def keep_frozen(file: FileIO, source: SourceFile, mapped: MappedRange, folder: Path) -> Callable[[], None]:
+        return file.close
