@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from support import models
@@ -100,7 +101,7 @@ def test_a_source_that_changes_does_not_change_them(change, tmp_path):
     before, (first,), (second,) = path.read_bytes(), *(mapped(tmp_path, core.load(path)) for _ in range(2))
     try:
         CHANGES[change](path, other)
-    except OSError:
+    except (OSError, SafetensorError):
         assert sys.platform == "win32"  # which refuses the writer
     assert sys.platform == "win32" or not path.exists() or path.read_bytes() != before
     assert_same(first, WAN)
