@@ -195,6 +195,53 @@ def test_resharding_copies_side_files_but_no_old_weights_or_index(tmp_path):
     assert all((saved / name).read_bytes() == (source / name).read_bytes() for name in side_files)
 
 
+def saved_beside(tmp_path, files):
+    source = written(tmp_path / "source/model.safetensors", TENSORS).parent
+    for name, content in ({"config.json": "{}"} | files).items():
+        (source / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return core.save(core.load(source), tmp_path / "out", as_folder=True)
+
+
+def test_side_files_with_a_secret_or_a_workflow_are_left_out_and_all_are_named(tmp_path):
+    private = {
+        "train_config.yaml": "hf_token: abc\n",
+        "token.json": '{"token": "0123456789abcdef0123456789abcdef"}',
+        "run.bat": f"login hf_{'aB' * 17}".encode("utf-16"),
+        "train.py": "get('https://jo:word@a.b')",
+        "mine.json": '{"1": {"class_type": "KSampler"}}',
+    }
+    clean = {
+        "config.json": '{"_name_or_path":"org/model",\r\n"api_key": "needed"}',
+        "README.md": 'base_model: org/model\r\nTrigger token: ohwx, https://a.b/?v=2, api_key="YOUR_KEY" \xe9'.encode(
+            "latin-1"
+        ),
+        "args.json": '{"hub_token": "<HUB_TOKEN>", "password": null, "image_token": "img"}',
+        "vocab.json": '{"password": 1, "class_type": 2}',
+        "tokenizer_config.json": '{"secret": 3}',
+    }
+    saved = saved_beside(tmp_path, private | clean)
+    assert files_under(saved.path) == sorted([*clean, "model.safetensors"])
+    assert all((saved.path / name).read_bytes() == (tmp_path / "source" / name).read_bytes() for name in clean)
+    assert [text.split(",")[0] for label, text in saved.report.rows if label == "Left out"] == sorted(private)
+    assert ("Copied", ", ".join(sorted(clean))) in saved.report.rows
+    assert [it.split()[0] for it in saved.report.warnings if "seems to hold" in it] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    "path", ["/home/Jo/bäse", "C:\\Users\\O'Jo, B\\bäse", "D:/a b/Jo/bäse", "//nas/Jo/bäse", "../Jo/bäse"]
+)
+def test_the_paths_that_libraries_note_are_cut_to_their_last_name(tmp_path, path):
+    def files(it):
+        return {
+            "config.json": json.dumps({"_name_or_path": it, "text": {"_name_or_path": it}}),
+            "adapter_config.json": json.dumps({"base_model_name_or_path": it}, indent=4),
+            "README.md": f"---\nbase_model: {it}\nx: /a/b\nbase_model:\n- org/x\n- '{it}'\n---\n",
+        }
+
+    folder = saved_beside(tmp_path, files(path)).path
+    assert {name: (folder / name).read_text("utf-8") for name in files(path)} == files("bäse")
+
+
 def test_a_model_among_other_files_does_not_take_them_along(tmp_path):
     for name in ("taxes.pdf", "tokenizer.json"):
         (tmp_path / name).touch()

@@ -21,6 +21,7 @@ from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..containers import Container
 from ..containers.container import Placement, check_keys
 from ..shards import write_index
+from .sharing import shareable
 
 Tensors = dict[str, LazyTensor]
 ONE_TENSOR_A_SHARD = "tensor"
@@ -147,4 +148,4 @@ def _side_files(state_dict: StateDict, report: Report) -> dict[str, SourceFile |
             report.warn(
                 "config.json says that every layer is quantized, but some no longer are. Cast with `dequantize`."
             )
-    return with_config(state_dict, config)
+    return shareable(with_config(state_dict, config), "auto_map" in config, report)
