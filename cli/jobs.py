@@ -1,6 +1,7 @@
 """Running a graph with its reports on the console, and building one from paths on the command line."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -34,8 +35,13 @@ def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details:
     if left_out := [title(graph, it) for it in graph if it not in used and graph[it]["class_type"] not in PRIMITIVES]:
         print(printable(f"Left out, as they lead to no Save, Inspect or Compare: {some(left_out, 12)}"), end="\n\n")
     results = {}
+    warned: set[str] = set()
     for node_id, reports, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
-        texts = (str(it if details else Report(it.rows, it.warnings)) for it in reports)
+        texts = []
+        for report in reports:  # each node repeats what is wrong with a model, since the editor shows it alone
+            new = [it for it in report.warnings if it not in warned]
+            warned.update(new)
+            texts.append(str(Report(report.rows, new, report.detail if details else [])))
         lines = "\n\n".join(texts).splitlines()
         print(printable(title(graph, node_id)), *(f"  {line}".rstrip() for line in lines), sep="\n", flush=True)
     return results
@@ -86,9 +92,9 @@ class Job:
             try:
                 run_graph(self._graph, dry_run=dry_run, details=details)
             except WeightloomError as error:
-                if "`dequantize`" not in str(error):
-                    raise
-                raise WeightloomError(f"{error} On the command line, that is `convert --dtype bf16`.") from None
+                text = re.sub(r"(?:, or|\. Or) set `if_exists`[^.]*", "", str(error))  # there is no flag for that
+                hint = " On the command line, that is `convert --dtype bf16`." * ("`dequantize`" in text)
+                raise WeightloomError(text + hint) from None
 
 
 def _is_in_blocks(inputs: dict[str, Any]) -> bool:

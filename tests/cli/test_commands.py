@@ -257,3 +257,20 @@ def test_two_sources_of_one_name_are_told_apart_without_their_folders():
     assert read_all(Path("made.safetensors"))["w.weight"].tolist() == [[2, 2], [2, 2]]
     sources = json.loads(metadata_of("made.safetensors")["weightloom"])["sources"]
     assert list(sources) == ["diffusion_models/a.safetensors", "diffusion_models/a_2/a.safetensors"]
+
+
+@pytest.mark.parametrize("line", ["convert --input a.safetensors --convert", "merge --models a.safetensors --output"])
+def test_saving_onto_a_source_advises_only_what_can_be_done_here(line, capsys):
+    written(Path("a.safetensors"), models.wan(depth=1))
+    assert weightloom(f"{line} a.safetensors --force") == 1
+    assert capsys.readouterr().err.endswith("Save under another name.\n")
+
+
+def test_a_warning_is_printed_once(capsys):
+    written(Path("models/vae/a.safetensors"), models.wan(depth=1))
+    graph = Graph()
+    graph.add("Save", graph.load("vae/a.safetensors"), format="pytorch")
+    graph.add("Save", ["1", 0], format="pytorch")
+    Path("w.json").write_text(json.dumps(graph))
+    assert weightloom("run w.json --models models --output out") == 0
+    assert capsys.readouterr().out.count("has no place for metadata") == 1
