@@ -8,6 +8,7 @@ from typing import Any
 from ..core import WeightloomError
 from ..core.toolkit import limits, some, suggestion
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
+from ..host.recipes.cleaning import require_nothing_withheld
 from ..nodes import NODE_CLASS_MAPPINGS
 
 GET = "GetNode"  # of KJNodes. It stays in a graph only if it stands for no one Set
@@ -66,6 +67,7 @@ def run_order(graph: Graph, targets: Iterable[str], known: Container[str] = ()) 
             )
     if foreign := [title(graph, it) for it in needed if it not in known and not runs_here(graph[it]["class_type"])]:
         raise WeightloomError(f"The workflow needs {some(foreign, 8)}, which only ComfyUI can run. Run it there.")
+    require_nothing_withheld(graph, needed)
     sorter = TopologicalSorter({node_id: parents(graph[node_id]) for node_id in needed})
     try:
         sorter.prepare()

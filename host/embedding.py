@@ -1,15 +1,16 @@
 """The workflow that goes into one saved file, and what its report says of it."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ..core import WeightloomError
 from ..core.toolkit import counted, some
-from .links import Graph, label_of
+from .links import Graph, ancestry, label_of
 from .recipes.cleaning import cleaner_for, public_graph
 from .recipes.drawing import Widgets, labelled_secrets, redrawn
-from .recipes.secrets import Place, secret_places
+from .recipes.places import Place, pieces_of_secrets, secret_places
 from .sweeps.grid import Cell, users
 from .sweeps.pinning import narrowed_graph, pinned_graph, without_idle_axes
 
@@ -34,10 +35,12 @@ class Embedded:
     rows: list[tuple[str, str]]
 
 
-def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any]) -> Embedded:
+def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], metadata: Mapping[str, str]) -> Embedded:
     """`own_inputs` are those of Save that make this file of a sweep without the Sweep."""
     places = secret_places(origin.graph, labelled_secrets(origin.graph, origin.canvas))
     cleaner = cleaner_for(origin.graph, places)
+    before = {it: origin.graph[it] for it in ancestry(origin.graph, [origin.node_id])}
+    places |= pieces_of_secrets(before, cleaner.cleaned)
     # Inputs that a Sweep hands a secret to are as secret as its own, since its values are written into them.
     places |= {
         it
@@ -51,7 +54,9 @@ def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any]) ->
     keeps_sweep = all(it.title and (it.sweep, it.axis) not in places for it in cell)
     try:
         (graph, changed), (drawn, _) = (
-            public_graph(without_idle_axes(it, origin.node_id), origin.node_id, places, cleaner)
+            public_graph(
+                without_idle_axes(it, origin.node_id), origin.node_id, places, cleaner, origin.widgets, metadata
+            )
             for it in (pinned, narrowed_graph(origin.graph, cell) if keeps_sweep else pinned)
         )
     except RecursionError:

@@ -68,7 +68,8 @@ class File:
     def _workflow(self, origin: Origin) -> Embedded | None:
         if not (self.embed_workflow and host.current().embeds_workflows and origin.node_id in origin.graph):
             return None
-        return embedded_workflow(origin, self.cell, {"filename": self.filename, "format": self.options["format"]})
+        own_inputs = {"filename": self.filename} | {name: self.options[name] for name in ("format", "if_exists")}
+        return embedded_workflow(origin, self.cell, own_inputs, self.state_dict.metadata)
 
     def _told(self, saved: core.Saved, workflow: Embedded | None) -> core.Saved:
         if workflow and container_for(self.filename, self.options["format"]).holds_metadata:
@@ -77,11 +78,11 @@ class File:
 
 
 def files_for(items: Sequence[Item]) -> list[File]:
-    filenames = names.distinct(
-        [names.name_for(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
-    )
-    files = [_file(item.cell, name, item.inputs) for item, name in zip(items, filenames, strict=True)]
-    for file in files:
+    asked = [names.name_for(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
+    files = [_file(item.cell, name, item.inputs) for item, name in zip(items, names.distinct(asked), strict=True)]
+    for file, name in zip(files, asked, strict=True):
+        if file.filename != name.strip() and file.options["if_exists"] == "replace":
+            file.options["if_exists"] = "number"  # the user never named the file that may be there
         _require_out_of_reach(file)
     return files
 

@@ -11,12 +11,13 @@ from .. import host
 from ..core import WeightloomError
 from ..core.toolkit import files_of, is_weights, relative_parts
 from . import catalogue
-from .links import PRIMITIVES, Graph, is_link
+from .links import PRIMITIVES, Graph, ancestry, is_link, parents
 from .sweeps.grid import SWEEP, combinations, typed_axes
 
 _LOADS = ("WeightloomLoad", "WeightloomLoadProfile")
 # A loader lists names within one kind of folder, and the name of its input tells which.
 _KINDS = {"ckpt": "checkpoints", "unet": "diffusion_models", "lora": "loras", "vae": "vae", "clip": "text_encoders"}
+_NAMES_A_MODEL = re.compile(rf"(?:{'|'.join(_KINDS)}|checkpoint|model)_?(?:name|path|file)", re.IGNORECASE)
 _LORA_IN_A_PROMPT = re.compile(r"<lora:([^:>]+)")
 _CONFIGS = ("config.json", "model_index.json", "adapter_config.json")
 _LONGEST_NAME = 1000
@@ -33,6 +34,27 @@ def named_files(graph: Graph) -> Iterator[tuple[Path, str]]:
                 for text in set(_texts(graph, value)):
                     paths = _as_load_reads(text) if kind in _LOADS else _as_others_read(text, name.lower())
                     yield from ((path, node_id) for path in paths)
+
+
+def unknown_readers(graph: Graph, save_id: str) -> Iterator[str]:
+    """The loaders that may read any file, since a node has yet to work out the name.
+
+    Not the Loads whose models this Save has in hand, nor the loaders that wait for it.
+    """
+    ours = {node_id: node for node_id, node in graph.items() if node["class_type"].startswith("Weightloom")}
+    in_hand = ancestry(ours, [save_id])
+    for node_id, node in graph.items():
+        names = [name for name in node["inputs"] if node["class_type"] in _LOADS or _NAMES_A_MODEL.search(name)]
+        before = ancestry(graph, (it[0] for name in names if is_link(it := node["inputs"][name])))
+        if node_id not in in_hand and save_id not in before and not all(_is_typed(graph, it) for it in before):
+            yield node_id
+
+
+def _is_typed(graph: Graph, node_id: str) -> bool:
+    """Whether `_texts` can read what it gives. A Sweep's last run may have had other values than its next."""
+    if graph[node_id]["class_type"] == SWEEP:
+        return not any(parents(graph[it]) for it in parents(graph[node_id]) if it in graph)
+    return graph[node_id]["class_type"] in PRIMITIVES
 
 
 def _texts(graph: Graph, value: Any) -> Iterator[str]:

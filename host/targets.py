@@ -13,7 +13,7 @@ from .. import host
 from ..core import WeightloomError
 from ..core.toolkit import Losses, some
 from .links import Graph, label_of
-from .sources import named_files
+from .sources import named_files, unknown_readers
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,12 @@ def require_no_loss(targets: Sequence[Target], graph: Graph) -> None:
                 raise WeightloomError(
                     f"{target.label} would replace {target.path}, which is read by this very graph ({source.name}"
                     f"{readers[source]}). Save under another name, or set `if_exists` to `number`."
+                )
+            if reader := next(unknown_readers(graph, target.node_id), None):
+                raise WeightloomError(
+                    f"{target.label} would replace {target.path}, and {label_of(graph, reader)} may have yet to read "
+                    "that file: another node works out its name. Type the name into that loader or its Sweep, or set "
+                    "`if_exists` to `number`."
                 )
     # A Save that could not be foreseen may find its name taken by one that ran before it.
     earlier = [(done, it) for done, _ in written(graph) for it in targets if it.node_id != done.node_id]

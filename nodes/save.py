@@ -21,6 +21,7 @@ from ..core.toolkit import (
 from ..host import saves, targets
 from ..host.embedding import HOLDS, LEFT_OUT, Origin
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
+from ..host.recipes.cleaning import require_nothing_withheld
 from ..host.saving import File, files_for, write_all
 from ..host.sweeps import table
 from ..host.sweeps.grid import Item, described, naming
@@ -81,6 +82,7 @@ class Save(ListNode):
 
     def run(self, items: list[Item]) -> Result:
         with targets.owning_up(self.prompt):
+            require_nothing_withheld(self.prompt, ancestry(self.prompt, [self.node_id]))
             files = files_for(items)
             results = write_all(files, self._origin(), self._checked_targets(files))
         for item, result in zip(items, results, strict=True):

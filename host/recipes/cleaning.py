@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from ... import host
-from ..links import Graph, ancestry, is_link
+from ...core import WeightloomError
+from ..links import Graph, ancestry, is_link, label_of
 from .local_paths import PathCutter
-from .secrets import Place, is_secret, title_of, without_logins, without_named_secrets
+from .places import Place, feeding, our_inputs, title_of
+from .secrets import is_secret, without_logins, without_named_secrets
 
+WITHHELD = "<kept private>"  # in place of a text that our nodes need: an empty one would run, with another result
 _SHORTEST_SECRET = 8  # a shorter one would be found by chance in other text
 
 
@@ -45,7 +48,8 @@ class Cleaner:
                 return value if (clean := self.cleaned(parsed)) == parsed else json.dumps(clean, ensure_ascii=False)
         for secret in self.secrets:
             value = value.replace(secret, "")
-        value = without_logins(without_named_secrets(value) if is_free_text else value)
+        value = without_logins(value)
+        value = without_named_secrets(value) if is_free_text else value
         return self._paths.cut(value) if "/" in value or "\\" in value else value
 
 
@@ -62,25 +66,57 @@ def cleaner_for(graph: Graph, places: Iterable[Place]) -> Cleaner:
     return Cleaner(sorted((it for it in parts if len(it) >= _SHORTEST_SECRET), key=len, reverse=True))
 
 
-def public_graph(graph: Graph, save_id: str, places: set[Place], cleaner: Cleaner) -> tuple[Graph, list[Place]]:
-    """Also the inputs that lost something. A wire into a secret is cut, so what only fed that goes too."""
+def public_graph(
+    graph: Graph,
+    save_id: str,
+    places: set[Place],
+    cleaner: Cleaner,
+    widgets: Mapping[str, Container[str]],
+    metadata: Mapping[str, str],
+) -> tuple[Graph, list[Place]]:
+    """Also the inputs that lost something. A wire into a secret is cut, so what only fed that goes too.
+
+    What Metadata has put into the file's `metadata` is there for all to read, and stays as it was typed.
+    """
+    settings = {it for it in our_inputs(graph) if it[1] in widgets.get(graph[it[0]]["class_type"], ())}
+    notes = {it for it in settings if graph[it[0]]["class_type"] == "WeightloomMetadata"}
+    needed, told = feeding(graph, settings - notes), feeding(graph, notes)
+    published = "\n".join(f"{name}={text}" for name, text in metadata.items())
+
+    def kept(place: Place, value: Any, kind: str) -> Any:
+        if place in places:
+            return value if place in needed and not isinstance(value, str) else blank(value)
+        if is_link(value) or kind.startswith("WeightloomLoad"):  # those take only names within the model folders
+            return value
+        return cleaner.cleaned(value, place not in needed and (place in told or not kind.startswith("Weightloom")))
+
     public: Graph = {}
     changed = []
     for node_id in ancestry(graph, [save_id]):
         kind, inputs = graph[node_id]["class_type"], {}
-        is_free_text = kind == "WeightloomMetadata" or not kind.startswith("Weightloom")
         for name, value in graph[node_id]["inputs"].items():
-            if (node_id, name) in places:
-                inputs[name] = blank(value)
-            elif is_link(value) or kind.startswith("WeightloomLoad"):  # those take only names within the model folders
-                inputs[name] = value
-            elif host.current().ignores(kind, name):  # such as a result that the node shows
+            place = node_id, name
+            if not is_link(value) and host.current().ignores(kind, name):  # such as a result that the node shows
                 continue
-            else:
-                inputs[name] = cleaner.cleaned(value, is_free_text)
+            inputs[name] = kept(place, value, kind)
+            if inputs[name] != value and place in told and isinstance(value, str):
+                inputs[name] = "\n".join(
+                    line if all(it.strip() in published for it in line.split("=", 1)) else kept(place, line, kind)
+                    for line in value.split("\n")
+                )
             if inputs[name] != value:
-                changed.append((node_id, name))
+                changed.append(place)
+                inputs[name] = WITHHELD if place in needed else inputs[name]
         title = cleaner.cleaned(title_of(graph[node_id]))
         public[node_id] = {"class_type": kind, "inputs": inputs, **({"_meta": {"title": title}} if title else {})}
     public = {node_id: public[node_id] for node_id in ancestry(public, [save_id])}
     return public, [place for place in changed if place[0] in public]
+
+
+def require_nothing_withheld(graph: Graph, node_ids: Iterable[str]) -> None:
+    for node_id in node_ids:
+        if names := [name for name, value in graph[node_id]["inputs"].items() if value == WITHHELD]:
+            raise WeightloomError(
+                f"`{names[0]}` of {label_of(graph, node_id)} was kept private when this workflow was saved, and the "
+                f"result depends on it. Type it in, or on the command line, pass `--set {node_id}.{names[0]}=...`."
+            )

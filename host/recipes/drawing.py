@@ -10,7 +10,8 @@ from typing import Any
 
 from ..links import Graph, is_link, parents
 from .cleaning import Cleaner, blank
-from .secrets import Place, is_secret, title_of
+from .places import Place, title_of
+from .secrets import is_secret
 
 Json = dict[str, Any]
 Widgets = Mapping[str, Mapping[str, Any]]  # for each of our nodes, the defaults of its widgets in their order

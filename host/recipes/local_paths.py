@@ -36,9 +36,9 @@ class PathCutter:
             *(_spellings(folder) + _SLASH for folder in known),
             rf"(?<![A-Za-z0-9])[A-Za-z]:{_SLASH}(?![\s\\/)]|$|{_ESCAPED_BRACKETS})",
             rf"{_AFTER_A_GAP}\\{{2,4}}(?:\?\\(?:UNC\\|[A-Za-z]:\\)|[\w.$-]{{1,255}}{_SLASH})",
-            rf"{_AFTER_A_GAP}(?:(?:~\w*|%\w+%|\$\{{?HOME\}}?|\.\.){_SLASH}|/+(?:{tops})/)(?=\S)",
+            rf"{_AFTER_A_GAP}(?:(?:~\w*|%\w+%|\$\{{?HOME\}}?|\.\.){_SLASH}|{_SLASH}(?:{tops}){_SLASH})(?=\S)",
             r"(?<![^\s\"'=])//[\w.$-]{1,255}/(?=\S)",
-            rf"{_AFTER_A_GAP}/[\w.-]{{1,255}}/(?=[^\n:\"]{{0,1000}}?{_EXTENSION})",
+            rf"{_AFTER_A_GAP}(?:/[\w.-]{{1,255}}/|\\\w[\w. -]{{1,255}}\\)(?=[^\n:\"]{{0,1000}}?{_EXTENSION})",
             r"\bfile:///?(?:[A-Za-z]:/)?",
         ]
         self._beginning = re.compile("|".join([r"(?P<url>\b(?:https?|wss?|s?ftp|s3)://[^\s\"]*)", *beginnings]))

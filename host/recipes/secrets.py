@@ -1,13 +1,7 @@
 """Telling passwords, keys and tokens from other values, by the names that they go under."""
 
 import re
-from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
-
-from ..links import Graph, is_link
-
-Place = tuple[str, str]  # a node's id and one of its inputs
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _WORDS = {"pwd", "pass", "pat", "auth", "authorization", "bearer", "cookie", "cookies", "jwt", "webhook"}
@@ -21,14 +15,12 @@ _HARMLESS = re.compile(
     r"max|min|num|per|[be]os|pad|unk|sep|cls|mask|start|end|stop|special|trigger|class|placeholder|"
     r"sort|cache|json|dict|tensor|layer|block|weight|attn|attention|to|metadata|chroma|colou?r|low|high"
 )
-_CARRIER = re.compile(r"(?:value|text|str|string|input|any|on_true|on_false)(?:_?\w?\d?)", re.IGNORECASE)
 
-_ADDRESS = re.compile(r"""://[^\s"<>]+""")
-_LOGIN = re.compile(r"(?<=://)(?:[^/]{1,500}@|[^/:@]{1,200}:(?!\d+[/?#])[^@]{1,200}@)")
-_PATH_IN_ADDRESS = re.compile(r"(?<==)[A-Za-z](?::|%3A)(?:[\\/]|%5C|%2F)[^&#]*", re.IGNORECASE)
-_BARE_LOGIN = re.compile(r"(?<![\w.:/-])[\w.-]{1,64}:[^\s@/\"]{1,128}@(?=[\w-]+[.:/])")
-_PARAMETER = re.compile(r"(?<=[?&#;])([\w.\[\]%-]{1,64})=[^&#;]+")
-_SIGNATURES = ("sig", "signature", "code", "sid", "session", "ticket")
+_ADDRESS = re.compile(r"""(://|%(?:25)*3A%(?:25)*2F)([^\s"<>]+)""", re.IGNORECASE)
+_LOGIN = re.compile(r"(?![\w-]+\.[\w.-]+(?::\d+)?[/?]).*@")  # up to the last `@`, unless a host comes first
+_AFTER_THE_PATH = re.compile(r"[?#&;]|://|%(?:25)*(?:3A|3F|23|40)", re.IGNORECASE)
+_BARE_LOGIN = re.compile(r"(?<![\w.:/-])[\w.-]{1,64}:(?![\\/])[^\s\"]{1,128}@(?=[\w-]+[.:/])")
+_BARE_QUERY = re.compile(r"""(?<![^\s"'])([^\s"'?#/]*/[^\s"'?#]*)[?#][\w.%\[\]-]+=[^\s"']*""")
 _HOOK = re.compile(r"(/api/webhooks/|hooks\.slack\.com/\w+/|/bot(?=\d+:))[^?#]+")
 _PAIR = re.compile(
     r"""(?<![\w.-])(?P<name>[\w.-]{1,64})(?P<quote>\\{0,8}["'])?(?P<sign>[ \t]{0,40}[:=][ \t]*| +(?!-))"""
@@ -54,42 +46,17 @@ def is_secret(name: str) -> bool:
     return last in _WORDS or (last in ("token", "key") and not any(map(_HARMLESS.fullmatch, before)))
 
 
-def secret_places(graph: Graph, also: Iterable[Place] = ()) -> set[Place]:
-    """The inputs that are named as secrets, and those from which a wire carries the value there."""
-    pending = [*also, *((node_id, name) for node_id, it in graph.items() for name in it["inputs"] if is_secret(name))]
-    pending += [
-        place for node_id, node in graph.items() if is_secret(title_of(node)) for place in _carriers(graph, node_id)
-    ]
-    places: set[Place] = set()
-    while pending:
-        if (place := pending.pop()) not in places:
-            places.add(place)
-            if is_link(link := graph[place[0]]["inputs"].get(place[1])) and link[0] in graph:
-                is_sweep = graph[link[0]]["class_type"] == "WeightloomSweep"
-                pending += [(link[0], "y" if link[1] else "x")] if is_sweep else _carriers(graph, link[0])
-    return places
-
-
-def title_of(node: dict[str, Any]) -> str:
-    meta = node.get("_meta")
-    return title if isinstance(meta, dict) and isinstance(title := meta.get("title"), str) else ""
-
-
-def _carriers(graph: Graph, node_id: str) -> list[Place]:
-    """The inputs that a primitive, a switch or a node that joins texts passes on."""
-    return [(node_id, name) for name in graph[node_id]["inputs"] if _CARRIER.fullmatch(name)]
-
-
 def without_logins(text: str) -> str:
-    """Addresses lose their passwords and tokens. So does any text that has the form of a well-known key."""
-    return _KNOWN_FORMS.sub("", _BARE_LOGIN.sub("", _ADDRESS.sub(_public_address, text)))
+    """Addresses lose their whole login, query and fragment. Any text in the form of a well-known key goes too."""
+    return _KNOWN_FORMS.sub("", _BARE_QUERY.sub(r"\1", _BARE_LOGIN.sub("", _ADDRESS.sub(_public_address, text))))
 
 
 def _public_address(match: re.Match[str]) -> str:
-    def parameter(it: re.Match[str]) -> str:
-        return f"{it[1]}=" if is_secret(it[1]) or it[1].lower().rpartition("-")[2] in _SIGNATURES else it[0]
-
-    return _PARAMETER.sub(parameter, _HOOK.sub(r"\1", _PATH_IN_ADDRESS.sub("", _LOGIN.sub("", match[0]))))
+    start, rest = match.groups()
+    login = it[0] if (it := _LOGIN.match(rest)) else ""
+    if start != "://" or "?" in login or "#" in login:  # there is no telling which part is the host
+        return start
+    return start + _HOOK.sub(r"\1", _AFTER_THE_PATH.split(rest.removeprefix(login), maxsplit=1)[0])
 
 
 def without_named_secrets(text: str) -> str:
@@ -100,8 +67,8 @@ def without_named_secrets(text: str) -> str:
         is_prose = not pair["quote"] and name.lower() in ("key", "pass", "cookie", "cookies", "pat")
         if pair.start() < position or is_prose or not (pair["sign"].strip() or name.startswith("--")):
             continue
-        if not is_secret(name) or before in ("?", "&", "#") or _WEIGHT.match(text, pair.end()):
-            continue  # `without_logins` sees to addresses
+        if not is_secret(name) or _WEIGHT.match(text, pair.end()):
+            continue
         is_a_line = before in ("", "\n") and pair["sign"].strip()
         if value := (is_a_line and _REST_OF_LINE.match(text, pair.end())) or _VALUE.match(text, pair.end()):
             kept.append(text[position : pair.end()] + (value[1] or "") * 2)

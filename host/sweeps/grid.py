@@ -13,7 +13,7 @@ from ...core import WeightloomError
 from ...core.toolkit import STANDARD_STEMS, is_weights, stem_of
 from ..links import PRIMITIVES, Graph, ancestry, is_link
 from ..recipes.cleaning import Cleaner
-from ..recipes.secrets import secret_places
+from ..recipes.places import secret_places
 from .values import Value, read_axis, require_few
 
 SWEEP, AXES = "WeightloomSweep", ("x", "y")

@@ -56,6 +56,21 @@ def test_no_save_runs_if_a_later_one_would_replace_what_a_stock_loader_reads(any
     assert not (any_comfy.output / "in_use").exists()
 
 
+def test_a_name_that_a_text_node_works_out_is_not_guessed_at(any_comfy):
+    old = written(any_comfy.output / "diffusion_models" / "worked.safetensors", {"a": torch.zeros(2)})
+    source = any_comfy.add("checkpoints/worker.safetensors", {"a": torch.ones(2)})
+    graph, _ = saving(source, filename="diffusion_models/worked", if_exists="replace")
+    name = graph.stock("StringConcatenate", string_a="diffusion_models/work", string_b="ed.safetensors", delimiter="")
+    graph.add("Save", graph.load(graph.add("Sweep", x=name)), filename="worked/backup", if_exists="replace")
+    with pytest.raises(Failure, match=r"Save #2 would replace .*worked.*Load #5"):
+        any_comfy.run(graph)
+    assert_same(read_all(old), {"a": torch.zeros(2)})
+    del graph["2"]
+    backup = written(any_comfy.output / "worked" / "backup_worked.safetensors", {"a": torch.ones(2)})
+    any_comfy.run(graph)  # a Save knows the names of its own Loads
+    assert_same(read_all(backup), read_all(old))
+
+
 def test_a_save_behind_another_packs_node_does_not_replace_what_the_run_wrote(any_comfy):
     source = any_comfy.add("checkpoints/twice.safetensors", {"a": torch.ones(2)})
     graph, first = saving(source, filename="twice/x")

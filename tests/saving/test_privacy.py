@@ -8,10 +8,11 @@ import torch
 
 from support import models
 from support.graphs import Graph
-from support.tensors import metadata_of, written
+from support.tensors import assert_same, metadata_of, read_all, refused, written
 from weightloom import core, host, nodes
 from weightloom.cli.host import FolderHost
 from weightloom.cli.jobs import run_graph
+from weightloom.graphs.files import apply_settings, read_workflow
 from weightloom.graphs.ui_format import to_api_format
 from weightloom.host.recipes.cleaning import Cleaner
 from weightloom.host.recipes.secrets import is_secret
@@ -53,9 +54,9 @@ def test_none_of_our_own_inputs_is_taken_for_one():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("https://jo:PRIV@TE@a.b/c?page=2&api_key=PRIVATE&sig=PRIVATE", "https://a.b/c?page=2&api_key=&sig="),
+        ("https://jo:PRIV@TE@a.b/c?page=2&api_key=PRIVATE&sig=PRIVATE", "https://a.b/c"),
         ("see postgres://jo:PRI/VATE@db:5432/x", "see postgres://db:5432/x"),
-        ("https://PRIVATE@a.b/c#access_token=PRIVATE", "https://a.b/c#access_token="),
+        ("https://PRIVATE@a.b/c#access_token=PRIVATE", "https://a.b/c"),
         ("jo:PRIVATE@proxy.b:80", "proxy.b:80"),
         ("https://a.b/api/webhooks/1/PRIVATE", "https://a.b/api/webhooks/"),
         (
@@ -67,10 +68,26 @@ def test_none_of_our_own_inputs_is_taken_for_one():
         ("send {'api_key': 'PRIVATE one', 'n': 1}", "send {'api_key': '', 'n': 1}"),
         ("Authorization: Bearer PRIVATE\nTOKEN=PRIVATE\nsize = 2", "Authorization: \nTOKEN=\nsize = 2"),
         ("run --api-key PRIVATE --n 2\npassword: PRIVATE and more", "run --api-key  --n 2\npassword: "),
-        ("https://a.b/?to=ftp://jo:PRIVATE@c.d/&file=C:/PRIVATE/x", "https://a.b/?to=ftp://c.d/&file="),
+        ("https://a.b/?to=ftp://jo:PRIVATE@c.d/&file=C:/PRIVATE/x", "https://a.b/"),
+        ("get a.b/x?rlkey=PRIVATE&dl=1 now", "get a.b/x now"),
+        ("a.b?token=PRIVATE", "a.b?token="),
+        ("https://a.b/?u=https%3A%2F%2Fh%2F%3Ftoken%3DPRIVATE", "https://a.b/"),
+        ("https://a.b/to/https%3A%2F%2Fjo%3APRIVATE%40h", "https://a.b/to/https"),
+        ("https://a.b/to/https://jo:PRIVATE@c.d", "https://a.b/to/https"),
+        ("https://jo:pa@ss/PRIVATE@a.b/x or jo:pa@ss/PRIVATE@a.b", "https://a.b/x or a.b"),
+        ("https://jo:p#PRIVATE@a.b/x https://jo:x@a.b/?pw=p@PRIVATE", "https:// https://"),
+        (r"\Users\PRIVATE\x.png, \my pictures\PRIVATE\y.png", "x.png, y.png"),
         ("hf_wan2_14b_mergedwitheverything.safetensors", "hf_wan2_14b_mergedwitheverything.safetensors"),
         ("use hf_PRIVATEPRIVATEPRIVATE1 here", "use  here"),
-        *((it, it) for it in ("(secret:1.2), low key: dark", "https://a.b:80/@jo?keys=1", '{ "max_tokens":5 }')),
+        *(
+            (it, it)
+            for it in (
+                "(secret:1.2), low key: dark",
+                "https://a.b:80/@jo",
+                r"^\w+\.(\d+)\.(?P=a)",
+                '{ "max_tokens":5 }',
+            )
+        ),
     ],
 )
 def test_secrets_within_text(text, expected):
@@ -100,6 +117,66 @@ def test_a_sweep_gives_nothing_away_in_the_name_or_by_an_axis_that_goes_elsewher
     graph.add("Save", theirs)
     drawn = {"id": 2, "type": "Theirs", "widgets_values": [0.1, "PRIVATE"][: 1 + bool(name)]}
     assert "workflow" in saved(graph, out, {"nodes": [drawn]})[1]
+
+
+@pytest.mark.parametrize(
+    ("first", "glue", "second"),
+    [("https://a.b/x?token=", "", "PRIVATE"), ("C:\\Users", "\\", "PRIVATE\\out"), ("password", ": ", "PRIVATE")],
+)
+def test_a_secret_or_a_path_that_is_joined_from_pieces(out, first, glue, second):
+    graph = Graph()
+    piece = graph.stock("PrimitiveString", value=second)
+    joined = graph.stock("StringConcatenate", string_a=first, string_b=piece, delimiter=glue)
+    harmless = graph.stock("StringConcatenate", string_a="a loom", string_b="see /tmp/a/b.png", delimiter=", ")
+    graph.add("Save", graph.stock("Theirs", where=joined, prompt=harmless))
+    assert saved(graph, out)[1]["prompt"]["3"]["inputs"]["string_a"] == "a loom"
+
+
+def replay(path, *settings):
+    workflow = read_workflow(path)
+    apply_settings(workflow.graph, settings)
+    run_graph(workflow.graph)
+    again = path.with_stem(f"{path.stem}_2")
+    assert_same(read_all(again), read_all(path))
+    return metadata_of(again)
+
+
+def test_titles_and_labels_take_nothing_from_our_nodes(out, capsys):
+    graph = Graph()
+    weight, keys = graph.stock("PrimitiveFloat", value=0.3), graph.stock("PrimitiveString", value="blocks.0.*")
+    merged = graph.add("Merge", state_dict_1=graph.load(MODEL), weight_1=weight, keys=keys, normalize=False)
+    notes = {"description": r"Trigger token: ohwx, from D:\a\b", "entries": "token = ohwx\nw = https://a.b/c?v=2"}
+    graph.add("Save", graph.add("Metadata", merged, **notes), filename="./x")
+    drawn = []
+    for node_id, node in graph.items():
+        node["_meta"] = {"title": "Secret Sauce v2"}
+        sockets = [{"name": name, "label": "SECRET"} for name in node["inputs"]]
+        drawn.append({"id": int(node_id), "type": node["class_type"], "inputs": sockets})
+    run_graph(graph, {"nodes": drawn})
+    assert "Kept private" not in capsys.readouterr().out
+    assert json.loads(replay(out / "x.safetensors")["prompt"])["5"]["inputs"] == graph["5"]["inputs"]
+
+
+def test_a_titled_text_for_another_pack_goes_and_so_does_a_note_that_the_file_lacks(out):
+    graph = Graph()
+    text, number = graph.stock("PrimitiveString", value="PRIVATE"), graph.stock("PrimitiveFloat", value=0.3)
+    graph["1"]["_meta"] = graph["2"]["_meta"] = {"title": "Key"}
+    theirs = graph.stock("Theirs", login=text, strength=number)
+    graph.add("Save", graph.add("Metadata", theirs, description="api_key=PRIVATE"))
+    assert saved(graph, out)[1]["prompt"]["2"]["inputs"] == {"value": 0.3}
+
+
+def test_a_replay_stops_for_a_secret_that_our_nodes_need(out):
+    graph = Graph()
+    keys = graph.stock("PrimitiveString", value="blocks.0.*")
+    graph.stock("Theirs", api_key=keys)
+    graph.add("Save", graph.add("Cast", graph.load(MODEL), dtype="fp16", keys=keys), filename="./x")
+    run_graph(graph)
+    with refused("`value` of PrimitiveString #1 was kept private", "--set 1.value="):
+        replay(out / "x.safetensors")
+    with refused("was kept private"):  # as in ComfyUI, which calls the node alone
+        saved(read_workflow(out / "x.safetensors").graph, out)
+    replay(out / "x.safetensors", "1.value=blocks.0.*")
 
 
 def test_only_layout_is_taken_from_the_canvas(out):

@@ -96,6 +96,26 @@ def test_nor_one_that_another_packs_loader_names(out, inputs):
     assert_stops(graph, out, "by TheirLoader #4")
 
 
+@pytest.mark.parametrize(("kind", "name"), [("WeightloomLoad", "checkpoint"), ("UNETLoader", "unet_name")])
+def test_nor_any_while_a_loaders_name_is_yet_to_be_worked_out(out, kind, name):
+    graph = replacing("mine")
+    sweep = graph.add("Sweep", x=graph.stock("StringReplace", string="diffusion_models/X", find="X", replace="mine"))
+    graph.stock(kind, **{name: sweep})
+    host.session().last_runs.remember(graph, sweep[0], (A, ""))  # the next run may give another
+    assert_stops(graph, out, "#6 may have yet to read", "Type the name")
+
+
+def test_a_name_that_a_sweep_had_to_number_replaces_nothing(out):
+    for folder in "xy":
+        written(out.parent / f"models/vae/{folder}/same.safetensors", tensors(1.0))
+    named, unrelated = (written(out / f"{name}.safetensors", tensors(3.0)) for name in ("same", "same_2"))
+    graph = Graph()
+    sweep = graph.add("Sweep", x="vae/x/same.safetensors\nvae/y/same.safetensors")
+    save = graph.add("Save", graph.load(sweep), filename="./{model}", if_exists="replace")
+    assert run_graph(graph)[save[0]][1] == ["same.safetensors", "same_2_2.safetensors"]
+    assert [read_all(it)["a.weight"][0, 0] for it in (named, unrelated)] == [1, 3]
+
+
 def test_nor_a_profile(out):
     path = core.save(core.StateDict.from_tensors(tensors(0.0)), out / "weightloom_profiles/p").path
     graph = replacing("weightloom_profiles/p")
