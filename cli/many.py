@@ -15,14 +15,16 @@ _SLOTS = 8
 def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, keys: str) -> Link:
     """The first model stands in wherever another lacks a tensor, so it leads every node."""
     first, *others = models = [job.load(path) for path in paths]
+    # A block that one of them lost to Prune would be the first model's alone, among merged ones.
+    on_mismatch = "stop" if any(load(path).renumbered for path in paths) else "keep_first"
     if len(models) <= _SLOTS:
-        return _merge(job, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch="keep_first")
+        return _merge(job, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch=on_mismatch)
     total = math.fsum(ratios) if ratios else 1.0
     if abs(total) < 1e-9:
         raise WeightloomError(f"The ratios of more than {_SLOTS} models must not add up to 0. Change one.")
     shares = [ratio / total for ratio in ratios[1:]] if ratios else [1 / len(models)] * len(others)
     is_scaled, result = not math.isclose(total, 1), first
-    options = {"normalize": False, "keys": keys, "on_mismatch": "stop" if is_scaled else "keep_first"}
+    options = {"normalize": False, "keys": keys, "on_mismatch": "stop" if is_scaled else on_mismatch}
     for start in range(0, len(others), _SLOTS - 2):
         group = slice(start, start + _SLOTS - 2)  # each node adds their differences from the first
         if any(shares[group]) or not any(shares):  # or its node would warn that nothing was merged

@@ -8,6 +8,7 @@ from support.loras import wan_lora
 from support.models import prefixed
 from support.tensors import assert_same, lazy, refused
 from weightloom import core
+from weightloom.cli.main import main
 
 WAN, TUNED, SHALLOW = models.wan(0, depth=6), models.wan(1, depth=6), models.wan(2, depth=4)
 KEY = "blocks.{}.ffn.0.weight".format
@@ -34,7 +35,13 @@ def test_without_a_record_that_tells_it_stops(meet):
                 MEETINGS[meet](*pair)
 
 
-def test_the_way_out_that_the_message_gives(tmp_path):
+def test_the_command_line_merges_no_models_that_kept_other_blocks(tmp_path, capsys):
+    paths = [str(core.save(core.prune(lazy(WAN), keep), tmp_path / keep).path) for keep in ("0-3", "1-4")]
+    assert main(["merge", "--models", *paths, "--output", str(tmp_path / "out.safetensors")]) == 1
+    assert "missing after pruning" in capsys.readouterr().err
+
+
+def test_the_way_out_that_the_message_gives():
     pruned = core.edit_metadata(core.prune(lazy(WAN), "0-1,4-5"), remove=["weightloom.kept_blocks"])
     assert torch.equal(core.to_tensors(core.merge([lazy(SHALLOW), pruned], [0, 1]))[KEY(2)], WAN[KEY(4)])
 
