@@ -1,14 +1,20 @@
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
+import comfy.ops
 import comfy.utils
 import folder_paths
+from comfy.patcher_extension import WrappersMP
 
 from ... import core
 from ...core.toolkit import check_repairable
-from .calibration import every_layer_called, sample
 from .loaders import load_model
+from .sampling import one_bar, plain_passes, replaced, sample
+
+Repaired = tuple[core.StateDict, core.StateDict]
+_SAMPLING, _ALL = 2, 10  # parts of the bar
 
 
 def repair(
@@ -19,7 +25,7 @@ def repair(
     sample_seed: int,
     label: str,
     **settings: Any,
-) -> tuple[core.StateDict, core.StateDict]:
+) -> Repaired:
     """Each picture has one of the prompts, and noise of its own."""
     model = load_model(original, label, core.Report()) if isinstance(original, core.StateDict) else original
     network, folder = model.model.diffusion_model, Path(folder_paths.get_temp_directory())
@@ -27,41 +33,49 @@ def repair(
     folder.mkdir(parents=True, exist_ok=True)
     count = max(samples, len(positive))
     checks = max(1, count // 4)
-    pictures, bar = count + 2 * checks, comfy.utils.ProgressBar(1000)
-
-    def advance(share: float) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        bar.update_absolute(int(1000 * share))
+    pictures = count + 2 * checks
 
     def calls(numbers: range, more_steps: tuple[int, ...]) -> list[Any]:
         with core.recording(network) as recorded:
             for number in numbers:
-                prompt = [positive[number % len(positive)]]
+                bar.cover(_SAMPLING * number / pictures, _SAMPLING * (number + 1) / pictures)
                 own = settings | {"steps": settings["steps"] + more_steps[number % len(more_steps)]}
-                sample(model, lambda step: None, positive=prompt, sample_seed=sample_seed + number, **own)
-                advance(0.2 * (number + 1) / pictures)
-        for _, named in recorded:  # a pass that stops early would leave the weights that it fetched ahead locked
+                sample(model, positive=[positive[number % len(positive)]], seed=sample_seed + number, **own)
+        for _, named in recorded:  # it would fetch the weights of all the blocks that a replay passes over
             named.get("transformer_options", {})["prefetch_dynamic_vbars"] = False
         return recorded
 
-    def refit(step: int) -> None:
-        results.append(
-            core.repair(
-                state_dict,
-                network,
-                *recorded,
-                folder=folder,
-                label=label,
-                progress=lambda done, total: advance(0.2 + 0.8 * done / total),
-            )
-        )
+    def refit() -> Repaired:
+        bar.cover(_SAMPLING, _ALL)
+        fitted = comfy.utils.ProgressBar(1)
 
-    results: list[tuple[core.StateDict, core.StateDict]] = []
-    with every_layer_called():
+        def advance(done: int, total: int) -> None:
+            comfy.model_management.throw_exception_if_processing_interrupted()  # the bar's own check is throttled
+            fitted.update_absolute(done, total)
+
+        return core.repair(state_dict, network, *recorded, folder=folder, label=label, progress=advance)
+
+    # Each layer would look for a cancel, in the middle of a pass. The bars do that between passes.
+    with plain_passes(model), replaced(comfy.ops, "run_every_op", lambda: None), one_bar(_ALL) as bar:
         # Checked on other timesteps than it was fitted on, a fit that suits only those shows itself.
         held_out, fresh = range(count, count + checks), range(count + checks, pictures)
         recorded = calls(range(count), (0, 2)), calls(held_out, (1,)), calls(fresh, (3,))
-        # Only while a sampler runs is a model loaded and patched for certain.
-        one_step: dict[str, Any] = settings | {"steps": 1, "sampler_name": "euler", "scheduler": "simple"}
-        sample(model, refit, positive=positive[:1], sample_seed=sample_seed, **one_step)
+        bar.cover(_SAMPLING, _SAMPLING)
+        return _while_loaded(model, refit, settings | {"positive": positive[:1], "seed": sample_seed})
+
+
+def _while_loaded(model: Any, work: Callable[[], Repaired], settings: dict[str, Any]) -> Repaired:
+    """Only while a sampler runs is a model loaded and patched for certain, so the work follows one step of that."""
+    results: list[Repaired] = []
+
+    def then_work(sampler: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        latent = sampler(*arguments, **options)
+        results.append(work())
+        return latent
+
+    model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, __name__, then_work)
+    try:
+        sample(model, **settings | {"steps": 1, "sampler_name": "euler", "scheduler": "simple"})
+    finally:
+        model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, __name__)
     return results[0]

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management
-import comfy.utils
 import torch
 from server import PromptServer
 
@@ -18,6 +17,7 @@ from ...core.toolkit import counted
 from ..sweeps.grid import Item, described, felt, naming, short_name
 from .loaders import load_model, load_own_vae
 from .pictures import contact_sheet
+from .sampling import Bar, one_bar, sample
 
 _BUILDING = 0.3  # of a picture's share of the bar
 
@@ -26,7 +26,7 @@ def sample_grid(
     items: Sequence[Item], label: str, node_id: str, report: Report
 ) -> tuple[torch.Tensor, list[torch.Tensor], list[Any]]:
     images, latents = [], []
-    with _one_bar(len(items)) as bar:
+    with one_bar(len(items)) as bar:
         for place, item in enumerate(items):
             PromptServer.instance.send_progress_text(f"{place + 1} of {len(items)}: {described(item.cell)}", node_id)
             with naming(item.cell), _freeing():
@@ -44,13 +44,13 @@ def sample_grid(
 
 
 def _sampled(
-    place: int, bar: "_Bar", label: str, report: Report, state_dict: StateDict, vae: Any, **settings: Any
+    place: int, bar: Bar, label: str, report: Report, state_dict: StateDict, vae: Any, **settings: Any
 ) -> tuple[Any, torch.Tensor]:
     notes = Report()
     bar.cover(place, place + _BUILDING)
     model = load_model(state_dict, label, notes)
     bar.cover(place + _BUILDING, place + 1)
-    (latent,) = nodes.KSampler().sample(model, **settings)
+    latent = sample(model, **settings)
     latent_format = model.get_model_object("latent_format")
     bar.cover(place + 1, place + 1)
     if vae is None and state_dict.anatomy.of_kind("vae"):
@@ -66,7 +66,10 @@ def _sampled(
 def _preview(samples: Any, latent_format: Any) -> torch.Tensor:
     """As the sampler's own previews: a mix of the channels."""
     samples = (samples.unbind()[0] if getattr(samples, "is_nested", False) else samples).cpu().float()
-    values = latent_format.process_in(samples).movedim(1, -1)
+    values = latent_format.process_in(samples)
+    if unpack := getattr(latent_format, "latent_rgb_factors_reshape", None):  # Flux.2 packs 2x2 pixels into channels
+        values = unpack(values)
+    values = values.movedim(1, -1)
     values = values[:, None] if values.ndim == 3 else values.flatten(0, -4)
     factors = torch.tensor(latent_format.latent_rgb_factors or [])
     if factors.shape == (values.shape[-1], 3):
@@ -107,28 +110,3 @@ def _freeing() -> Iterator[None]:
         gc.collect()
         comfy.model_management.cleanup_models()
         comfy.model_management.soft_empty_cache()
-
-
-class _Bar:
-    """Makes the bars of the loader and the sampler parts of one."""
-
-    def __init__(self, hook: Any, total: int) -> None:
-        self._hook, self._total, self._start, self._stop = hook, total, 0.0, 0.0
-
-    def cover(self, start: float, stop: float) -> None:
-        comfy.model_management.throw_exception_if_processing_interrupted()
-        self._start, self._stop = start, stop
-
-    def __call__(self, value: float, total: float, *others: Any, **options: Any) -> None:
-        done = self._start + (self._stop - self._start) * value / max(total, 1)
-        self._hook(round(100 * done), 100 * self._total, *others, **options)
-
-
-@contextmanager
-def _one_bar(total: int) -> Iterator[_Bar]:
-    hook = comfy.utils.PROGRESS_BAR_HOOK
-    comfy.utils.set_progress_bar_global_hook(bar := _Bar(hook or (lambda *_, **__: None), total))
-    try:
-        yield bar
-    finally:
-        comfy.utils.set_progress_bar_global_hook(hook)

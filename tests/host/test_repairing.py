@@ -8,7 +8,7 @@ import torch
 from support import models
 from support.comfy import Failure, sample
 from support.graphs import Graph
-from support.tensors import assert_same, lazy, read_all, relative_error
+from support.tensors import assert_same, lazy, metadata_of, read_all, relative_error
 from weightloom import core
 from weightloom.cli.main import main
 
@@ -38,11 +38,11 @@ def test_the_saved_file_samples_as_the_unsaved_and_nearer_to_the_original(reques
     assert relative_error(after, wanted) < 0.8 * relative_error(before, wanted)
     assert torch.equal(any_comfy.sample_file(f"repaired_{family}.safetensors", family), after)
 
-    lora = core.load(any_comfy.output / "loras" / f"repair_{family}.safetensors")
+    lora = core.load(path := any_comfy.output / "loras" / f"repair_{family}.safetensors")
     layers = {key.split(".", 3)[3].rpartition(".")[0] for key in lora.tensors}
     assert layers == ({"ffn.2"} if family == "wan" else {"img_mlp.2", "txt_mlp.2", "linear2"})
     replay = Graph()
-    fix = replay.load(any_comfy.add(f"loras/shared_{family}.safetensors", core.to_tensors(lora)))
+    fix = replay.load(any_comfy.add(f"loras/shared_{family}.safetensors", read_all(path), metadata_of(path)))
     baked = replay.add("BakeLora", replay.add("Prune", replay.load(name), keep=KEEP[family]), lora=fix)
     replay.add("Save", baked, filename="./again")
     (workflow := tmp_path / "replay.json").write_text(json.dumps(replay))

@@ -123,6 +123,39 @@ def test_a_cancel_leaves_the_network_as_it_was():
     assert not any(it._forward_hooks or "forward" in vars(it) for it in tower.modules())
 
 
+class Counting(Tower):
+    open_passes = 0
+
+    def forward(self, *arguments, **named):
+        self.open_passes += 1
+        output = super().forward(*arguments, **named)
+        self.open_passes -= 1
+        return output
+
+
+def test_every_pass_runs_to_its_end_also_if_the_model_is_refused():
+    tower, pruned = Counting(), core.prune(lazy(WEIGHTS), "0,2")
+    core.repair(pruned, tower, *CALLS)
+    last = tower.blocks[4].forward
+    tower.blocks[4].forward = lambda *arguments, **named: [it[:, 1:] for it in last(*arguments, **named)]
+    with refused("blocks.4 gives something else"):
+        core.repair(pruned, tower, *CALLS)
+    assert tower.open_passes == 0
+
+
+def test_what_follows_the_blocks_may_change_their_streams_in_place():
+    class Doubling(Tower):
+        def forward(self, image, features, gate):
+            text = image[:, :5].flip(-1)
+            for block in self.blocks:
+                image, text = block(text, image, features=features, gate=gate)
+            return torch.cat([image.mul_(2), text.mul_(2)], 1)
+
+    pruned = core.prune(lazy(WEIGHTS), "0,2")
+    doubled, plain = (core.repair(pruned, it(), *CALLS)[1] for it in (Doubling, Tower))
+    assert_same(doubled, core.to_tensors(plain))
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "gemma2"])
 def test_transposed_layers_and_norms_after_them(kind):
     from transformers import AutoConfig, AutoModel

@@ -88,6 +88,58 @@ def real_weight(model, key):
     return {"weight": convert(weight, inplace=True) if convert else weight}
 
 
+@node((), model="MODEL", layers="STRING")
+def multipliers(model, layers):
+    """What each of these linear layers multiplies its input by, found by calling it."""
+    import comfy.model_management
+
+    comfy.model_management.unload_all_models()  # or a starved model would stay as it was loaded
+    comfy.model_management.load_models_gpu([model])
+    found = {}
+    for name in layers.split():
+        layer = model.model.diffusion_model.get_submodule(name)
+        units = torch.eye(layer.in_features)
+        found[name] = (layer(units) - layer(0 * units)).T
+    return found
+
+
+PASSES = []
+
+
+@node(("MODEL",), model="MODEL", cancel_in="INT")
+def watched(model, cancel_in):
+    """Notes each forward pass, and cancels the run within one. It adds the compiler's flag, which later hosts have."""
+    import comfy.model_management
+    from comfy.cli_args import args
+
+    def begin(network, arguments, named):
+        cache = named["transformer_options"].get("qwen_image21_cache", {})
+        is_plain = args.disable_comfy_compiler and cache.get("device") == "off"
+        PASSES.append({"size": arguments[0].shape[-3:], "is_plain": is_plain, "has_ended": False})
+        if len(PASSES) == cancel_in:
+            comfy.model_management.interrupt_current_processing()
+
+    PASSES.clear()
+    args.disable_comfy_compiler = False
+    model.model.diffusion_model.register_forward_pre_hook(begin, with_kwargs=True)
+    model.model.diffusion_model.register_forward_hook(lambda *_: PASSES[-1].update(has_ended=True))
+    return (model,)
+
+
+@node((), round="STRING")
+def passes(round):
+    """Those since the last time."""
+    noted = {name: [it[name] for it in PASSES] for name in PASSES[0]}
+    PASSES.clear()
+    return noted
+
+
+@node(("LATENT",), latent="LATENT", spacial="INT", temporal="INT")
+def made_for(latent, spacial, temporal):
+    """An empty latent says what it was sized for, and KSampler resizes it for any other model."""
+    return (latent | {"downscale_ratio_spacial": spacial, "downscale_ratio_temporal": temporal},)
+
+
 @node(("MODEL",), clip="CLIP")
 def patcher_of(clip):
     return (clip.patcher,)

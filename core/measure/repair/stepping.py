@@ -31,12 +31,11 @@ def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) else value
 
 
-class _Reached(Exception):
-    pass
-
-
 class Stepper:
-    """Blocks go by their paths. The code between them runs as always, such as that which joins Flux's two streams."""
+    """Blocks go by their paths. The code between them runs as always, such as that which joins Flux's two streams.
+
+    Every pass runs to its end, never cut short by an exception: only there does a network release what it began with.
+    """
 
     def __init__(self, network: torch.nn.Module, paths: Collection[str], call: Call) -> None:
         self.network, self._paths = network, paths
@@ -44,6 +43,11 @@ class Stepper:
         self._sources: dict[str, list[int]] = {}  # for each stream that a block gives, the input that it continues
         self._outputs: dict[str, Any] = {}  # what a block returns, without its streams
         self._pass(call, self._survey)
+        for path in self.order:
+            if not self._sources[path]:
+                raise WeightloomError(
+                    f"{path} gives something else than it is given, so this model cannot be refitted. Leave Repair out."
+                )
         if sorted(self.order) != sorted(paths):
             raise WeightloomError(
                 "Repair needs each block to run once in a step. Take caching and compiling off the model."
@@ -56,7 +60,7 @@ class Stepper:
         reached: Streams = []
 
         def forward(path: str, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-            if path in active:
+            if path in active and not reached:
                 output = own(*arguments, **named)
             else:
                 given = _inputs(arguments, named)
@@ -65,15 +69,11 @@ class Stepper:
                     streams = [it.to(like.device, copy=True) for it, like in zip(after[1], streams, strict=True)]
                 output = _with_streams(self._outputs[path], streams)
             if path == until:
-                reached.extend(streams_among(_items(output)))
-                raise _Reached
+                reached.extend(it.clone() for it in streams_among(_items(output)))  # what follows may change them
             return output
 
-        try:
-            output = self._pass(call, forward)
-        except _Reached:
-            return reached
-        return [it for it in _items(output) if isinstance(it, torch.Tensor)]
+        output = self._pass(call, forward)
+        return reached or [it for it in _items(output) if isinstance(it, torch.Tensor)]
 
     def _pass(self, call: Call, forward: Callable[..., Any]) -> Any:
         with ExitStack() as replaced:
@@ -84,12 +84,12 @@ class Stepper:
     def _survey(self, path: str, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
         given = [it.clone() for it in _inputs(arguments, named)]
         output = own(*arguments, **named)
-        streams, self._sources[path] = streams_among(_items(output)), []
+        streams = streams_among(_items(output))
+        sources: list[int] = []
         for stream in streams:
             alike = {index: float(influence(it, stream)) for index, it in enumerate(given) if it.shape == stream.shape}
-            self._sources[path] += sorted(alike, key=alike.__getitem__)[:1]
-        if not streams or len(self._sources[path]) < len(streams):
-            raise WeightloomError(f"{path} gives something else than it is given, so Repair cannot refit this model.")
+            sources += sorted(alike, key=alike.__getitem__)[:1]
+        self._sources[path] = sources if len(sources) == len(streams) else []
         self._outputs[path] = _with_streams(output, [_PLACE] * len(streams))
         self.order.append(path)
         return output

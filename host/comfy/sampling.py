@@ -1,0 +1,79 @@
+"""Sampling for nodes that watch a model or sample many times. The stock KSampler does it, and sizes the latent."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import comfy.model_management
+import comfy.ops
+import comfy.utils
+from comfy.cli_args import args
+
+import nodes
+
+
+def sample(model: Any, **settings: Any) -> Any:
+    """The finished latent. `settings` are KSampler's inputs."""
+    (latent,) = nodes.KSampler().sample(model, **settings)
+    return latent
+
+
+@contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute, for a while. It does nothing in a version of ComfyUI that has no such name."""
+    if not hasattr(owner, name):
+        yield
+        return
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
+def plain_passes(model: Any) -> Iterator[None]:
+    """Each forward pass calls every block and layer once, on all its tokens, and keeps nothing for the next."""
+    # Qwen Image 2.1 would run its prompt apart in the first pass, and leave it out of the others.
+    options = model.model_options.get("transformer_options", {}) | {"qwen_image21_cache": {"device": "off"}}
+    with (
+        replaced(model, "model_options", model.model_options | {"transformer_options": options}),
+        # The compiler expects every pass to allocate alike, and reuses a block's memory once the block is done.
+        replaced(args, "disable_comfy_compiler", True),
+        replaced(comfy.ops, "linear_input_act", partial(_unfused, getattr(comfy.ops, "linear_input_act", None))),
+    ):
+        yield
+
+
+def _unfused(fused: Any, *arguments: Any, **options: Any) -> Any:
+    """The host fuses an activation into a layer's kernel and never calls the layer or its hooks, except in training."""
+    comfy.model_management.in_training = True
+    try:
+        return fused(*arguments, **options)
+    finally:
+        comfy.model_management.in_training = False
+
+
+class Bar:
+    """Makes the bars of several loaders and samplers parts of one. Their previews pass through."""
+
+    def __init__(self, hook: Any, total: int) -> None:
+        self._hook, self._total, self._start, self._stop = hook, total, 0.0, 0.0
+
+    def cover(self, start: float, stop: float) -> None:
+        """The part of the total that the next bar fills."""
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        self._start, self._stop = start, stop
+
+    def __call__(self, value: float, total: float, *others: Any, **options: Any) -> None:
+        done = self._start + (self._stop - self._start) * value / max(total, 1)
+        self._hook(round(100 * done), 100 * self._total, *others, **options)
+
+
+@contextmanager
+def one_bar(total: int) -> Iterator[Bar]:
+    bar = Bar(comfy.utils.PROGRESS_BAR_HOOK or (lambda *_, **__: None), total)
+    with replaced(comfy.utils, "PROGRESS_BAR_HOOK", bar):
+        yield bar
