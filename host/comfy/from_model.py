@@ -1,63 +1,76 @@
 """A MODEL, CLIP and VAE as a state dict, under the names that their files had."""
 
+import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import comfy.model_sampling
 import torch
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import DIFFUSION, LazyTensor, Pieces, PlainTensor, SourceFile, Whole
+from ...core.toolkit import DIFFUSION, LazyTensor, Pieces, PlainTensor, Whole, parse_object
+from .ancestry import with_ancestry
 from .live_weights import live_tensors
 
 Tensors = dict[str, LazyTensor]
 
 
 def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
-    given = [part for part in (model, clip, vae) if part is not None]
-    if not given:
+    count = sum(part is not None for part in (model, clip, vae))
+    if not count:
         raise WeightloomError("From Model has nothing connected. Connect a MODEL, a CLIP or a VAE.")
-    report, is_alone = Report(), len(given) == 1
+    report, is_alone = Report(), count == 1
     config = model.model.model_config if model is not None else None
-    tensors: Tensors = {}
+    parts: dict[str, StateDict] = {}
     if model is not None:
         weights = live_tensors(model, "diffusion_model.", "MODEL", report)
         leaf = StateDict(weights).anatomy.components[0].family.norm_leaf
         weights = {re.sub(r"(?<=_norm\.)weight$", leaf, key): tensor for key, tensor in weights.items()}
-        tensors |= _prefixed("" if is_alone else DIFFUSION, weights) | _prediction_markers(model)
+        weights = _prefixed("" if is_alone else DIFFUSION, weights) | _prediction_markers(model)
+        parts["diffusion"] = with_ancestry(weights, model, report)
     if clip is not None:
         weights = live_tensors(clip.patcher, "", "CLIP", report)
         weights |= {key: PlainTensor.of(blob, key) for key, blob in clip.tokenizer.state_dict().items()}
         if clip.layer_idx is not None:
             report.warn("The CLIP's last layer is a setting, not a weight, and is left out.")
         if config is not None:
-            tensors |= _as_the_host_saves(weights, config.process_clip_state_dict_for_saving, label)
+            weights = _as_the_host_saves(weights, config.process_clip_state_dict_for_saving, label)
         elif is_alone and len({key.partition(".")[0] for key in weights if ".transformer." in key}) == 1:
-            tensors |= {key.partition(".transformer.")[2] or key.rpartition(".")[2]: it for key, it in weights.items()}
+            weights = {key.partition(".transformer.")[2] or key.rpartition(".")[2]: it for key, it in weights.items()}
         else:
-            tensors |= _prefixed("text_encoders.", weights)
+            weights = _prefixed("text_encoders.", weights)
+        parts["text"] = with_ancestry(weights, clip.patcher, report)
     if vae is not None:
         vae.throw_exception_if_invalid()
         prefix = "" if is_alone else config.vae_key_prefix[0] if config else "vae."
-        tensors |= _prefixed(prefix, live_tensors(vae.patcher, "", "VAE", report))
-    sources = frozenset(file for part in given for file in _files_behind(getattr(part, "patcher", part)))
-    return StateDict(tensors, name=f"the result of {label}", sources=sources, report=report)
+        weights = _prefixed(prefix, live_tensors(vae.patcher, "", "VAE", report))
+        parts["vae"] = with_ancestry(weights, vae.patcher, report)
+    return StateDict(
+        {key: tensor for part in parts.values() for key, tensor in part.tensors.items()},
+        _metadata(parts),
+        name=f"the result of {label}",
+        sources=frozenset(file for part in parts.values() for file in part.sources),
+        report=report,
+        renumbered=frozenset(record for part in parts.values() for record in part.renumbered),
+        borrowed=next(iter(parts.values())).borrowed,
+    )
 
 
-def _files_behind(patcher: Any) -> Iterator[SourceFile]:
-    """So that Save does not replace them. The host keeps the arguments that would load a model again."""
-    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
-    for argument in arguments:
-        for item in argument if isinstance(argument, list | frozenset) else [argument]:
-            if isinstance(item, SourceFile):
-                yield replace(item, name="")
-            elif isinstance(item, str) and os.path.isfile(item):
-                yield SourceFile.at(Path(os.path.abspath(item)))
+def _metadata(parts: dict[str, StateDict]) -> dict[str, str]:
+    """The first part's. ComfyUI trusts `config` over the tensors, so its section for the VAE must be that VAE's."""
+    first = next(iter(parts.values()))
+    metadata = dict(first.metadata)
+    if "vae" in parts and parts["vae"].metadata.get("config") != metadata.get("config"):
+        ours, theirs = (
+            parse_object(it.metadata.get("config", "{}"), "The `config` metadata of a model wired into From Model")
+            for it in (first, parts["vae"])
+        )
+        ours.pop("vae", None)
+        metadata["config"] = json.dumps(ours | {name: it for name, it in theirs.items() if name == "vae"})
+    return metadata
 
 
 def _prefixed(prefix: str, tensors: Tensors) -> Tensors:

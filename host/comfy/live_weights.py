@@ -1,15 +1,9 @@
-"""The weights of a MODEL, CLIP or VAE with its patches applied, one key at a time.
-
-Clones share one network, which sampling patches in place. So each weight is looked up as it is read, from the
-backup if there is one: what the network holds at that moment may already include a LoRA, or another clone's.
-"""
+"""The weights of a MODEL, CLIP or VAE with its patches applied, one key at a time."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import comfy.lora
-import comfy.model_patcher
 import torch
 
 from ...core import Report, WeightloomError
@@ -28,49 +22,58 @@ from ...core.toolkit import (
     Workspace,
     some,
 )
+from .layer_weight import COLUMN_SCALES, LayerWeight
 from .packed_weights import PLACEHOLDER, is_packed, packed_tensor
 
-_QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), "pre_quant_scale")
+_QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), COLUMN_SCALES)
 _NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "weight_wrapper_patches", "forced_hooks")
 
 
 def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, LazyTensor]:
     """By key, less `prefix`."""
+    layers = dict(patcher.model.named_modules(remove_duplicate=False))
     tensors: dict[str, LazyTensor] = {}
-    ignored = [key for key in patcher.patches if key.startswith(prefix) and _is_never_patched(patcher, key)]
-    for key in patcher.model_state_dict(prefix):
-        leaf = key.rpartition(".")[2]
-        if leaf in _QUANTIZATION_PARTS or (leaf.startswith("weight_") and not _is_attribute(patcher, key)):
+    patched, others = set[str](), list[str]()
+    for key, entry in patcher.model_state_dict(prefix).items():
+        path, _, name = key.rpartition(".")
+        origin = f"{key} of the {title}"
+        if isinstance(getattr(layers.get(path), name, None), torch.Tensor):
+            weight = LayerWeight(patcher, layers[path], key)
+            if weight.patches:
+                patched.add(key)
+            if name not in _QUANTIZATION_PARTS:
+                tensors[key[len(prefix) :]] = _lazy(weight, origin)
+        elif name in _QUANTIZATION_PARTS or name.startswith("weight_") or key.endswith(PLACEHOLDER):
             continue
-        if key.endswith(PLACEHOLDER) and not _is_attribute(patcher, key.removesuffix(".weight")):
-            continue
-        weight, _ = _original(patcher, key)
-        patches = [] if key in ignored else list(patcher.patches.get(key, ()))
-        if is_packed(weight):
-            tensors[key[len(prefix) :]] = packed_tensor(weight, patches, key, f"{key} of the {title}")
-            continue
-        is_narrow = weight.is_floating_point() and (weight.element_size() == 1 or hasattr(weight, "_qdata"))
-        is_scaled = is_narrow and (
-            hasattr(weight, "_qdata") or _is_attribute(patcher, key[: -len(leaf)] + "scale_weight")
-        )
-        is_computed = is_scaled or bool(patches)
-        dtype = BF16 if is_narrow and is_computed else BY_TORCH[weight.dtype]
-        step = _LiveWeight(patcher, key, weight, patches if is_computed else None, f"{key} of the {title}")
-        tensor = PlainTensor(tuple(weight.shape), dtype, step, not is_computed, is_narrow and is_computed)
-        if is_computed if is_narrow else _was_fp8(weight):
-            unpatched = _LiveWeight(patcher, key, weight, [] if is_scaled else None, step.origin)
-            source = PlainTensor(tensor.shape, BY_TORCH[unpatched.dtype], unpatched)
-            tensor = replace(tensor, made_from=source, is_edited=bool(patches))
-        tensors[key[len(prefix) :]] = tensor
-    patched = sum(key.startswith(prefix) for key in patcher.patches) - len(ignored)
-    report.add(title, f"{len(tensors):,} tensors, {patched:,} of them patched")
-    if ignored:
+        elif isinstance(entry, torch.Tensor) and not entry.is_meta:  # a setting, which the host saves and loads too
+            tensors[key[len(prefix) :]] = PlainTensor.of(entry, origin)
+        else:
+            others.append(key)
+    report.add(title, f"{len(tensors):,} tensors, {len(patched):,} of them patched")
+    if ignored := [key for key in patcher.patches if key.startswith(prefix) and key not in patched]:
         report.warn(
             f"ComfyUI's sampler does not apply the patches on {some(ignored, 2)}, so they are left out here too."
         )
+    if others:
+        report.warn(f"The {title} has entries that a model file cannot hold, and are left out: {some(others)}.")
     if left_out := _other_patches(patcher):
         report.warn(f"The {title} has patches that are not weights, and are left out: {some(left_out, 8)}.")
     return tensors
+
+
+def _lazy(weight: LayerWeight, origin: str) -> LazyTensor:
+    if is_packed(weight.stored()):
+        return packed_tensor(weight.stored(), weight.patches, weight.key, origin)
+    is_narrow = weight.is_quantized or (weight.dtype.is_floating_point and weight.dtype.itemsize == 1)
+    is_computed = weight.is_scaled or bool(weight.patches)
+    has_grown = is_narrow and is_computed
+    step = _LiveWeight(weight, bool(weight.patches), origin)
+    tensor = PlainTensor(weight.shape, BF16 if has_grown else BY_TORCH[weight.dtype], step, not is_computed, has_grown)
+    if has_grown or (not is_narrow and _was_fp8(weight.stored())):
+        unpatched = _LiveWeight(weight, False, origin)
+        source = PlainTensor(weight.shape, BY_TORCH[unpatched.dtype], unpatched)
+        return replace(tensor, made_from=source, is_edited=bool(weight.patches))
+    return tensor
 
 
 def _was_fp8(weight: torch.Tensor) -> bool:
@@ -80,26 +83,6 @@ def _was_fp8(weight: torch.Tensor) -> bool:
     sample = weight[0, :256].float().cpu()
     is_varied = len(sample.unique()) > 8
     return is_varied and any(torch.equal(sample.to(it.carrier).float(), sample) for it in (E4M3, E5M2))
-
-
-def _is_never_patched(patcher: Any, key: str) -> bool:
-    """The host skips the tensors of a module whose children have weights, such as Wan's `modulation`."""
-    owner = patcher.model.get_submodule(key.rpartition(".")[0])
-    return any(True for child in owner.children() for _ in child.parameters())
-
-
-def _is_attribute(patcher: Any, key: str) -> bool:
-    owner, _, name = key.rpartition(".")
-    return getattr(patcher.model.get_submodule(owner), name, None) is not None
-
-
-def _original(patcher: Any, key: str) -> tuple[torch.Tensor, Any]:
-    weight, _, convert = comfy.model_patcher.get_key_weight(patcher.model, key)
-    if key in patcher.hook_backup:
-        weight = patcher.hook_backup[key][0]
-    if key in patcher.backup:
-        weight = patcher.backup[key].weight
-    return weight, convert
 
 
 def _other_patches(patcher: Any) -> list[str]:
@@ -116,20 +99,17 @@ def _other_patches(patcher: Any) -> list[str]:
 
 
 class _LiveWeight(Source):
+    """In fp32 if there is a scale or a patch to apply, and otherwise as it is."""
+
     is_whole = True
 
-    def __init__(self, patcher: Any, key: str, like: torch.Tensor, patches: list[Any] | None, origin: str) -> None:
-        """With `patches` None, the weight is copied as it is."""
-        super().__init__(like.numel(), like.dtype if patches is None else torch.float32, origin)
-        self.working_bytes = 0 if patches is None else 3 * self.nbytes
-        self._patcher, self._key, self._patches = patcher, key, patches
+    def __init__(self, weight: LayerWeight, is_patched: bool, origin: str) -> None:
+        self._weight, self._is_patched, self._is_computed = weight, is_patched, is_patched or weight.is_scaled
+        super().__init__(torch.Size(weight.shape).numel(), torch.float32 if self._is_computed else weight.dtype, origin)
+        self.working_bytes = 3 * self.nbytes if self._is_computed else 0
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        weight, convert = _original(self._patcher, self._key)
-        if self._patches is not None:
-            weight = weight.to(device="cpu", dtype=torch.float32, copy=True)
-            weight = convert(weight, inplace=True) if convert else weight
-            weight = comfy.lora.calculate_weight(self._patches, weight, self._key)
-        if weight.numel() != len(out):
+        values = self._weight.real(self._is_patched) if self._is_computed else self._weight.stored()
+        if values.numel() != len(out):
             raise WeightloomError(f"A patch changes the shape of {self.origin}. Save this model with the stock nodes.")
-        out.view(weight.shape).copy_(weight)
+        out.view(values.shape).copy_(values)

@@ -37,7 +37,11 @@ def strength_kept(server, format, route):
         baked = graph.add("FromModel", model=model)
     else:
         loaded, lora = (graph.load(f"{folder}/{name}.safetensors") for folder in ("diffusion_models", "loras"))
-        baked = graph.add("BakeLora", loaded if route == "load" else graph.add("FromModel", model=model), lora=lora)
+        baked = graph.add(
+            "BakeLora", graph.add("FromModel", model=model) if route == "stock_model" else loaded, lora=lora
+        )
+    if route == "round_trip":
+        baked = graph.add("FromModel", model=graph.add("ToModel", baked))
     graph.add("Save", graph.add(narrowing[0], baked, **narrowing[1]), filename=f"{name}_baked")
     server.run(graph)
     change = stock_weight(server, f"{name}_baked") - before
@@ -47,6 +51,15 @@ def strength_kept(server, format, route):
 @pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e5m2_scaled", "int8_per_row", "mxfp8", "nvfp4"])
 def test_a_weak_lora_baked_into_a_narrow_model_arrives(comfy, format):
     assert strength_kept(comfy, format, "load") == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("server", "format"),
+    [*(("comfy", it) for it in ("fp8_e4m3fn_scaled", "int8_per_row", "nvfp4")), ("oldest_comfy", "fp8_e4m3fn")],
+)
+def test_it_arrives_by_way_of_to_model_and_from_model(request, server, format):
+    """The loaded weights were rounded once more, which adds a little chance."""
+    assert strength_kept(request.getfixturevalue(server), format, "round_trip") == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("format", ["fp8_e4m3fn", "fp8_e4m3fn_scaled"])
