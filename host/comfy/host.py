@@ -55,8 +55,8 @@ class ComfyHost(Host):
         return (context and context.list_index) or 0
 
     def running_graph(self) -> dict[str, Any]:
-        running = list(PromptServer.instance.prompt_queue.currently_running.values())
-        return running[0][2] if running else {}
+        context, running = get_executing_context(), list(PromptServer.instance.prompt_queue.currently_running.values())
+        return next((prompt for _, id, prompt, *_ in running if not context or id == context.prompt_id), {})
 
     def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]]:
         declared = nodes.NODE_CLASS_MAPPINGS[node_type].INPUT_TYPES() if node_type in nodes.NODE_CLASS_MAPPINGS else {}
