@@ -17,6 +17,8 @@ def result(request):
     command = [python_of(comfy), Path(__file__).parent / "in_host" / "main.py", comfy, f"{request.param}_checks"]
     if request.param == "gguf" and find_gguf_pack() is None:
         pytest.skip("ComfyUI-GGUF was not found: set COMFYUI_GGUF_DIR")
+    if request.param == "sample" and os.environ.get("WEIGHTLOOM_DYNAMIC_VRAM"):
+        pytest.skip("dynamic VRAM samples only on a card")
     environment = os.environ | {"COMFYUI_GGUF_DIR": str(find_gguf_pack())}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]

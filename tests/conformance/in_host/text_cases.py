@@ -14,6 +14,8 @@ import sentencepiece
 import torch
 from comfy.ldm.minimax_music.prompt import SPECIAL_TOKEN_IDS
 
+from weightloom.host.comfy.versions import without_dynamic_vram
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -36,6 +38,7 @@ class Case:
     def clip_types(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(clip_type for clip_type, _ in self.loads))
 
+    @without_dynamic_vram()  # where layers have no weights to take shapes from
     def build(self) -> Tensors:
         if self.maker is None:
             return self.respell({})

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 import comfy.sd
 import torch
 
+from weightloom.host.comfy.versions import without_dynamic_vram
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -26,6 +28,7 @@ class Case:
     lacks: tuple[str, ...] = ()  # prefixes of what the host misses in a sound file
     device: str = "meta"  # a few constructors compute with their own buffers
 
+    @without_dynamic_vram()  # where layers have no weights to take shapes from
     def build(self) -> Tensors:
         seeds = {key: torch.empty(shape, device="meta") for key, shape in self.seeds.items()}
         vae = comfy.sd.VAE.__new__(comfy.sd.VAE)

@@ -8,6 +8,8 @@ import comfy.supported_models
 import torch
 from diffusion_oracle import without_data
 
+from weightloom.host.comfy.versions import without_dynamic_vram
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -42,6 +44,7 @@ class Case:
     def metadata(self) -> dict[str, str]:
         return {"config": json.dumps({"transformer": self.header})} if self.header else {}
 
+    @without_dynamic_vram()  # where layers have no weights to take shapes from
     def build(self) -> Tensors:
         """Floats are bf16. Every tensor is meta, but for markers and those that `real` matches."""
         tensors = {
