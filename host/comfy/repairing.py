@@ -11,7 +11,7 @@ from comfy.patcher_extension import WrappersMP
 from ... import core
 from ...core.toolkit import check_repairable
 from .loaders import load_model
-from .sampling import one_bar, plain_passes, replaced, sample
+from .sampling import as_sampled, one_bar, plain_passes, replaced, sample
 
 Repaired = tuple[core.StateDict, core.StateDict]
 _SAMPLING, _ALL = 2, 10  # parts of the bar
@@ -28,6 +28,7 @@ def repair(
 ) -> Repaired:
     """Each picture has one of the prompts, and noise of its own."""
     model = load_model(original, label, core.Report()) if isinstance(original, core.StateDict) else original
+    model = as_sampled(model, *positive, settings["negative"])
     network, folder = model.model.diffusion_model, Path(folder_paths.get_temp_directory())
     check_repairable(state_dict, network)
     folder.mkdir(parents=True, exist_ok=True)

@@ -7,16 +7,26 @@ from typing import Any
 
 import comfy.model_management
 import comfy.ops
+import comfy.sampler_helpers
 import comfy.utils
 from comfy.cli_args import args
 
 import nodes
+
+from .versions import has_dynamic_vram
 
 
 def sample(model: Any, **settings: Any) -> Any:
     """The finished latent. `settings` are KSampler's inputs."""
     (latent,) = nodes.KSampler().sample(model, **settings)
     return latent
+
+
+def as_sampled(model: Any, *prompts: Any) -> Any:
+    """The model to watch. For a prompt with hooks, the sampler swaps a dynamic one for a classic copy."""
+    if has_dynamic_vram() and model.is_dynamic() and any(map(comfy.sampler_helpers.cond_has_hooks, prompts)):
+        return model.get_non_dynamic_delegate()
+    return model
 
 
 @contextmanager

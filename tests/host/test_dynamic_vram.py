@@ -62,3 +62,7 @@ def test_a_model_costs_next_to_no_ram(seen):
 
 def test_a_source_that_is_overwritten_leaves_the_model_as_it_was(seen):
     assert seen["survives its source"]
+
+
+def test_calibrate_and_repair_watch_the_classic_copy_only_for_a_prompt_with_hooks(seen):
+    assert seen["watches what is sampled"] == [[True, True], [True, False]]

@@ -23,13 +23,15 @@ spec = importlib.util.spec_from_file_location("weightloom", TESTS.parent / "__in
 sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["weightloom"])
 
+import comfy.hooks  # noqa: E402
+import comfy.samplers  # noqa: E402
 import comfy.sd  # noqa: E402
 import comfy.utils  # noqa: E402
 import torch  # noqa: E402
 
 from support import dynamic_vram  # noqa: E402
 from weightloom import core, host  # noqa: E402
-from weightloom.host.comfy import loaders  # noqa: E402
+from weightloom.host.comfy import loaders, sampling  # noqa: E402
 
 
 def status(field):
@@ -77,6 +79,12 @@ for name, model in {"loaded": a, "merged": merged, "quantized": core.quantize(me
     seen["differences"][name] = differences(ours, stock)
 classic, other = (it.clone(disable_dynamic=True) for it in (ours, stock))
 seen["differences"]["classic clone"] = differences(classic, other)
+
+seen["watches what is sampled"] = []
+for prompt in ([[torch.zeros(1), {}]], [[torch.zeros(1), {"hooks": comfy.hooks.HookGroup()}]]):
+    guider = comfy.samplers.CFGGuider(watched := sampling.as_sampled(ours, prompt))
+    guider.set_conds(prompt, prompt)
+    seen["watches what is sampled"].append([guider.model_patcher.model is watched.model, watched.is_dynamic()])
 
 checkpoint = core.cast(core.load(folder / "checkpoint.safetensors"), "bf16", "@diffusion, @vae")
 stock = comfy.sd.load_checkpoint_guess_config(str(core.save(checkpoint, folder / "saved" / "checkpoint").path))
