@@ -30,7 +30,7 @@ from ..model.tensor import PlainTensor
 from ..steps.sources import FileRange
 from .containers import read_file, safetensors
 from .containers.container import Placement
-from .frozen import MappedRange, keep_frozen, open_frozen
+from .frozen import MappedRange, OnLoss, keep_frozen, open_frozen
 from .memory import spelled_for_torch
 
 Tensors = dict[str, torch.Tensor]
@@ -60,6 +60,7 @@ def map_privately(file: IO[bytes], path: Path | None, places: Places) -> MappedF
 @dataclass
 class Mapper:
     folder: Path  # for temporary files
+    lost: OnLoss
     map_file: Callable[[IO[bytes], Path | None, Places], MappedFile] = map_privately
     may_map: Callable[[SourceFile], bool] = lambda source: True
     temporary_files: "weakref.WeakSet[_Keeper]" = field(default_factory=weakref.WeakSet)  # those still in use
@@ -97,7 +98,7 @@ class Mapper:
             except (OSError, ValueError, RuntimeError):  # a header that only we can read, or no room for the mapping
                 return {}
             unless_kept.pop_all()
-        _Keeper(mapped, keep_frozen(file, source, mapped.range, self.folder))
+        _Keeper(mapped, keep_frozen(file, source, mapped.range, self.folder, self.lost))
         matches = ((name, stored, *wanted[offset]) for name, (offset, stored) in places.items() if offset in wanted)
         return {
             key: mapped.tensors[name].view(tensor.shape)
@@ -115,6 +116,8 @@ class Mapper:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if (free := shutil.disk_usage(self.folder).free) < placement.size:
+                if self.temporary_files:
+                    remedy += " Models that ComfyUI still caches hold room there, unseen: a restart frees it."
                 raise WeightloomError(
                     f"The changed weights need a temporary file of {size_text(placement.size)}, and {self.folder} has "
                     f"{size_text(free)} free. {remedy} Quantize makes them smaller."

@@ -1,6 +1,7 @@
 """The tensors that ComfyUI's loaders get: backed by files, as those of its own reader are."""
 
 import gc
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import comfy.utils
 import folder_paths
 import psutil
 import torch
+from server import PromptServer
 
 from ... import host
 from ...core import Report, StateDict, WeightloomError
@@ -40,9 +42,17 @@ def handed_over(state_dicts: Sequence[StateDict], is_dynamic: bool, label: str, 
         drop_old_outputs(_MORE_THAN_THERE_IS)
         gc.collect()
     map_file = _map_as_the_host_does if has_dynamic_vram() else map_privately
-    mapper = Mapper(Path(folder_paths.get_temp_directory()), map_file, _stays_replaceable, in_use)
+    mapper = Mapper(Path(folder_paths.get_temp_directory()), _give_up, map_file, _stays_replaceable, in_use)
     with host.current().progress(label) as progress:
         return mapper.tensors(state_dicts, report, progress)
+
+
+def _give_up(cause: str) -> None:
+    """A loaded model is lost. Nothing may be made with it, now or from the host's cache."""
+    logging.error("%s Run the workflow again when that program is done.", cause)
+    PromptServer.instance.prompt_queue.set_flag("free_memory", True)
+    if any(node["class_type"] == "WeightloomLoad" for node in host.current().running_graph().values()):
+        comfy.model_management.interrupt_current_processing()
 
 
 def _map_as_the_host_does(file: IO[bytes], path: Path | None, places: Places) -> MappedFile:

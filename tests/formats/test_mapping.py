@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,8 +22,8 @@ WAN = models.wan()
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it looks into /proc")
 
 
-def mapped(folder, *state_dicts, **options):
-    return Mapper(folder / "temp", **options).tensors(state_dicts, core.Report(), lambda done, total: None)
+def mapped(folder, *state_dicts, lost=pytest.fail, **options):
+    return Mapper(folder / "temp", lost, **options).tensors(state_dicts, core.Report(), lambda done, total: None)
 
 
 def backing(tensor):
@@ -106,6 +107,35 @@ def test_a_source_that_changes_does_not_change_them(change, tmp_path):
     assert sys.platform == "win32" or not path.exists() or path.read_bytes() != before
     assert_same(first, WAN)
     assert_same(second, WAN)
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [("_patience", lambda: 0, "in time"), ("shutil.disk_usage", lambda _: SimpleNamespace(free=5), "has 5 B free")],
+)
+def test_with_no_time_or_room_for_a_copy_their_user_hears_before_they_change(name, value, words, tmp_path, monkeypatch):
+    path, heard = written(tmp_path / "wan.safetensors", WAN), []
+
+    def lost(cause):
+        heard.append((cause, all(it.equal(WAN[key]) for key, it in tensors.items())))
+
+    (tensors,) = mapped(tmp_path, core.load(path), lost=lost)
+    monkeypatch.setattr(f"weightloom.core.files.frozen.{name}", value)
+    in_another_program(path, None)
+    ((cause, were_whole),) = heard
+    assert words in cause and str(path) in cause and were_whole
+    assert not any(it.any() for it in tensors.values())  # read past the file's end, they would have ended us
+
+
+@on_linux
+def test_a_new_date_is_no_loss(tmp_path):
+    path, heard = written(tmp_path / "wan.safetensors", WAN), []
+    (tensors,) = mapped(tmp_path, core.load(path), lost=heard.append)
+    os.utime(path, (0, 0))
+    in_another_program(path, None)
+    assert_same(tensors, WAN)
+    assert not heard
 
 
 def test_a_source_that_is_not_mapped_can_be_replaced_on_any_system(tmp_path):

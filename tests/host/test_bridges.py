@@ -2,6 +2,7 @@
 
 import os
 import sys
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,8 @@ from support.comfy import Failure, find_comfy, running, sample
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.loras import lora_of, wan_lora
-from support.tensors import read_all, relative_error
+from support.tensors import lazy, read_all, relative_error
+from weightloom import core
 from weightloom.cli.demo.random_wan import wan_shapes
 
 
@@ -233,6 +235,19 @@ def test_twenty_changes_of_a_ratio_leave_one_temporary_file(comfy):
         graph[blend[0]]["inputs"]["share_b"] = (1 + change) / 21
         run = comfy.run(graph)
         assert len(temporary_files(comfy)) == 1 and (not change or {a[0], b[0]} <= run.cached)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Windows refuses the writer")
+def test_a_model_that_is_lost_to_a_writer_is_never_sampled(comfy):
+    """The writer changes nothing, so the host would take the lost model from its cache."""
+    graph, path = Graph(), comfy.models / "diffusion_models/lost.safetensors"
+    core.save(core.quantize(lazy(models.wan())), path)
+    model = graph.add("ToModel", graph.load("diffusion_models/lost.safetensors"))
+    spoiled = deepcopy(graph)
+    sample(spoiled, spoiled.stock("ProbeOpenedForWriting", model=model, path=str(path)), "wan")
+    assert "execution_interrupted" in comfy.run(spoiled).events and "a copy needs" in comfy.log()
+    ours = sample(graph, model, "wan")
+    assert torch.equal(comfy.run(graph).tensors(ours)["samples"], comfy.sample_file(path.name, "wan"))
 
 
 @pytest.mark.parametrize(("node", "words"), [("ToModel", "ComfyUI would need"), ("Hold", "Holding")])

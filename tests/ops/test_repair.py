@@ -1,5 +1,7 @@
 """Where all blocks see the same features through the same gate, the best repair is known: the dropped layers' sum."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -114,6 +116,13 @@ def test_a_fit_that_harms_other_inputs_is_not_kept():
 def test_what_was_not_pruned_from_the_original_is_refused(pruned, words):
     with refused(words):
         core.repair(pruned(), Tower(), *CALLS)
+
+
+def test_too_little_disk_stops_before_any_fit(monkeypatch):
+    needed = 2 * (6 + 2) * 8 * (40 + 5) * 16 * 4  # two models' streams, for each call
+    monkeypatch.setattr("shutil.disk_usage", lambda _: Mock(free=needed - 1))
+    with refused(f"over {needed / 1000:.2f} kB", "`samples`", "--temp-directory"):
+        core.repair(core.prune(lazy(WEIGHTS), "1-4"), Tower(), *CALLS, progress=pytest.fail)
 
 
 def test_a_cancel_leaves_the_network_as_it_was():

@@ -4,6 +4,7 @@ import gc
 import time
 import uuid
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import folder_paths
 import torch
@@ -154,6 +155,13 @@ def deep_clone(model):
 def after(model, latent):
     """Makes what follows wait for a sampler."""
     return (model,)
+
+
+@node(("MODEL",), model="MODEL", path="STRING")
+def opened_for_writing(model, path):
+    """While every drive seems full."""
+    with patch("shutil.disk_usage", return_value=Mock(free=0)), Path(path).open("r+b"):
+        return (model,)
 
 
 @node((), after="*", round="INT")

@@ -1,4 +1,6 @@
 import math
+import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -46,6 +48,7 @@ def repair(
     check_repairable(pruned, network)
     changes = Changes(pruned, folder, label)
     stepper = Stepper(network, [path_of(block) for block in original.anatomy.trunk], fitting[0])
+    _require_room(2 * len(calls.all) * stepper.stream_bytes, folder or Path(tempfile.gettempdir()))
     pairs = pair_blocks(pruned, original, network, partial(stepper.run, fitting[0], stepper.order), report)
     plan, done = list(_stand_ins(stepper.order, pairs)), 0
 
@@ -84,6 +87,16 @@ def repair(
     report.add("LoRA", size_text(lora.nbytes))
     report.view["errors"] = [before, after]
     return replace(result, report=report), replace(lora, report=report)
+
+
+def _require_room(needed: int, folder: Path) -> None:
+    """For the two tracks. The changes come on top, but only the fitting finds their layers."""
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise WeightloomError(
+            f"Repair needs over {size_text(needed)} in {folder}, which has {size_text(free)} free. Use fewer "
+            "`samples` or `steps` or a smaller latent, or start ComfyUI with `--temp-directory` and a folder on "
+            "another drive."
+        )
 
 
 def _stand_ins(order: Sequence[str], pairs: Sequence[Pair]) -> Iterator[tuple[Pair, str]]:

@@ -40,6 +40,7 @@ class Stepper:
     def __init__(self, network: torch.nn.Module, paths: Collection[str], call: Call) -> None:
         self.network, self._paths = network, paths
         self.order: list[str] = []
+        self.stream_bytes = 0  # the most that a block gives
         self._sources: dict[str, list[int]] = {}  # for each stream that a block gives, the input that it continues
         self._outputs: dict[str, Any] = {}  # what a block returns, without its streams
         self._pass(call, self._survey)
@@ -85,6 +86,7 @@ class Stepper:
         given = [it.clone() for it in _inputs(arguments, named)]
         output = own(*arguments, **named)
         streams = streams_among(_items(output))
+        self.stream_bytes = max(self.stream_bytes, sum(it.nbytes for it in streams))
         sources: list[int] = []
         for stream in streams:
             alike = {index: float(influence(it, stream)) for index, it in enumerate(given) if it.shape == stream.shape}
