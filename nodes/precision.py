@@ -1,4 +1,3 @@
-from dataclasses import replace
 from typing import Any
 
 from .. import core, host
@@ -6,7 +5,8 @@ from ..core.toolkit import BUDGET_FORMATS, CAST_DTYPES, DEFAULT_FORMATS, FORMATS
 from . import schema
 from .node import Node
 
-_SMALL_WORKFLOW = {"weightloom.room": " " * 24_000}
+# The core leaves a share of the size for the workflow, which in a tiny model is less than any workflow takes.
+_SMALL_WORKFLOW_BYTES = 24_043
 _ROUNDING = schema.choice(
     "`auto` keeps a small LoRA or merge on a model that was 8-bit or 4-bit already, where `nearest` would round it "
     "away. `stochastic` also keeps it on a 16-bit model, with more noise.",
@@ -73,15 +73,12 @@ class QuantizeToBudget(Node):
         "rounding": _ROUNDING,
     }
 
-    def run(self, state_dict: core.StateDict, formats: str, **inputs: Any) -> core.StateDict:
-        # The core leaves a share of the size for the workflow, which in a tiny model is less than any workflow takes.
-        padded = replace(state_dict, metadata={**state_dict.metadata, **_SMALL_WORKFLOW})
+    def run(self, formats: str, **inputs: Any) -> core.StateDict:
         with host.current().progress(self.label) as progress:
             names = formats.replace(",", " ").split()
-            fitted = core.quantize_to_budget(padded, formats=names, **inputs, label=self.label, progress=progress)
-        return replace(
-            fitted, metadata={name: it for name, it in fitted.metadata.items() if name not in _SMALL_WORKFLOW}
-        )
+            return core.quantize_to_budget(
+                formats=names, **inputs, added_bytes=_SMALL_WORKFLOW_BYTES, label=self.label, progress=progress
+            )
 
     def plan(self, **inputs: Any) -> core.StateDict:
         return self.run(**inputs, dry_run=True)

@@ -34,12 +34,16 @@ def quantize_to_budget(
     keys: str = "",
     rounding: str = "auto",
     *,
+    added_bytes: int = 0,
     label: str = "Quantize to Budget",
     progress: Progress | None = None,
     workers: int | None = None,
     dry_run: bool = False,
 ) -> StateDict:
-    """Give each layer the format that loses least for the bytes. It reads the layers once, and keeps only figures."""
+    """Give each layer the format that loses least for the bytes. It reads the layers once, and keeps only figures.
+
+    `added_bytes` are kept free for what will join the file's metadata, on top of the usual share for a recipe.
+    """
     limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
     menu = Menu(state_dict, formats)
     require_choice("rounding", rounding, ROUNDINGS)
@@ -53,7 +57,8 @@ def quantize_to_budget(
     if not keys.strip():
         others |= unfit_for_its_file(state_dict, others, layers, menu.is_for_gguf, label, report)
     reserved = recipe_room(state_dict.nbytes // 20)  # also in the tightest budget
-    fixed = reserved + metadata_bytes(state_dict) + sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
+    fixed = reserved + added_bytes + metadata_bytes(state_dict)
+    fixed += sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
     if (least := fixed + sum(choices[0].nbytes for choices in options.values())) > limit:
         raise WeightloomError(
             f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
