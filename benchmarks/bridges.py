@@ -5,7 +5,6 @@ Each figure is from a fresh process in ComfyUI's own Python. Dynamic VRAM is for
 
 import gc
 import importlib
-import importlib.util
 import json
 import os
 import subprocess
@@ -22,13 +21,8 @@ MODES = ("classic", "dynamic")
 
 
 def enter_comfy(comfy: str, folder: Path, mode: str) -> None:
-    sys.path[:0] = [comfy, str(ROOT / "tests")]
-    arguments = importlib.import_module("comfy.cli_args").args
-    arguments.cpu, arguments.bf16_unet, arguments.base_directory = True, True, str(folder)  # bf16, as on a card
-    importlib.import_module("utils.install_util")  # before comfy's own `utils` can take that name
-    spec: Any = importlib.util.spec_from_file_location("weightloom", ROOT / "__init__.py")
-    sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["weightloom"])
+    sys.path.insert(0, str(ROOT / "tests"))
+    importlib.import_module("support.in_host").enter_comfy(comfy, folder, bf16_unet=True)  # bf16, as on a card
     for name in ("weightloom.host.comfy.host", "weightloom.host.comfy.loaders", "comfy_extras.nodes_model_merging"):
         importlib.import_module(name)
     if mode == "dynamic":

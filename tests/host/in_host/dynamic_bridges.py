@@ -5,7 +5,6 @@ python dynamic_bridges.py COMFYUI_FOLDER MODELS_FOLDER
 
 import gc
 import importlib
-import importlib.util
 import json
 import os
 import re
@@ -13,15 +12,10 @@ import shutil
 import sys
 from pathlib import Path
 
-TESTS, folder = Path(__file__).parents[2], Path(sys.argv[2])
+folder = Path(sys.argv[2])
 sys.dont_write_bytecode = True
-sys.path[:0] = [sys.argv[1], str(TESTS)]
-arguments = importlib.import_module("comfy.cli_args").args
-arguments.cpu, arguments.base_directory = True, str(folder)
-importlib.import_module("utils.install_util")  # before comfy's own `utils` can take that name
-spec = importlib.util.spec_from_file_location("weightloom", TESTS.parent / "__init__.py")
-sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["weightloom"])
+sys.path.insert(0, str(Path(__file__).parents[2]))
+importlib.import_module("support.in_host").enter_comfy(sys.argv[1], folder)
 
 import comfy.hooks  # noqa: E402
 import comfy.samplers  # noqa: E402

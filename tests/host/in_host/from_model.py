@@ -5,29 +5,23 @@ python from_model.py COMFYUI_FOLDER MODELS_FOLDER
 
 # ruff: noqa: E402
 
-import importlib.util
+import importlib
 import json
 import sys
 from pathlib import Path
 
 import torch
 
-TESTS, FOLDER, CPU = Path(__file__).parents[2], Path(sys.argv[2]), torch.device("cpu")
+FOLDER, CPU = Path(sys.argv[2]), torch.device("cpu")
 sys.dont_write_bytecode = True
-sys.path[:0] = [sys.argv[1], str(TESTS)]
-arguments = importlib.import_module("comfy.cli_args").args
-arguments.cpu, arguments.base_directory = True, str(FOLDER)
-importlib.import_module("utils.install_util")  # before comfy's own `utils` can take the name
+sys.path.insert(0, str(Path(__file__).parents[2]))
+importlib.import_module("support.in_host").enter_comfy(sys.argv[1], FOLDER)
 
 import comfy.model_patcher
 import comfy.ops
 import comfy.sd
 import comfy.utils
 from comfy.quant_ops import QUANT_ALGOS, QuantizedTensor
-
-spec = importlib.util.spec_from_file_location("weightloom", TESTS.parent / "__init__.py")
-sys.modules["weightloom"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["weightloom"])
 
 from support import dynamic_vram
 from weightloom import core
