@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 Graph = dict[str, dict[str, Any]]
+SWEEP = "WeightloomSweep"
 # ComfyUI's nodes that pass on their `value`, with its type.
 PRIMITIVES = {
     "PrimitiveInt": "INT",

@@ -11,8 +11,8 @@ from .. import host
 from ..core import WeightloomError
 from ..core.toolkit import files_of, is_weights, relative_parts
 from . import catalogue
-from .links import PRIMITIVES, Graph, ancestry, is_link, parents
-from .sweeps.grid import SWEEP, combinations, typed_axes
+from .links import PRIMITIVES, SWEEP, Graph, ancestry, is_link, parents
+from .sweeps.grid import combinations, typed_axes
 
 _LOADS = ("WeightloomLoad", "WeightloomLoadProfile")
 # A loader lists names within one kind of folder, and the name of its input tells which.

@@ -9,6 +9,7 @@ from ..basics.report import Report
 from ..basics.source_file import SourceFile
 from ..basics.wording import counted, some
 from ..model.config import CONFIG, PEFT_CONFIG
+from ..model.prefixes import PEFT
 from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
@@ -52,7 +53,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
     report.extend(contents.report)
-    is_pefts = any(key.startswith("base_model.model.") for key in tensors) and not any(".alpha" in it for it in tensors)
+    is_pefts = any(key.startswith(PEFT) for key in tensors) and not any(".alpha" in it for it in tensors)
     if is_pefts and PEFT_CONFIG not in beside and entry.with_name(PEFT_CONFIG).exists():
         report.warn(
             f"The {PEFT_CONFIG} beside {state_dict.name} may be another file's, and is not used. If it is this one's, "

@@ -30,7 +30,7 @@ from ..model.tensor import PlainTensor
 from ..steps.sources import FileRange
 from .containers import read_file, safetensors
 from .containers.container import Placement
-from .frozen import MappedRange, OnLoss, keep_frozen, open_frozen
+from .frozen import MappedRange, OnLoss, Release, keep_frozen, open_frozen
 from .memory import spelled_for_torch
 
 Tensors = dict[str, torch.Tensor]
@@ -138,7 +138,7 @@ class Mapper:
 class _Keeper:
     """It lives as long as any of a file's tensors, and then calls `release`, while the mapping is still there."""
 
-    def __init__(self, mapped: MappedFile, release: Callable[[], None]) -> None:
+    def __init__(self, mapped: MappedFile, release: Release) -> None:
         weakref.finalize(self, lambda mapping: release(), mapped.mapping)
         for tensor in mapped.tensors.values():
             storage: Any = tensor.untyped_storage()

@@ -12,13 +12,12 @@ from ..model import rows
 from ..model.anatomy.lora_names import split_part
 from ..model.config import PEFT_CONFIG
 from ..model.dtypes import FP32
+from ..model.prefixes import PEFT
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
 from ..steps.functions import Whole
 from .adapters import Adapter, read_lora
 from .peft_config import PeftConfig
-
-_PREFIX = "base_model.model."
 
 
 def config_of(lora: StateDict) -> PeftConfig | None:
@@ -32,7 +31,7 @@ def config_of(lora: StateDict) -> PeftConfig | None:
 def require_readable(lora: StateDict) -> None:
     config = config_of(lora)
     kind = config.type if config and not config.is_read else unread_kind(lora.tensors)
-    if kind or not any(found and found[1] not in ("set_weight", "set_bias") for found in map(_own_part, lora.tensors)):
+    if kind or not any(map(_shows_an_adapter, lora.tensors)):
         raise WeightloomError(
             f"{lora.name} is an adapter of {f'the kind {kind}' if kind else 'an unknown kind'}, which Weightloom "
             "cannot read. Merge it into its model with the program that trained it, or ask its maker for a LoRA."
@@ -43,10 +42,10 @@ def require_readable(lora: StateDict) -> None:
         config.require_plain_settings()
 
 
-def _own_part(key: str) -> tuple[str, str] | None:
+def _shows_an_adapter(key: str) -> bool:
     """Under PEFT's prefix, any tensor called `weight` looks like a replacement, and proves nothing."""
     found = split_part(key)
-    return (found[0], "own") if found and key.endswith((".set_weight", ".scale")) else found
+    return found is not None and (found[1] not in ("set_weight", "set_bias") or key.endswith((".set_weight", ".scale")))
 
 
 def changed_base(lora: StateDict, config: PeftConfig, override: str) -> WeightloomError:
@@ -87,14 +86,14 @@ def has_scale(adapter: Adapter) -> bool:
 
 
 def name_of(adapter: Adapter) -> str:
-    return adapter.module.spelled.removeprefix(_PREFIX)
+    return adapter.module.spelled.removeprefix(PEFT)
 
 
 def config_after_renaming(lora: StateDict, config: PeftConfig, new_modules: Mapping[str, str]) -> bytes:
     """The config of the modules that are left, each under its new name."""
     adapters = [it for it in map(_with_embedding_turned, read_lora(lora)[0]) if it.module.spelled in new_modules]
     adapters = [it for it in adapters if not it.is_for_bias and "set_weight" not in it.parts]
-    new = {name_of(it): new_modules[it.module.spelled].removeprefix(_PREFIX) for it in adapters}
+    new = {name_of(it): new_modules[it.module.spelled].removeprefix(PEFT) for it in adapters}
     fields = config.targeting(list(new.values()))
     if config.type == "IA3":
         fields["feedforward_modules"] = [name for old, name in new.items() if config.is_feedforward(old)]

@@ -10,6 +10,7 @@ from ..families.lora import unread_kind
 from .anatomy import Component
 from .anatomy.lora_names import split_part
 from .anatomy.roles import is_vocabulary
+from .prefixes import PEFT
 from .state_dict import StateDict
 from .tensor import BlockTensor, QuantizedTensor
 
@@ -161,7 +162,7 @@ def _is_ignored_lora(lora: StateDict) -> bool:
     keys, readings = lora.tensors, lora.anatomy.lora_readings
     if any(key.startswith("lora_unet__") for key in keys):  # Wan Fun's names, which it knows by this one key
         return "lora_unet__blocks_0_cross_attn_k.lora_down.weight" not in keys
-    if readings and all(key.startswith("base_model.model.") for key in keys):  # PEFT's, known for these two alone
+    if readings and all(key.startswith(PEFT) for key in keys):  # known for these two alone
         return not any(it.has_diffusers_names and it.base.family_id in ("sd3", "pixart") for it in readings)
     if any(key.startswith("unet.") and ".to_" in key and ".processor." not in key for key in keys):
         return any(it.base.family.is_a("sd") for it in readings)

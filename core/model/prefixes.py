@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Mapping
 
-DIFFUSION = "model.diffusion_model."
+DIFFUSION, PEFT = "model.diffusion_model.", "base_model.model."
 
 _IN_CHECKPOINTS = re.compile(
     r"""(?P<diffusion> model\.diffusion_model\. )

@@ -9,6 +9,8 @@ from typing import Any
 import comfy.lora
 import torch
 
+from .versions import is_dynamic
+
 COLUMN_SCALES, _LEGACY_SCALE = "pre_quant_scale", "scale_weight"
 _SMALL_LAYER = 16 * 1024  # bytes; dynamic VRAM leaves a layer up to this size in the type of its file
 
@@ -18,7 +20,7 @@ class LayerWeight:
 
     def __init__(self, patcher: Any, layer: Any, key: str) -> None:
         self._patcher, self._layer, self.key, self._name = patcher, layer, key, key.rpartition(".")[2]
-        self._is_dynamic = hasattr(patcher, "is_dynamic") and patcher.is_dynamic()
+        self._is_dynamic = is_dynamic(patcher)
         self.patches = list(patcher.patches[key]) if key in patcher.patches and self._takes_patches() else []
         self.is_quantized = hasattr(self.stored(), "_qdata")
         self.dtype = self._dtype()

@@ -13,7 +13,7 @@ from comfy.cli_args import args
 
 import nodes
 
-from .versions import has_dynamic_vram
+from .versions import is_dynamic
 
 
 def sample(model: Any, **settings: Any) -> Any:
@@ -24,7 +24,7 @@ def sample(model: Any, **settings: Any) -> Any:
 
 def as_sampled(model: Any, *prompts: Any) -> Any:
     """The model to watch. For a prompt with hooks, the sampler swaps a dynamic one for a classic copy."""
-    if has_dynamic_vram() and model.is_dynamic() and any(map(comfy.sampler_helpers.cond_has_hooks, prompts)):
+    if is_dynamic(model) and any(map(comfy.sampler_helpers.cond_has_hooks, prompts)):
         return model.get_non_dynamic_delegate()
     return model
 

@@ -20,6 +20,10 @@ def has_dynamic_vram() -> bool:
     return bool(getattr(_MEMORY, "aimdo_enabled", False))
 
 
+def is_dynamic(patcher: Any) -> bool:
+    return hasattr(patcher, "is_dynamic") and bool(patcher.is_dynamic())
+
+
 def drop_old_outputs(free_bytes: int) -> None:
     """From the host's cache, those that the running workflow does not use, until that much RAM is free."""
     if release := getattr(_MEMORY, "extra_ram_release", None):

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable
 from graphlib import TopologicalSorter
 from typing import Any
 
-from ..links import Graph, is_link, parents
+from ..links import SWEEP, Graph, is_link, parents
 from .secrets import is_secret
 
 Place = tuple[str, str]  # a node's id and one of its inputs
 
-_SWEEP = "WeightloomSweep"
 _CARRIER = re.compile(r"(?:value|text|str|string|input|any|on_true|on_false)(?:_?\w?\d?)", re.IGNORECASE)
 _LONGEST_PIECE = 2000  # text that is joined to itself again and again would fill the memory
 
@@ -33,7 +32,7 @@ def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[Place]
     found = []
 
     def piece(value: Any) -> str:
-        if is_link(value) and graph.get(value[0], {}).get("class_type") == _SWEEP:
+        if is_link(value) and graph.get(value[0], {}).get("class_type") == SWEEP:
             value = graph[value[0]]["inputs"].get("y" if value[1] else "x")
         return (joined.get(value[0]) or "unknown" if is_link(value) else str(value))[-_LONGEST_PIECE:]
 
@@ -49,7 +48,7 @@ def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[Place]
 
 def our_inputs(graph: Graph) -> list[Place]:
     """A Sweep's values belong to the inputs that they are wired to."""
-    kinds = {node_id: node["class_type"] for node_id, node in graph.items() if node["class_type"] != _SWEEP}
+    kinds = {node_id: node["class_type"] for node_id, node in graph.items() if node["class_type"] != SWEEP}
     return [(it, name) for it in kinds if kinds[it].startswith("Weightloom") for name in graph[it]["inputs"]]
 
 
@@ -61,7 +60,7 @@ def feeding(graph: Graph, inputs: Iterable[Place]) -> set[Place]:
         if (place := pending.pop()) not in places:
             places.add(place)
             if is_link(link := graph[place[0]]["inputs"].get(place[1])) and link[0] in graph:
-                is_sweep = graph[link[0]]["class_type"] == _SWEEP
+                is_sweep = graph[link[0]]["class_type"] == SWEEP
                 pending += [(link[0], "y" if link[1] else "x")] if is_sweep else _carriers(graph, link[0])
     return places
 

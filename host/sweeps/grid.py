@@ -11,12 +11,12 @@ from typing import Any
 from ... import host
 from ...core import WeightloomError
 from ...core.toolkit import STANDARD_STEMS, is_weights, stem_of
-from ..links import PRIMITIVES, Graph, ancestry, is_link
+from ..links import PRIMITIVES, SWEEP, Graph, ancestry, is_link
 from ..recipes.cleaning import Cleaner
 from ..recipes.places import secret_places
 from .values import Value, read_axis, require_few
 
-SWEEP, AXES = "WeightloomSweep", ("x", "y")
+AXES = ("x", "y")
 _PARTS_OF_A_PIPELINE = re.compile(r"unet|transformer(_\d)?|text_encoder(_\d)?|vae")
 
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ... import host
-from ..links import Graph, ancestry
+from ..links import SWEEP, Graph, ancestry
 from ..recipes.drawing import Widgets
-from .grid import AXES, SWEEP, Cell, users
+from .grid import AXES, Cell, users
 
 
 def pinned_graph(graph: Graph, cell: Cell, widgets: Widgets) -> Graph:

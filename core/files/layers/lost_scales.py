@@ -16,6 +16,7 @@ from ...model.tensor import BlockTensor, LazyTensor, PlainTensor
 from ...quant.names import split_member
 from ...steps.sources import Source
 from .samples import is_on_a_grid, read_peak, read_samples
+from .scale_files import is_fp8
 
 _PROBED, _CONFIRMED = 16, 8  # layers
 _LIMITS = (127, 128, 240, 416, 448, 57344)  # where quantizers put a layer's largest code
@@ -31,7 +32,7 @@ def with_lost_codes_barred(state_dict: StateDict) -> StateDict:
     if not lost:
         return state_dict
     tensors, remedy = dict(state_dict.tensors), "Use another release, such as the one that this file was made from."
-    if _is_fp8(tensors[lost[0]]):
+    if is_fp8(tensors[lost[0]]):
         remedy = "If it came with a file whose name ends in `_map`, put that beside it. Otherwise use another release."
     fault = (
         f"{state_dict.name} has lost the scales of its quantized layers {some(lost, 2)}. "
@@ -68,7 +69,7 @@ def _bare_floats(state_dict: StateDict) -> list[str]:
         in_blocks = [key for key in tensors if key in anatomy.linear] or list(tensors)
         probed = in_blocks[:: max(1, len(in_blocks) // _PROBED) | 1]  # an odd stride meets more kinds of layer
         if any(state_dict.tensors[key].encoding.endswith("_scaled") for key in component.keys):
-            probed += [key for key, it in tensors.items() if _is_fp8(it)]  # odd among layers that have their scales
+            probed += [key for key, it in tensors.items() if is_fp8(it)]  # odd among layers that have their scales
         if _like_codes({key: tensors[key] for key in probed}):
             suspects = _like_codes(tensors)
             smallest = sorted(suspects, key=lambda key: tensors[key].numel)[:_CONFIRMED]
@@ -82,11 +83,7 @@ def _may_be_codes(tensor: LazyTensor, is_known: bool) -> bool:
     """In a model that we do not know, large values of a wide type may be meant."""
     if isinstance(tensor, BlockTensor):
         return is_known and tensor.decode is not None
-    return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and (is_known or _is_fp8(tensor))
-
-
-def _is_fp8(tensor: LazyTensor) -> bool:
-    return tensor.encoding.startswith("fp8")
+    return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and (is_known or is_fp8(tensor))
 
 
 def _like_codes(tensors: dict[str, LazyTensor]) -> list[str]:
@@ -95,7 +92,7 @@ def _like_codes(tensors: dict[str, LazyTensor]) -> list[str]:
         for key, it in read_samples(tensors).items()
         if it.min() < 0 < it.max()
         and it[it != 0].abs().median() >= _TYPICAL_CODE
-        and (isinstance(tensors[key], BlockTensor) or _is_fp8(tensors[key]) or is_on_a_grid(it))
+        and (isinstance(tensors[key], BlockTensor) or is_fp8(tensors[key]) or is_on_a_grid(it))
     ]
 
 

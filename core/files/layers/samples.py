@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from ...engine import Step, stream
+from ...engine.bits import peak
 from ...model.dtypes import E4M3, E5M2
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.pieces import Pieces
@@ -27,12 +28,8 @@ def read_samples(tensors: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
 def read_peak(tensor: LazyTensor) -> float:
     """The largest magnitude in all of a tensor."""
     peaks, step = [0.0], _numbers(tensor)
-    stream({step.origin: step}, lambda key, start, chunk: peaks.append(peak_of(_finite(chunk))), workers=1)
+    stream({step.origin: step}, lambda key, start, chunk: peaks.append(peak(_finite(chunk))), workers=1)
     return max(peaks)
-
-
-def peak_of(values: torch.Tensor) -> float:
-    return float(values.abs().max())
 
 
 def is_on_a_grid(values: torch.Tensor) -> bool:

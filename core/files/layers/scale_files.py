@@ -21,7 +21,7 @@ def find_scale_file(entry: Path) -> SourceFile | None:
 
 def scales_from(file: SourceFile, tensors: Mapping[str, PlainTensor], report: Report) -> dict[str, PlainTensor]:
     """Each under the key that it would have beside its codes."""
-    layers = [key.removesuffix(".weight") for key, it in tensors.items() if key.endswith(".weight") and _is_fp8(it)]
+    layers = [key.removesuffix(".weight") for key, it in tensors.items() if key.endswith(".weight") and is_fp8(it)]
     layers = [layer for layer in layers if not any(f"{layer}.{name}" in tensors for name in SCALE_NAMES)]
     if not layers:
         return {}
@@ -35,5 +35,5 @@ def scales_from(file: SourceFile, tensors: Mapping[str, PlainTensor], report: Re
     return {f"{layer}.{LEGACY_PARTS[SCALE]}": PlainTensor((), FP32, scales[layer].values) for layer in layers}
 
 
-def _is_fp8(tensor: LazyTensor) -> bool:
+def is_fp8(tensor: LazyTensor) -> bool:
     return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and tensor.dtype.bits == 8

@@ -9,9 +9,10 @@ from collections.abc import Collection, Mapping
 
 import torch
 
+from ...engine.bits import peak
 from ...model.tensor import LazyTensor, PlainTensor
 from ...quant.names import CODES, INPUT_SCALE, LEGACY_PARTS, SCALE_NAMES, TAG, TENSOR_SCALE
-from .samples import is_on_a_grid, peak_of, read_peak, read_samples
+from .samples import is_on_a_grid, read_peak, read_samples
 
 Members = Mapping[str, PlainTensor]
 
@@ -51,24 +52,24 @@ def _scale_of(members: Members) -> LazyTensor | None:
 
 def _is_plain_fp8(weight: LazyTensor, sample: torch.Tensor, scale: LazyTensor) -> bool:
     """fp8 beside a scale is codes, unless it is far too small for that, and just as large as the scale was made for."""
-    if not 0 < peak_of(sample) < 1:
+    if not 0 < peak(sample) < 1:
         return False
-    peak, expected = read_peak(weight), _LIMIT * read_peak(scale)
-    return peak < _LARGE and expected / 2 < peak < 2 * expected
+    largest, expected = read_peak(weight), _LIMIT * read_peak(scale)
+    return largest < _LARGE and expected / 2 < largest < 2 * expected
 
 
 def _holds_codes(weight: LazyTensor, sample: torch.Tensor, scale: LazyTensor | None, is_declared: bool) -> bool:
-    factor, peak = read_peak(scale) if scale else 0, peak_of(sample)
+    factor, largest = read_peak(scale) if scale else 0, peak(sample)
     if scale and scale.numel == 1 and factor == 1:
         return False
     if is_declared and factor > 1 / 8 and read_peak(weight) < 64 * factor:
         return True  # no quantizer made so large a scale for these values, and ComfyUI applies it
-    if 0 < peak < 1:
+    if 0 < largest < 1:
         return False
-    if peak > 1 and is_on_a_grid(sample):
+    if largest > 1 and is_on_a_grid(sample):
         return True
     # Codes that were packed into GGUF's blocks, or averaged, have left their grid. They still reach their type's
     # limit, where real weights reach the limit times the scale.
-    if (peak := read_peak(weight)) < _LARGE:
+    if (largest := read_peak(weight)) < _LARGE:
         return False
-    return not factor or abs(math.log(peak / _LIMIT)) < abs(math.log(peak / _LIMIT / factor))
+    return not factor or abs(math.log(largest / _LIMIT)) < abs(math.log(largest / _LIMIT / factor))
