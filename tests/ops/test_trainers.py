@@ -1,4 +1,4 @@
-"""Adapters as PEFT, LyCORIS and ai-toolkit write them. Their makers' own code gives the right values."""
+"""Adapters as PEFT and LyCORIS write them, against their own code, and as ai-toolkit does, against its formula."""
 
 import copy
 import dataclasses
