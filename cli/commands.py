@@ -7,19 +7,13 @@ from typing import Any
 
 from .. import host
 from ..core import WeightloomError, find_models, load
-from ..core.toolkit import (
-    CONTAINERS,
-    FORMATS,
-    Mix,
-    find_entry,
-    find_set,
-    find_side_files,
-    is_gguf,
-    is_weights,
-    originals,
-    read_file,
-    some,
-)
+from ..core.basics.wording import some
+from ..core.files.containers import CONTAINERS, is_gguf, read_file
+from ..core.files.listing import is_weights, originals
+from ..core.files.load import find_entry
+from ..core.files.shards import find_set
+from ..core.files.side_files import find_side_files
+from ..core.quant import FORMATS, Mix
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost

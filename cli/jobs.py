@@ -8,16 +8,13 @@ from typing import Any
 
 from .. import host
 from ..core import Report, WeightloomError
-from ..core.toolkit import (
-    FORMATS,
-    Mix,
-    candidates,
-    container_for,
-    find_entry,
-    is_weights,
-    printable,
-    some,
-)
+from ..core.basics.printable import printable
+from ..core.basics.wording import some
+from ..core.files.containers import container_for
+from ..core.files.listing import is_weights
+from ..core.files.load import find_entry
+from ..core.files.saving.target import candidates
+from ..core.quant import FORMATS, Mix
 from ..graphs.api_format import output_nodes, run_order, title
 from ..graphs.running import Outputs, run_nodes
 from ..host.catalogue import PROFILES

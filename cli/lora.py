@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import LORA_FAMILIES, SPELLINGS
+from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
 from .commands import DTYPE_NAMES, as_dtype, dtype_name
 from .jobs import Job, note
 

@@ -3,7 +3,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import core
-from ..core.toolkit import printable
+from ..core.basics.printable import printable
 from .parser import build_parser
 
 

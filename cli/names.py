@@ -7,7 +7,9 @@ from itertools import count
 from pathlib import Path
 
 from ..core import WeightloomError, load
-from ..core.toolkit import find_set, find_side_files, folder_for, is_index, stem_of
+from ..core.files.saving.target import folder_for
+from ..core.files.shards import find_set, is_index, stem_of
+from ..core.files.side_files import find_side_files
 from .host import IN_OUTPUT, OLDER_NAMES, FolderHost, default_base
 
 _KINDS = {kind: kind for kind in (*IN_OUTPUT, "diffusers", "controlnet", "clip_vision", "embeddings")}

@@ -3,7 +3,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from .. import __version__
-from ..core.toolkit import CONTAINERS, DROPPED, ROUNDINGS
+from ..core.files.containers import CONTAINERS
+from ..core.ops.pruning.prune import DROPPED
+from ..core.steps.neighbours import ROUNDINGS
 from . import commands, lora
 from .demo import demo
 from .host import default_base

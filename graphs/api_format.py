@@ -6,7 +6,8 @@ from heapq import heappop, heappush
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import limits, some, suggestion
+from ..core.basics import limits
+from ..core.basics.wording import some, suggestion
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
 from ..host.recipes.cleaning import require_nothing_withheld
 from ..nodes import NODE_CLASS_MAPPINGS

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..core import StateDict, WeightloomError
-from ..core.toolkit import limits
+from ..core.basics import limits
 from ..host import catalogue
 from ..host.recipes.recipe import unlike_recipe
 from .api_format import NodeError, checked

@@ -6,7 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..core import WeightloomError, load
-from ..core.toolkit import SourceFile, is_weights, limits, parse_object, some
+from ..core.basics import limits
+from ..core.basics.json_text import parse_object
+from ..core.basics.source_file import SourceFile
+from ..core.basics.wording import some
+from ..core.files.listing import is_weights
 from ..host.links import Graph
 from ..host.recipes.recipe import read_recipe
 from .api_format import checked, title

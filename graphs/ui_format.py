@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import limits
+from ..core.basics import limits
 from ..host.links import PRIMITIVES, Graph
 from ..nodes import NODE_CLASS_MAPPINGS
 from .api_format import GET

@@ -10,7 +10,11 @@ from pathlib import Path
 
 from .. import host
 from ..core import WeightloomError, find_models
-from ..core.toolkit import files_of, is_index, is_weights, relative_parts, suggestion, walk
+from ..core.basics.wording import suggestion
+from ..core.files.listing import is_weights, walk
+from ..core.files.load import files_of
+from ..core.files.paths import relative_parts
+from ..core.files.shards import is_index
 from .watch import digest, stamp
 
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import counted, some
+from ..core.basics.wording import counted, some
 from .links import Graph, ancestry, label_of
 from .recipes.cleaning import cleaner_for, public_graph
 from .recipes.drawing import Widgets, labelled_secrets, redrawn

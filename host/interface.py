@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from ..core import Report, StateDict
-from ..core.toolkit import Progress
+from ..core.engine import Progress
 from .links import PRIMITIVES
 
 

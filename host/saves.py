@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import core, host
-from ..core.toolkit import folder_for, relative_parts, require_portable
+from ..core.files.paths import relative_parts, require_portable
+from ..core.files.saving.target import folder_for
 from .sweeps.table import Row
 from .watch import stamp
 

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import candidates, check_space, container_for, is_weights, shard_limit
+from ..core.files.containers import container_for
+from ..core.files.listing import is_weights
+from ..core.files.saving.file_plan import shard_limit
+from ..core.files.saving.target import candidates, check_space
 from . import saves, targets
 from .embedding import Embedded, Origin, embedded_workflow
 from .recipes.recipe import embedded_metadata

@@ -9,7 +9,9 @@ from typing import Any
 
 from .. import host
 from ..core import WeightloomError
-from ..core.toolkit import files_of, is_weights, relative_parts
+from ..core.files.listing import is_weights
+from ..core.files.load import files_of
+from ..core.files.paths import relative_parts
 from . import catalogue
 from .links import PRIMITIVES, SWEEP, Graph, ancestry, is_link, parents
 from .sweeps.grid import combinations, typed_axes

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from .. import host
 from ..core import WeightloomError
-from ..core.toolkit import Losses, some
+from ..core.basics.wording import some
+from ..core.files.saving.target import Losses
 from .links import Graph, label_of
 from .sources import named_files, unknown_readers
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import SourceFile
+from ..core.basics.source_file import SourceFile
 
 Stamp = SourceFile | int | None  # of a file, of a folder, or of nothing
 Look = Callable[[Any], object]

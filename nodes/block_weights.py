@@ -1,7 +1,10 @@
 from typing import Any
 
 from .. import core
-from ..core.toolkit import LIMIT, counted, curve_view, per_key
+from ..core.basics.wording import counted
+from ..core.ratios import per_key
+from ..core.ratios.bars import curve_view
+from ..core.ratios.rules import LIMIT
 from . import schema
 from .node import Node, Result
 from .schema import BLOCK_WEIGHTS, Output

@@ -2,7 +2,9 @@ import re
 from typing import Any
 
 from .. import core
-from ..core.toolkit import CONVERTIBLE, MATCHES, MODES
+from ..core.families import CONVERTIBLE
+from ..core.ops.combine import MODES
+from ..core.ops.rename import MATCHES
 from . import schema
 from .node import Node
 

@@ -1,7 +1,9 @@
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import LORA_DTYPES, LORA_FAMILIES, MEASURES, SPELLINGS
+from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
+from ..core.ops.loras.extract import LORA_DTYPES
+from ..core.ops.loras.resize import MEASURES
 from . import schema
 from .node import Node
 from .schema import STATE_DICT, Output

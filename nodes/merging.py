@@ -1,7 +1,8 @@
 from typing import Any
 
 from .. import core
-from ..core.toolkit import BLENDS, DELTAS, DIFFERENCES, ON_MISMATCH
+from ..core.ops.merging.lineup import ON_MISMATCH
+from ..core.ops.merging.methods import BLENDS, DELTAS, DIFFERENCES
 from . import schema
 from .node import Node
 from .schema import Input

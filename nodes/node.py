@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from .. import host
 from ..core import Report, StateDict, WeightloomError
-from ..core.toolkit import printable
+from ..core.basics.printable import printable
 from ..host.links import Graph
 from ..host.sweeps.grid import AXES, Cell, Item, cells_for, described, naming, without_repeats
 from ..host.sweeps.values import require_few

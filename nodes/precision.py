@@ -1,7 +1,11 @@
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import BUDGET_FORMATS, CAST_DTYPES, DEFAULT_FORMATS, FORMATS, ROUNDINGS
+from ..core.measure.budget import DEFAULT_FORMATS
+from ..core.measure.options import BUDGET_FORMATS
+from ..core.ops.cast import CAST_DTYPES
+from ..core.quant import FORMATS
+from ..core.steps.neighbours import ROUNDINGS
 from . import schema
 from .node import Node
 

@@ -1,7 +1,8 @@
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import DROPPED, strips
+from ..core.ops.pruning.prune import DROPPED
+from ..core.ops.pruning.strips import strips
 from . import schema
 from .bridges import Bridge
 from .node import Node, Result

@@ -7,17 +7,13 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import (
-    CONTAINERS,
-    IF_EXISTS,
-    QUANT_LAYOUTS,
-    borrowed_credit,
-    comfy_warnings,
-    counted,
-    shard_limit,
-    size_text,
-    some,
-)
+from ..core.basics.wording import counted, size_text, some
+from ..core.files.containers import CONTAINERS
+from ..core.files.layers.spell import QUANT_LAYOUTS
+from ..core.files.saving.file_plan import shard_limit
+from ..core.files.saving.target import IF_EXISTS
+from ..core.model.loadability import comfy_warnings
+from ..core.model.modelspec import borrowed_credit
 from ..host import saves, targets
 from ..host.embedding import HOLDS, LEFT_OUT, Origin
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..core import WeightloomError
-from ..core.toolkit import DEVICES, LIMIT, require_choice
+from ..core.basics.wording import require_choice
+from ..core.ratios.rules import LIMIT
+from ..core.steps.devices import DEVICES
 
 STATE_DICT = "WEIGHTLOOM_STATE_DICT"
 PROFILE = "WEIGHTLOOM_PROFILE"

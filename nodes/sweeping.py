@@ -5,7 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from .. import core, host
-from ..core.toolkit import CAST_DTYPES, counted, some, suggestion
+from ..core.basics.wording import counted, some, suggestion
+from ..core.ops.cast import CAST_DTYPES
 from ..host.links import Graph
 from ..host.sweeps.grid import AXES, Cell, combinations, users
 from ..host.sweeps.values import MOST_COMBINATIONS, Value, read_axis

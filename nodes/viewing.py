@@ -1,5 +1,5 @@
 from .. import core, host
-from ..core.toolkit import size_text
+from ..core.basics.wording import size_text
 from ..host.recipes.formula import describe_recipe
 from ..host.recipes.recipe import read_recipe
 from . import schema

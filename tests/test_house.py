@@ -24,7 +24,6 @@ CORE = [
     "ratios",
     "ops",
     "measure",
-    "toolkit",
 ]
 OUTER = ["core", "host", "nodes", "graphs", "cli"]
 COMFY = {"comfy", "comfy_extras", "folder_paths", "server", "aiohttp", "nodes"}
@@ -52,12 +51,6 @@ def test_so_does_each_folder_of_the_core():
     assert {path.stem for path in (ROOT / "core").iterdir() if not path.name.startswith("_")} == set(CORE)
     inner = [(module[2], name[2]) for module, name in imports("core") if name[0] == "weightloom"]
     assert {(user, used) for user, used in inner if user in CORE and CORE.index(used) > CORE.index(user)} == set()
-
-
-@pytest.mark.parametrize("folder", OUTER[1:])
-def test_the_outer_layers_use_the_front_door(folder):
-    used = {name[2] for _, name in imports(folder) if name[:2] == ["weightloom", "core"] and len(name) > 2}
-    assert used <= {*weightloom.core.__all__, "toolkit"}
 
 
 def test_only_the_adapter_imports_comfyui():

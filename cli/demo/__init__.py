@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from ... import core, host
-from ...core.toolkit import size_text
+from ...core.basics.wording import size_text
 from ...graphs.files import read_workflow
 from ...host.links import Graph
 from ..host import FolderHost

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ...core import StateDict
-from ...core.toolkit import BY_NAME, PlainTensor, Step, Workspace
+from ...core.engine import Step, Workspace
+from ...core.model.dtypes import BY_NAME
+from ...core.model.tensor import PlainTensor
 
 Shapes = Mapping[str, tuple[int, ...]]
 

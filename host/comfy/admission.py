@@ -4,17 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import (
-    QuantizedTensor,
-    as_checkpoint,
-    checkpoint_faults,
-    comfy_faults,
-    counted,
-    is_foreign,
-    is_legacy,
-    some,
-    standalone,
-)
+from ...core.basics.wording import counted, some
+from ...core.model.loadability import checkpoint_faults, comfy_faults
+from ...core.model.tensor import QuantizedTensor
+from ...core.ops.checkpoints import as_checkpoint
+from ...core.ops.quantize import is_foreign
+from ...core.ops.select import standalone
+from ...core.quant import is_legacy
 from .trials.diffusion import try_diffusion_model
 from .trials.text import try_text_encoders
 from .trials.vae import try_vae

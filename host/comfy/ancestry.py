@@ -8,7 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...core import Report, StateDict, WeightloomError, to_comfy_keys
-from ...core.toolkit import LazyTensor, PlainTensor, SourceFile, Step, counted, match_keys, pair_components
+from ...core.basics.source_file import SourceFile
+from ...core.basics.wording import counted
+from ...core.engine import Step
+from ...core.model.matching import match_keys, pair_components
+from ...core.model.tensor import LazyTensor, PlainTensor
 
 
 def with_ancestry(tensors: Mapping[str, LazyTensor], patcher: Any, report: Report) -> StateDict:

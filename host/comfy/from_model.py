@@ -11,7 +11,11 @@ import comfy.model_sampling
 import torch
 
 from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import DIFFUSION, LazyTensor, Pieces, PlainTensor, Whole, parse_object
+from ...core.basics.json_text import parse_object
+from ...core.model.prefixes import DIFFUSION
+from ...core.model.tensor import LazyTensor, PlainTensor
+from ...core.steps.functions import Whole
+from ...core.steps.pieces import Pieces
 from .ancestry import with_ancestry
 from .live_weights import live_tensors
 

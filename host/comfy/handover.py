@@ -17,17 +17,11 @@ from server import PromptServer
 
 from ... import host
 from ...core import Report, StateDict, WeightloomError
-from ...core.toolkit import (
-    MappedFile,
-    MappedRange,
-    Mapper,
-    Places,
-    QuantizedTensor,
-    SourceFile,
-    map_privately,
-    size_text,
-    some,
-)
+from ...core.basics.source_file import SourceFile
+from ...core.basics.wording import size_text, some
+from ...core.files.frozen import MappedRange
+from ...core.files.mapping import MappedFile, Mapper, Places, map_privately
+from ...core.model.tensor import QuantizedTensor
 from .versions import READS_TAGS, Tensors, drop_old_outputs, has_dynamic_vram
 
 _MORE_THAN_THERE_IS = 2**62

@@ -16,7 +16,7 @@ from server import PromptServer
 import nodes
 
 from ...core import Report, StateDict
-from ...core.toolkit import Progress
+from ...core.engine import Progress
 from .. import Host
 from ..catalogue import PROFILES
 from .handover import total_ram

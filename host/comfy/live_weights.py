@@ -7,21 +7,12 @@ from typing import Any
 import torch
 
 from ...core import Report, WeightloomError
-from ...core.toolkit import (
-    BF16,
-    BY_TORCH,
-    E4M3,
-    E5M2,
-    INPUT_SCALE,
-    LEGACY_PARTS,
-    MARKER,
-    TAG,
-    LazyTensor,
-    PlainTensor,
-    Source,
-    Workspace,
-    some,
-)
+from ...core.basics.wording import some
+from ...core.engine import Workspace
+from ...core.model.dtypes import BF16, BY_TORCH, E4M3, E5M2
+from ...core.model.tensor import LazyTensor, PlainTensor
+from ...core.quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
+from ...core.steps.sources import Source
 from .layer_weight import COLUMN_SCALES, LayerWeight
 from .packed_weights import PLACEHOLDER, is_packed, packed_tensor
 

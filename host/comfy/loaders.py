@@ -13,7 +13,9 @@ import folder_paths
 import torch
 
 from ...core import Report, StateDict, WeightloomError, cast, select
-from ...core.toolkit import as_checkpoint, size_text, without_blocks
+from ...core.basics.wording import size_text
+from ...core.ops.cast import without_blocks
+from ...core.ops.checkpoints import as_checkpoint
 from .admission import check_checkpoint, check_clip, check_model, check_vae
 from .handover import handed_over
 from .trials.stand_ins import stand_ins

@@ -10,7 +10,13 @@ import comfy.lora
 import torch
 
 from ...core import WeightloomError
-from ...core.toolkit import BF16, PACKED_TYPES, LazyTensor, PlainTensor, Source, Whole, Workspace, block_tensor
+from ...core.engine import Workspace
+from ...core.files.containers.gguf.types import PACKED_TYPES
+from ...core.model.dtypes import BF16
+from ...core.model.tensor import LazyTensor, PlainTensor
+from ...core.quant.gguf.blocks import block_tensor
+from ...core.steps.functions import Whole
+from ...core.steps.sources import Source
 
 _BF16 = 30
 PLACEHOLDER = ".temp.weight"  # a key that it makes up, to reserve memory

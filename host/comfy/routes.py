@@ -8,7 +8,7 @@ from aiohttp import web
 from server import PromptServer
 
 from ...core import WeightloomError
-from ...core.toolkit import parse_object
+from ...core.basics.json_text import parse_object
 from .. import catalogue
 
 Json = dict[str, Any]

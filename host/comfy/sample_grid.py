@@ -13,7 +13,7 @@ from server import PromptServer
 import nodes
 
 from ...core import Report, StateDict
-from ...core.toolkit import counted
+from ...core.basics.wording import counted
 from ..sweeps.grid import Item, described, felt, naming, short_name
 from .loaders import load_model, load_own_vae
 from .pictures import contact_sheet

@@ -9,7 +9,9 @@ from typing import Any
 
 from ... import __version__
 from ...core import WeightloomError
-from ...core.toolkit import Progress, SourceFile, parse_object
+from ...core.basics.json_text import parse_object
+from ...core.basics.source_file import SourceFile
+from ...core.engine import Progress
 from .. import catalogue
 from ..links import Graph
 

@@ -10,7 +10,9 @@ from typing import Any
 
 from ... import host
 from ...core import WeightloomError
-from ...core.toolkit import STANDARD_STEMS, is_weights, stem_of
+from ...core.files.listing import is_weights
+from ...core.files.shards import stem_of
+from ...core.files.side_files import STANDARD_STEMS
 from ..links import PRIMITIVES, SWEEP, Graph, ancestry, is_link
 from ..recipes.cleaning import Cleaner
 from ..recipes.places import secret_places

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import count
 
 from ...core import StateDict, WeightloomError
-from ...core.toolkit import is_weights, stem_of
+from ...core.files.listing import is_weights
+from ...core.files.shards import stem_of
 from .grid import Cell, Setting, felt, short_name
 
 _FIELD = re.compile(r"\{(x|y|model)\}")

@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ... import core
-from ...core.toolkit import Progress, SourceFile, is_index, is_weights, size_text, unrounded
+from ...core.basics.source_file import SourceFile
+from ...core.basics.wording import size_text
+from ...core.engine import Progress
+from ...core.files.listing import is_weights
+from ...core.files.shards import is_index
+from ...core.ops.cast import unrounded
 from ..recipes.recipe import sha256
 
 

@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 from itertools import chain
 
 from ...core import WeightloomError
-from ...core.toolkit import is_weights, suggestion
+from ...core.basics.wording import suggestion
+from ...core.files.listing import is_weights
 from .. import catalogue
 
 MOST_COMBINATIONS = 256

@@ -5,7 +5,8 @@ from support import models
 from support.models import prefixed
 from support.tensors import assert_same, lazy, refused
 from weightloom import core
-from weightloom.core.toolkit import BF16, PlainTensor
+from weightloom.core.model.dtypes import BF16
+from weightloom.core.model.tensor import PlainTensor
 from weightloom.nodes import NODE_CLASS_MAPPINGS
 
 MARKERS = {"v_pred": torch.empty(0), "ztsnr": torch.empty(0)}

@@ -3,7 +3,12 @@
 from dataclasses import replace
 
 from ....core import Report, StateDict, WeightloomError
-from ....core.toolkit import BF16, BlockTensor, PlainTensor, comfy_warnings, dtype_in_gguf, loaders_doubt, some
+from ....core.basics.wording import some
+from ....core.files.containers.gguf.writer import loaders_doubt
+from ....core.model.dtypes import BF16
+from ....core.model.loadability import comfy_warnings
+from ....core.model.tensor import BlockTensor, PlainTensor
+from ....core.quant.gguf.plain import dtype_in_gguf
 from .verdict import Check, checks_for, described, globs_of, ignored_layers
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ....core.toolkit import SCALE_NAMES, counted, shape_text, some
+from ....core.basics.wording import counted, shape_text, some
+from ....core.quant.names import SCALE_NAMES
 from ..versions import Tensors
 from .stand_ins import without_data
 

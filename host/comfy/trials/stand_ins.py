@@ -12,7 +12,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ....core import Report, StateDict, to_tensors
-from ....core.toolkit import PlainTensor, QuantizedTensor, Step, spell_out
+from ....core.engine import Step
+from ....core.files.layers.spell import spell_out
+from ....core.model.tensor import PlainTensor, QuantizedTensor
 from ..versions import Tensors, without_dynamic_vram
 
 _LONGEST_VECTOR = 2**16  # that is given values

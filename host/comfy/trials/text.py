@@ -4,7 +4,7 @@ from typing import Any
 import comfy.sd
 import torch
 
-from ....core.toolkit import MARKER
+from ....core.quant.names import MARKER
 from ..versions import Tensors, supported, with_tags
 from .diffusion import configuration
 from .outcome import Outcome

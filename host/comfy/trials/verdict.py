@@ -7,7 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from ....core import Report, StateDict, WeightloomError
-from ....core.toolkit import BY_ID, BlockTensor, QuantizedTensor, comfy_warnings, counted, is_foreign, is_legacy, some
+from ....core.basics.wording import counted, some
+from ....core.families import BY_ID
+from ....core.model.loadability import comfy_warnings
+from ....core.model.tensor import BlockTensor, QuantizedTensor
+from ....core.ops.quantize import is_foreign
+from ....core.quant import is_legacy
 from ..versions import READS_TAGS
 from .diffusion import try_diffusion_model
 from .outcome import Outcome, Trial, attempt
