@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 LAYOUT = (30, 1536, 8960)
@@ -67,7 +67,7 @@ def make_inputs(base: Path, jobs: list[str]) -> Path:
 
     def make(name: str, state_dict: core.StateDict, shard_size: str = "") -> None:
         if name in needed and not (folder / name).exists():
-            core.save(replace(state_dict, stem="model"), folder / name, shard_size)
+            core.save(state_dict.with_provenance(stem="model"), folder / name, shard_size)
 
     for seed in (0, 1):
         make(f"{seed}.safetensors", random_model(shapes, seed))

@@ -16,7 +16,7 @@ def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, k
     """The first model stands in wherever another lacks a tensor, so it leads every node."""
     first, *others = models = [job.load(path) for path in paths]
     # A block that one of them lost to Prune would be the first model's alone, among merged ones.
-    on_mismatch = "stop" if any(load(path).renumbered for path in paths) else "keep_first"
+    on_mismatch = "stop" if any(load(path).provenance.renumbered for path in paths) else "keep_first"
     if len(models) <= _SLOTS:
         return _merge(job, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch=on_mismatch)
     total = math.fsum(ratios) if ratios else 1.0

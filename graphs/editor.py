@@ -29,7 +29,7 @@ def _preview(request: Json) -> Json:
             return {"waiting": error.cause}
         return {"waiting": f"First mend {error}", "is_blocked": True}
     for loaded in (it for it in outputs if isinstance(it, StateDict)):
-        for name in unlike_recipe(request.get("sources"), loaded.sources):
+        for name in unlike_recipe(request.get("sources"), loaded.provenance.sources):
             report.warn(f"{name} is not the file that the dropped model was made from, so the result will differ.")
     return {"report": asdict(report)}
 

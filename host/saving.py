@@ -39,7 +39,7 @@ class File:
         container = container_for(self.filename, self.options["format"])
         path = next(candidates(Path(os.path.abspath(self.path)), container, as_folder))
         label += f" (with {described(self.cell)})" if self.cell else ""
-        sources = frozenset(it.path for it in self.state_dict.sources)
+        sources = frozenset(it.path for it in self.state_dict.provenance.sources)
         return Target(path, node_id, label, self.options["if_exists"], sources)
 
     def planned(self, origin: Origin, taken: Sequence[Target]) -> core.Saved:
@@ -58,7 +58,8 @@ class File:
         with host.current().progress(origin.label) as progress:
             embedded = {}
             if workflow:
-                embedded = embedded_metadata(workflow.graph, workflow.drawing, model.sources, self.full_hash, progress)
+                sources = model.provenance.sources
+                embedded = embedded_metadata(workflow.graph, workflow.drawing, sources, self.full_hash, progress)
             is_replaced = target.if_exists == "replace" and os.path.lexists(target.path)
             saved = core.save(
                 model, self.path, embedded=embedded, progress=progress, avoid=targets.avoiding(taken), **self.options

@@ -9,6 +9,7 @@ import torch
 from ...core import StateDict
 from ...core.engine import Step, Workspace
 from ...core.model.dtypes import BY_NAME
+from ...core.model.provenance import Provenance
 from ...core.model.tensor import PlainTensor
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -41,7 +42,7 @@ def random_model(shapes: Shapes, seed: int, dtype: str = "bf16") -> StateDict:
     tensors = {
         key: PlainTensor(it, BY_NAME[dtype], _Noise(key, it, seed), is_rounded=False) for key, it in shapes.items()
     }
-    return StateDict(tensors, name=f"random model {seed}")
+    return StateDict(tensors, provenance=Provenance(f"random model {seed}"))
 
 
 class _Noise(Step):

@@ -10,6 +10,7 @@ from ..basics.source_file import SourceFile
 from ..basics.wording import counted, some
 from ..model.config import CONFIG, PEFT_CONFIG
 from ..model.prefixes import PEFT
+from ..model.provenance import Provenance
 from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
@@ -46,9 +47,8 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     if scale_file and scales:
         named.append(replace(scale_file, name=str(folder / scale_file.path.name)))
     sources = frozenset([*named, files.entry, *beside.values()])
-    state_dict = StateDict(
-        tensors, metadata, beside, name or entry.name, stem_of(entry.name), sources, report, typed_metadata=typed
-    )
+    provenance = Provenance(name or entry.name, stem_of(entry.name), sources, typed_metadata=typed)
+    state_dict = StateDict(tensors, metadata, beside, provenance, report)
     report.extend(summary(state_dict))
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
@@ -63,8 +63,8 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     if ENTRY not in metadata:
         return state_dict
     renumbered = from_metadata(metadata[ENTRY], state_dict.anatomy, state_dict.name, report)
-    report.rows += sorted(("Blocks", f"{record.stack} was {record}") for record in renumbered)
-    return replace(state_dict, renumbered=renumbered)
+    report.rows += sorted(("Blocks", f"{stack} was {record}") for stack, record in renumbered.items())
+    return state_dict.with_provenance(renumbered=renumbered)
 
 
 def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:

@@ -1,6 +1,6 @@
 """A LoRA on a pruned model: its modules must reach the blocks that they were trained on."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 from ..basics.errors import WeightloomError
@@ -8,7 +8,8 @@ from ..basics.report import Report
 from ..basics.wording import counted
 from ..model.anatomy import Stack
 from ..model.anatomy.lora_names import ModuleName, lora_stacks, with_number
-from ..model.renumbering import Renumbering, are_misaligned, history, renumbering_of
+from ..model.block_map import BlockMap
+from ..model.renumbering import Renumbering, are_misaligned, history
 from ..model.state_dict import StateDict
 from .adapters import Adapter
 from .targets import Targets
@@ -18,12 +19,14 @@ def renumbered_for(
     model: StateDict, lora: StateDict, adapters: list[Adapter], targets: Targets, is_forced: bool, report: Report
 ) -> list[Adapter]:
     """The adapters under the model's block numbers. With `is_forced`, numbers that are unclear stand as they are."""
-    for name in lora_stacks(it.module.spelled for it in adapters) if model.renumbered or lora.renumbered else ():
+    if not (model.provenance.renumbered or lora.provenance.renumbered):
+        return adapters
+    for name in lora_stacks(it.module.spelled for it in adapters):
         places = lora_stacks(it.module.spelled for it in adapters).get(name, {})
         if (stack := _counterpart(model, places, targets)) is None:
             continue
-        ours, theirs = renumbering_of(model.renumbered, stack.name), renumbering_of(lora.renumbered, name)
-        blocks = {module: int(module[place]) for module, place in places.items()}
+        ours, theirs = model.provenance.renumbered.get(stack.name), lora.provenance.renumbered.get(name)
+        blocks = [int(module[place]) for module, place in places.items()]
         past = history(stack.bare_name, {model.name: ours, lora.name: theirs})
         if theirs and theirs.depth:
             if not _is_pruned_alike(stack, ours, theirs, adapters):
@@ -31,7 +34,7 @@ def renumbered_for(
                     f"{lora.name} was made for a model {theirs} in {stack.bare_name}, but {model.name} was "
                     f"{ours or 'not pruned'}. Prune the whole model with that `keep`, then bake."
                 )
-        elif (numbers := _new_numbers(stack, ours, theirs, blocks.values())) is None:
+        elif (to_model := _map_to_model(stack, ours, theirs, blocks)) is None:
             doubt = f"{past}, and nothing tells which numbering {lora.name} goes by."
             if not is_forced:
                 raise WeightloomError(
@@ -39,10 +42,13 @@ def renumbered_for(
                     "model, turn `allow_unmatched` on."
                 )
             report.warn(f"{doubt} It is taken to be for this pruned model.")
-        elif any(numbers.get(block) != block for block in blocks.values()):
-            moved = {it: with_number(it, places[it], numbers[old]) for it, old in blocks.items() if old in numbers}
-            adapters = _moved(adapters, moved, blocks.keys() - moved.keys())
-            gone = counted(len(blocks) - len(moved), "module")
+        elif any(to_model.new_numbers(block) != [block] for block in blocks):
+            adapters = [
+                replace(it, module=ModuleName.of(module))
+                for it in adapters
+                for module in to_model.new_names(it.module.spelled, places.get(it.module.spelled))
+            ]
+            gone = counted(sum(not to_model.new_numbers(block) for block in blocks), "module")
             report.add("Followed", f"{past}; left out: {gone} of the dropped blocks")
     return adapters
 
@@ -55,25 +61,17 @@ def _is_pruned_alike(stack: Stack, ours: Renumbering | None, theirs: Renumbering
     return ours.depth == theirs.depth and (ours.kept if is_repair else ours.kept[: len(theirs.kept)]) == theirs.kept
 
 
-def _new_numbers(
+def _map_to_model(
     stack: Stack, ours: Renumbering | None, theirs: Renumbering | None, blocks: Collection[int]
-) -> dict[int, int] | None:
-    """The model's number for each of the LoRA's blocks that it still has. None if that cannot be told."""
-    in_model = {original: number for number, original in enumerate(ours.kept if ours else range(max(stack.blocks) + 1))}
+) -> BlockMap | None:
+    """The map from the LoRA's block numbers to the model's. None if that cannot be told."""
+    in_model = ours.kept if ours else range(max(stack.blocks) + 1)
     if theirs and (ours or theirs.kept[-1] in in_model):
-        return {block: in_model[original] for block, original in enumerate(theirs.kept) if original in in_model}
+        return BlockMap.between(theirs.kept, in_model)
     if ours and len(ours.kept) <= max(blocks) < ours.depth:  # so it is for the whole model
-        return in_model
+        return BlockMap.keeping(ours.kept)
     is_plain = stack.depth == len(theirs.kept) if theirs else not are_misaligned(ours, None, blocks)
-    return {block: block for block in blocks} if is_plain else None
-
-
-def _moved(adapters: list[Adapter], moved: Mapping[str, str], gone: Collection[str]) -> list[Adapter]:
-    return [
-        replace(it, module=ModuleName.of(moved.get(it.module.spelled, it.module.spelled)))
-        for it in adapters
-        if it.module.spelled not in gone
-    ]
+    return BlockMap({block: block for block in blocks}) if is_plain else None
 
 
 def _counterpart(model: StateDict, places: dict[str, slice], targets: Targets) -> Stack | None:

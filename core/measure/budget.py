@@ -80,11 +80,8 @@ def quantize_to_budget(
         report.add("Needs", comfy_needed(used))
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
-    sources = state_dict.sources | (profile.sources if profile else frozenset())
     tensors = {**state_dict.tensors, **others, **chosen}
-    result = state_dict.edited(
-        report, tensors=tensors, sources=sources, name=state_dict.name_after("Quantize to Budget")
-    )
+    result = state_dict.edited(report, profile, tensors=tensors, after="Quantize to Budget")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result

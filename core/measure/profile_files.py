@@ -70,4 +70,4 @@ def _profile(record: dict[str, Any], file: StateDict) -> Profile:
     are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
     if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):
         raise ValueError
-    return Profile(shapes, influence, energy, file.sources)
+    return Profile(shapes, influence, energy, file.provenance)

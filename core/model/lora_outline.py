@@ -10,6 +10,7 @@ import torch
 from ..families import BY_ID, Family, detect_family
 from .anatomy import Anatomy, Component
 from .anatomy.lora_names import ModuleName, split_part, with_dotted_numbers
+from .provenance import Provenance
 from .state_dict import StateDict
 from .tensor import LazyTensor, PlainTensor
 
@@ -33,7 +34,9 @@ def outline_of(lora: StateDict) -> Outline:
     family = reading.base.family if reading else detect_family({}, "diffusion")
     groups: dict[tuple[str, Family], dict[str, LazyTensor]] = defaultdict(dict)
     for stack, depth in reading.base.depths.items() if reading and reading.has_its_width else ():
-        pruned = (len(it.kept) for it in lora.renumbered if native_stacks(lora).get(it.stack) == stack)
+        pruned = (
+            len(it.kept) for name, it in lora.provenance.renumbered.items() if native_stacks(lora).get(name) == stack
+        )
         groups["", family] |= {f"{stack}.{block}.absent.part": _ABSENT for block in range(next(pruned, depth))}
     lora_keys = {}
     for serial, (key, tensor) in enumerate(lora.tensors.items()):
@@ -45,7 +48,7 @@ def outline_of(lora: StateDict) -> Outline:
         groups[prefix, owner][name], lora_keys[name] = tensor, key
     components = [Component(it.kind, prefix, it, tuple(keys)) for (prefix, it), keys in groups.items()]
     tensors = {name: tensor for group in groups.values() for name, tensor in group.items()}
-    return Outline(tensors, name=lora.name, components=components, lora_keys=lora_keys)
+    return Outline(tensors, provenance=Provenance(lora.name), components=components, lora_keys=lora_keys)
 
 
 def native_stacks(lora: StateDict) -> dict[str, str]:

@@ -20,14 +20,13 @@ def credit_in(metadata: Mapping[str, str]) -> frozenset[str]:
 def still_borrowed(state_dict: StateDict, edited: Mapping[str, str]) -> frozenset[str]:
     """A GGUF's own title counts as replaced along with ours."""
     words = {_CREDIT[name] for name in edited if name in _CREDIT}
-    return frozenset(name for name in state_dict.borrowed if _CREDIT[name] not in words)
+    return frozenset(name for name in state_dict.provenance.borrowed if _CREDIT[name] not in words)
 
 
 def borrowed_credit(state_dict: StateDict) -> list[str]:
     """A warning, or none."""
-    found = {
-        name: state_dict.metadata[name] for name in _CREDIT if name in state_dict.borrowed & state_dict.metadata.keys()
-    }
+    borrowed = state_dict.provenance.borrowed & state_dict.metadata.keys()
+    found = {name: state_dict.metadata[name] for name in _CREDIT if name in borrowed}
     shown = [
         _CREDIT[name] + ("" if _CREDIT[name] in ("thumbnail", "description") else f' "{" ".join(text.split())[:60]}"')
         for name, text in found.items()
@@ -40,7 +39,7 @@ def borrowed_credit(state_dict: StateDict) -> list[str]:
 
 def required_entries(state_dict: StateDict) -> dict[str, str]:
     """Where the architecture has no agreed name, it is left out: a wrong one would mislead."""
-    entries = {"sai_model_spec": "1.0.0", "title": state_dict.stem}
+    entries = {"sai_model_spec": "1.0.0", "title": state_dict.provenance.stem}
     if spec := _spec_of(state_dict):
         is_unet, is_lora = (
             spec.family_id.startswith("sd") and spec.family_id != "sd3",

@@ -1,10 +1,12 @@
 """Two models of which one or both were pruned: like blocks meet, or none do."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ..basics.report import Report
 from .anatomy import Stack
-from .renumbering import ENTRY, Renumbering, are_misaligned, history, renumbering_of
+from .block_map import BlockMap
+from .renumbering import ENTRY, Renumbering, are_misaligned, history
 from .state_dict import StateDict
 
 _FORGET = f"send the pruned model through Metadata, with `{ENTRY}` in `remove`"
@@ -14,7 +16,7 @@ _FORGET = f"send the pruned model through Metadata, with `{ENTRY}` in `remove`"
 class BlockPairs:
     """How the blocks of a stack meet those of its counterpart in another model."""
 
-    numbers: dict[int, int] | None = None  # ours with theirs; None if equal numbers belong together
+    blocks: BlockMap | None = None  # from theirs to ours; None if equal numbers belong together
     history: str = ""  # how either was pruned
     fault: str = ""  # why it cannot be known, with a remedy
 
@@ -38,23 +40,23 @@ def by_original_numbers(first: StateDict, other: StateDict, matches: dict[str, s
         pairs = pair_blocks(first, ours, other, theirs, names)
         if pairs.fault:
             pairing.faults |= dict.fromkeys(first.anatomy.numbers[ours.name], pairs.fault)
-        elif pairs.numbers is not None:
-            _pair_anew(pairing.matches, ours, theirs, pairs.numbers, other)
+        elif pairs.blocks:
+            _pair_anew(pairing.matches, ours, theirs, pairs.blocks.old_numbers, other)
             pairing.report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
     return pairing
 
 
 def pair_blocks(first: StateDict, ours: Stack, other: StateDict, theirs: Stack, names: tuple[str, str]) -> BlockPairs:
-    records = renumbering_of(first.renumbered, ours.name), renumbering_of(other.renumbered, theirs.name)
+    records = first.provenance.renumbered.get(ours.name), other.provenance.renumbered.get(theirs.name)
     pruned = history(ours.bare_name, dict(zip(names, records, strict=True)))
     our_past, their_past = (
-        record or Renumbering(stack.name, tuple(range(_extent(stack))), _extent(stack))
+        record or Renumbering(tuple(range(_extent(stack))), _extent(stack))
         for stack, record in zip((ours, theirs), records, strict=True)
     )
     if our_past.depth == their_past.depth:
-        their_number = {original: number for number, original in enumerate(their_past.kept)}
-        numbers = {number: their_number[it] for number, it in enumerate(our_past.kept) if it in their_number}
-        return BlockPairs(None if our_past.kept == their_past.kept else numbers, pruned)
+        return BlockPairs(
+            None if our_past.kept == their_past.kept else BlockMap.between(their_past.kept, our_past.kept), pruned
+        )
     if are_misaligned(*records, ours.blocks.keys() & theirs.blocks.keys()):
         return BlockPairs(
             fault=f"{pruned}, and nothing tells which of its blocks belong with the other model's. Start from the "
@@ -93,7 +95,7 @@ def _counterpart(ours: Stack, other: StateDict, matches: dict[str, str]) -> Stac
     return next((it for it in other.anatomy.stacks if it.name == ours.name), None)
 
 
-def _pair_anew(matches: dict[str, str], ours: Stack, theirs: Stack, pairs: dict[int, int], other: StateDict) -> None:
+def _pair_anew(matches: dict[str, str], ours: Stack, theirs: Stack, pairs: Mapping[int, int], other: StateDict) -> None:
     block_of = {key: block for block, keys in ours.blocks.items() for key in keys}
     spelling = {ours.inner(key): theirs.inner(matches.pop(key)) for key in block_of if key in matches}
     for key, block in block_of.items():

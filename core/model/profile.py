@@ -1,3 +1,4 @@
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,15 +9,17 @@ import torch
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
-from ..basics.source_file import SourceFile
 from ..basics.wording import counted, ranges_text, shape_text, some
 from .anatomy import Stack
+from .block_map import BlockMap
 from .matching import plain_name
+from .provenance import Provenance
 from .state_dict import StateDict
 
 Sum = TypeVar("Sum", float, torch.Tensor)
-Value = TypeVar("Value")
+T = TypeVar("T")
 Shapes = Mapping[str, tuple[int, ...]]
+_BLOCK_NUMBER = re.compile(r"(0|[1-9][0-9]{0,5})(?![^.])")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,12 +29,12 @@ class Profile:
     shapes: Shapes  # of the linear weights inside blocks: what a model is recognised by
     influence: Mapping[str, tuple[float, int]]  # by block: 1 - cosine of its input and output
     energy: Mapping[str, tuple[torch.Tensor, int]]  # by weight: squared inputs, shaped to multiply the weight
-    sources: frozenset[SourceFile] = field(default_factory=frozenset)
+    provenance: Provenance = field(default_factory=Provenance)
 
     def __add__(self, other: "Profile") -> "Profile":
         _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
         influence, energy = _added(self.influence, other.influence), _added(self.energy, other.energy)
-        return Profile(self.shapes, influence, energy, self.sources | other.sources)
+        return Profile(self.shapes, influence, energy, self.provenance.joined(other.provenance))
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
         """The mean, for each block of the stack that was measured."""
@@ -66,18 +69,20 @@ class Profile:
 
     def _for(self, state_dict: StateDict) -> "Profile":
         """Under the numbers that Prune has since given the blocks."""
-        profile, records = self, {record.stack: record for record in state_dict.renumbered}
+        profile, records = self, state_dict.provenance.renumbered
         for stack in (it for it in state_dict.anatomy.stacks if it.name in records):
             start = plain_name(stack.component, f"{stack.name}.")
-            depth = len({_split(name, start)[0] for name in profile.shapes if name.startswith(start)})
+            depth = len(
+                {name.removeprefix(start).partition(".")[0] for name in profile.shapes if name.startswith(start)}
+            )
             if stack.component is state_dict.anatomy.blocks[0].stack.component and (
-                numbers := records[stack.name].numbers_from(depth)
+                blocks := records[stack.name].map_from(depth)
             ):
                 profile = replace(
                     profile,
-                    shapes=_renumbered(profile.shapes, start, numbers),
-                    influence=_renumbered(profile.influence, start, numbers),
-                    energy=_renumbered(profile.energy, start, numbers),
+                    shapes=_renumbered(profile.shapes, start, blocks),
+                    influence=_renumbered(profile.influence, start, blocks),
+                    energy=_renumbered(profile.energy, start, blocks),
                 )
         claim = f"The profile is of another model than {state_dict.name}"
         _require_alike(profile.shapes, linear_shapes(state_dict), claim)
@@ -114,18 +119,14 @@ def linear_shapes(state_dict: StateDict) -> Shapes:
     }
 
 
-def _split(name: str, start: str) -> tuple[str, str, str]:
-    return name.removeprefix(start).partition(".")
-
-
-def _renumbered(named: Mapping[str, Value], start: str, numbers: Mapping[int, int]) -> dict[str, Value]:
-    result, new = {}, {str(old): str(number) for old, number in numbers.items()}
+def _renumbered(named: Mapping[str, T], start: str, blocks: BlockMap) -> dict[str, T]:
+    """`start` is what stands before the block number. A name with no such number after it is dropped."""
+    result = {}
     for name, value in named.items():
-        block, dot, rest = _split(name, start)
         if not name.startswith(start):
             result[name] = value
-        elif block in new:
-            result[start + new[block] + dot + rest] = value
+        elif number := _BLOCK_NUMBER.match(name, len(start)):
+            result |= dict.fromkeys(blocks.new_names(name, slice(*number.span())), value)
     return result
 
 

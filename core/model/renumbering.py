@@ -1,7 +1,7 @@
 """Blocks are paired by number, so whatever pairs them must know which ones Prune kept."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from ..basics.errors import WeightloomError
@@ -9,38 +9,36 @@ from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.wording import ranges_text
 from .anatomy import Anatomy
+from .block_map import BlockMap
 
 ENTRY, _FORMAT = "weightloom.kept_blocks", 1
 
 
 @dataclass(frozen=True)
 class Renumbering:
-    stack: str
+    """The record of which blocks a pruned stack has kept."""
+
     kept: tuple[int, ...]  # the number that each block had before any pruning
     depth: int  # before any pruning; 0 for a LoRA that was itself pruned, and not made on a pruned model
     before: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # `kept` after earlier Prunes; not saved
 
-    def numbers_from(self, depth: int) -> dict[int, int] | None:
-        """Each block's number when the stack was that deep, with its number now."""
+    def map_from(self, depth: int) -> BlockMap | None:
+        """The map to today's numbers from those that the stack had when it was that deep, if it ever was."""
         then = next((it for it in (range(self.depth), *self.before) if len(it) == depth), None)
-        return None if then is None else {then.index(block): number for number, block in enumerate(self.kept)}
+        return None if then is None else BlockMap.between(then, self.kept)
 
     def __str__(self) -> str:
         return f"pruned to {ranges_text(self.kept)}"
 
 
-def renumbering_of(records: Iterable[Renumbering], stack: str) -> Renumbering | None:
-    return next((record for record in records if record.stack == stack), None)
+Records = Mapping[str, Renumbering]  # by the stack's name
 
 
-def after_pruning(
-    records: frozenset[Renumbering], stack: str, kept: Sequence[int], depth: int
-) -> frozenset[Renumbering]:
-    earlier = renumbering_of(records, stack)
-    if earlier is None:
-        return records | {Renumbering(stack, tuple(kept), depth)}
-    originals = tuple(earlier.kept[block] for block in kept if block < len(earlier.kept))
-    return records - {earlier} | {replace(earlier, kept=originals, before=(*earlier.before, earlier.kept))}
+def after_pruning(records: Records, stack: str, blocks: BlockMap, depth: int) -> Records:
+    if (earlier := records.get(stack)) is None:
+        return {**records, stack: Renumbering(tuple(blocks.old_numbers.values()), depth)}
+    kept = tuple(blocks.pick(earlier.kept))
+    return {**records, stack: replace(earlier, kept=kept, before=(*earlier.before, earlier.kept))}
 
 
 def are_misaligned(one: Renumbering | None, other: Renumbering | None, blocks: Iterable[int]) -> bool:
@@ -56,30 +54,26 @@ def history(stack: str, sides: Mapping[str, Renumbering | None]) -> str:
     return "; ".join(f"{stack} of {name} was {record} and renumbered" for name, record in sides.items() if record)
 
 
-def carried(
-    records: Collection[Renumbering], old: Anatomy, new: Anatomy, new_keys: Mapping[str, str]
-) -> frozenset[Renumbering]:
+def carried(records: Records, old: Anatomy, new: Anatomy, new_keys: Mapping[str, str]) -> Records:
     """The records under the names that their stacks have once keys have changed. A stack that is gone has none."""
-    result = set()
-    for record in records:
-        members = {new_keys[key]: block for key, block in old.numbers.get(record.stack, {}).items() if key in new_keys}
+    result = {}
+    for stack, record in records.items():
+        members = {new_keys[key]: block for key, block in old.numbers.get(stack, {}).items() if key in new_keys}
         fitting = [name for name, numbers in new.numbers.items() if members and members.items() <= numbers.items()]
-        result |= {_moved(record, name, new) for name in fitting[-1:]}  # the innermost
-    return frozenset(result)
+        if fitting:
+            innermost = fitting[-1]
+            # Select may have taken a model's last blocks away. A LoRA need not have them.
+            present = None if new.of_kind("lora") else max(new.numbers[innermost].values()) + 1
+            result[innermost] = replace(record, kept=record.kept[:present])
+    return result
 
 
-def _moved(record: Renumbering, stack: str, anatomy: Anatomy) -> Renumbering:
-    """Select may have taken a model's last blocks away. A LoRA need not have them."""
-    present = max(anatomy.numbers[stack].values()) + 1
-    return replace(record, stack=stack, kept=record.kept if anatomy.of_kind("lora") else record.kept[:present])
-
-
-def as_metadata(records: Collection[Renumbering]) -> dict[str, str]:
-    stacks = {it.stack: {"kept": it.kept, "depth": it.depth} for it in records}
+def as_metadata(records: Records) -> dict[str, str]:
+    stacks = {stack: {"kept": it.kept, "depth": it.depth} for stack, it in records.items()}
     return {ENTRY: json.dumps({"format": _FORMAT, "stacks": stacks}, sort_keys=True)} if stacks else {}
 
 
-def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> frozenset[Renumbering]:
+def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> Records:
     """The weights are sound without it, so a record that cannot be used is only warned of."""
     try:
         entry = parse_object(text, where)
@@ -92,10 +86,10 @@ def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> fr
             f"{where} was pruned, but its list of kept blocks is damaged, out of date or from a newer Weightloom. "
             "A LoRA or a merge may meet the wrong blocks: update Weightloom, or start from the whole model."
         )
-    return frozenset(filter(None, records))
+    return dict(filter(None, records))
 
 
-def _record(stack: str, fields: object, anatomy: Anatomy) -> Renumbering | None:
+def _record(stack: str, fields: object, anatomy: Anatomy) -> tuple[str, Renumbering] | None:
     # A GGUF's keys have lost the prefix that the stack was recorded with.
     stack = max((name for name in anatomy.numbers if f".{stack}".endswith(f".{name}")), key=len, default=stack)
     match fields:
@@ -104,5 +98,5 @@ def _record(stack: str, fields: object, anatomy: Anatomy) -> Renumbering | None:
             present = max(anatomy.numbers[stack].values()) + 1
             is_lora = bool(anatomy.of_kind("lora"))
             if is_sound and (present <= len(kept) if is_lora else present == len(kept) and kept[-1] < depth):
-                return Renumbering(stack, tuple(kept), depth)
+                return stack, Renumbering(tuple(kept), depth)
     return None

@@ -3,7 +3,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import MappingProxyType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -13,7 +13,8 @@ from ..basics.wording import counted, size_text
 from ..engine import Step
 from ..steps.sources import InMemory
 from .anatomy import Anatomy
-from .renumbering import ENTRY, Renumbering, carried
+from .provenance import Provenance
+from .renumbering import ENTRY, as_metadata, carried
 from .tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 
 _LAST_NODE = re.compile(r" \(after [\w ]+\)$")
@@ -32,6 +33,13 @@ _STALE_METADATA = {
 }
 
 
+class HasProvenance(Protocol):
+    """An input of an operation: a state dict or a profile."""
+
+    @property
+    def provenance(self) -> Provenance: ...
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class StateDict:
     """Promised tensors with their metadata and side files: what a wire carries.
@@ -42,13 +50,8 @@ class StateDict:
     tensors: Mapping[str, LazyTensor]
     metadata: Mapping[str, str] = field(default_factory=dict)
     side_files: Mapping[str, SourceFile | bytes] = field(default_factory=dict)  # by path within the model's folder
-    name: str = "the state dict"  # for messages
-    stem: str = "model"  # what its shards are called
-    sources: frozenset[SourceFile] = frozenset()  # every file that it was made from
+    provenance: Provenance = field(default_factory=Provenance)
     report: Report = field(default_factory=Report)  # of the operation that made it
-    renumbered: frozenset[Renumbering] = frozenset()  # one for each stack that was ever pruned
-    typed_metadata: Mapping[str, bytes] = field(default_factory=dict)  # what only a GGUF can hold, as it holds it
-    borrowed: frozenset[str] = frozenset()  # metadata that names the maker of a model that this one was merged from
 
     def __post_init__(self) -> None:
         for name in ("tensors", "metadata", "side_files"):
@@ -60,7 +63,11 @@ class StateDict:
     ) -> "StateDict":
         """Wrap plain tensors that are already in memory. They are not copied, so leave them unchanged."""
         lazy = {key: PlainTensor.of(tensor, f"{key} in {name}") for key, tensor in tensors.items()}
-        return cls(lazy, metadata or {}, name=name)
+        return cls(lazy, metadata or {}, provenance=Provenance(name))
+
+    @property
+    def name(self) -> str:
+        return self.provenance.name
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -86,33 +93,52 @@ class StateDict:
     @property
     def is_from_llama_cpp(self) -> bool:
         """Then it goes back into a GGUF as it came."""
-        entries = self.typed_metadata
+        entries = self.provenance.typed_metadata
         return "general.architecture" in entries and any(name.endswith(".block_count") for name in entries)
 
-    def name_after(self, node: str) -> str:
-        """So that no message blames a file for what a node has made of it."""
-        return f"{_LAST_NODE.sub('', self.name)} (after {node})"
+    @property
+    def metadata_to_save(self) -> dict[str, str]:
+        return without_stale(self.metadata) | as_metadata(self.provenance.renumbered)
 
     def side_file(self, name: str) -> bytes:
         content = self.side_files[name]
         return content if isinstance(content, bytes) else content.read()
 
-    def edited(self, report: Report, **changes: Any) -> "StateDict":
-        """The result of an operation on this state dict."""
-        metadata = changes.pop("metadata", self.metadata)
-        return replace(self, report=report, metadata=without_stale(metadata), **changes)
+    def edited(self, report: Report, *others: HasProvenance | None, after: str = "", **changes: Any) -> "StateDict":
+        """The result of an operation whose first input is this state dict, and whose other inputs are `others`.
+
+        `after` adds a node to the name, so that no message blames a file for what that node has made of it.
+        """
+        provenance = self.provenance.joined(*(other.provenance for other in others if other))
+        if after:
+            provenance = replace(provenance, name=f"{_LAST_NODE.sub('', self.name)} (after {after})")
+        metadata = without_stale(changes.pop("metadata", self.metadata))
+        return replace(self, report=report, metadata=metadata, provenance=provenance, **changes)
 
     def rearranged(
         self, report: Report, tensors: Mapping[str, LazyTensor], *others: "StateDict", **changes: Any
     ) -> "StateDict":
-        """The result of moving or dropping tensors of this state dict and of `others`. Pruned stacks stay known."""
-        result = self.edited(report, tensors=tensors, renumbered=frozenset(), **changes)
+        """As `edited`, for an operation that moves or drops the tensors of its inputs. Pruned stacks stay known."""
         place = {tensor: key for key, tensor in tensors.items()}
-        records: set[Renumbering] = set()
-        for source in (it for it in (self, *others) if it.renumbered):
-            new_keys = {key: place[tensor] for key, tensor in source.tensors.items() if tensor in place}
-            records |= carried(source.renumbered, source.anatomy, result.anatomy, new_keys)
-        return replace(result, renumbered=frozenset(records)) if records else result
+        new_keys = {
+            source: {key: place[tensor] for key, tensor in source.tensors.items() if tensor in place}
+            for source in (self, *others)
+            if source.provenance.renumbered
+        }
+        return self.edited(report, *others, tensors=tensors, **changes).numbered_as(new_keys)
+
+    def numbered_as(self, new_keys: Mapping["StateDict", Mapping[str, str]]) -> "StateDict":
+        """Take over the inputs' records of pruning. `new_keys` gives, for each input, what became of its keys."""
+        records = [
+            record
+            for source, keys in new_keys.items()
+            for record in carried(source.provenance.renumbered, source.anatomy, self.anatomy, keys).items()
+        ]
+        records.sort(key=lambda it: (it[1].depth, len(it[1].kept)))  # of two for one stack, the fuller one counts
+        return self.with_provenance(renumbered=dict(records))
+
+    def with_provenance(self, **changes: Any) -> "StateDict":
+        return replace(self, provenance=replace(self.provenance, **changes))
 
     def outline(self) -> "StateDict":
         """The same names, shapes and types with nothing behind them. It keeps no model in memory."""

@@ -48,7 +48,7 @@ def cast(
     if target.bits > 8 and all(tensors[key].encoding == dtype for key in state_dict.anatomy.learned):
         config |= {field: target.torch_name for field in ("dtype", "torch_dtype") if field in config}
     side_files = with_config(state_dict, config)
-    result = state_dict.edited(report, tensors=tensors, side_files=side_files, name=state_dict.name_after("Cast"))
+    result = state_dict.edited(report, tensors=tensors, side_files=side_files, after="Cast")
     report_size(report, state_dict, result)
     return result
 

@@ -7,7 +7,7 @@ from ..basics.report import Report
 from ..basics.wording import counted, require_choice, shape_text, some
 from ..lora.strength import self_contained
 from ..model.pairing import pair_blocks
-from ..model.renumbering import are_misaligned, history, renumbering_of
+from ..model.renumbering import are_misaligned, history
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 from .checkpoints import with_components
@@ -19,25 +19,25 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
     """Put `addition` in: whole components in place of the first's, or key by key. Metadata is the first's."""
     require_choice("mode", mode, MODES)
     prefix = f"{prefix.strip().strip('.')}." if prefix.strip() else ""
-    report, metadata, sources = Report(), dict(state_dict.metadata), state_dict.sources | addition.sources
-    name = state_dict.name_after("Combine")
+    report, metadata = Report(), dict(state_dict.metadata)
     if mode == "components":
         tensors = with_components(state_dict, addition, prefix, report)
         if "config" in metadata or "config" in addition.metadata:
             metadata["config"] = _joint_config(state_dict, addition)
-        return state_dict.rearranged(report, tensors, addition, metadata=metadata, sources=sources, name=name)
+        return state_dict.rearranged(report, tensors, addition, metadata=metadata, after="Combine")
     state_dict, addition = (self_contained(it, report) for it in (state_dict, addition))  # one config cannot serve both
     added = addition.rearranged(Report(), {prefix + key: tensor for key, tensor in addition.tensors.items()})
     placed = _by_first_numbers(state_dict, added, report)
     tensors = _by_key(state_dict, replace(added, tensors=placed), mode == "override_keys", report)
-    records = state_dict.renumbered | {it for it in added.renumbered if it.stack not in state_dict.anatomy.numbers}
-    return state_dict.edited(report, tensors=tensors, sources=sources, renumbered=records, name=name)
+    records = {name: it for name, it in added.provenance.renumbered.items() if name not in state_dict.anatomy.numbers}
+    result = state_dict.edited(report, addition, tensors=tensors, after="Combine")
+    return result.with_provenance(renumbered={**records, **state_dict.provenance.renumbered})
 
 
 def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report) -> dict[str, LazyTensor]:
     """The addition's tensors. In a stack that both have, each block has the number that it has in the first."""
     if addition.anatomy.of_kind("lora"):
-        _require_one_numbering(state_dict, addition)
+        _require_first_numbering(state_dict, addition)
         return dict(addition.tensors)
     names = {key: key for key in addition.tensors}
     stacks = {stack.name: stack for stack in state_dict.anatomy.stacks}
@@ -45,13 +45,12 @@ def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report
         pairs = pair_blocks(state_dict, stacks[theirs.name], addition, theirs, (state_dict.name, addition.name))
         if pairs.fault:
             raise WeightloomError(f"{addition.name} does not line up with {state_dict.name}: {pairs.fault}")
-        if pairs.numbers is None:
+        if pairs.blocks is None:
             continue
         report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
-        ours = {their_number: number for number, their_number in pairs.numbers.items()}
         for key, block in addition.anatomy.numbers[theirs.name].items():
-            if block in ours and key in names:
-                names[key] = theirs.key(ours[block], theirs.inner(names[key]))
+            if (numbers := pairs.blocks.new_numbers(block)) and key in names:
+                names[key] = theirs.key(numbers[0], theirs.inner(names[key]))
             else:
                 names.pop(key, None)
     if not names:
@@ -63,9 +62,10 @@ def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report
     return {name: addition.tensors[key] for key, name in names.items()}
 
 
-def _require_one_numbering(state_dict: StateDict, lora: StateDict) -> None:
+def _require_first_numbering(state_dict: StateDict, lora: StateDict) -> None:
+    """The result keeps the first's record of pruning, so each block of the LoRA must be numbered as that says."""
     for name in lora.anatomy.numbers.keys() & state_dict.anatomy.numbers.keys():
-        ours, theirs = renumbering_of(state_dict.renumbered, name), renumbering_of(lora.renumbered, name)
+        ours, theirs = state_dict.provenance.renumbered.get(name), lora.provenance.renumbered.get(name)
         if are_misaligned(ours, theirs, lora.anatomy.numbers[name].values()):
             raise WeightloomError(
                 f"{history(name, {state_dict.name: ours, lora.name: theirs})}, so unlike blocks would meet. "

@@ -2,8 +2,7 @@
 
 import json
 
-from ..model.renumbering import as_metadata
-from ..model.state_dict import StateDict, without_stale
+from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..quant.gguf.plain import dtype_in_gguf
 
@@ -20,8 +19,8 @@ def file_bytes(state_dict: StateDict, key: str, tensor: LazyTensor, is_for_gguf:
 
 
 def metadata_bytes(state_dict: StateDict) -> int:
-    texts = without_stale(state_dict.metadata) | as_metadata(state_dict.renumbered)
-    typed = sum(len(name) + len(value) + _TEXT_BYTES for name, value in state_dict.typed_metadata.items())
+    texts = state_dict.metadata_to_save
+    typed = sum(len(name) + len(value) + _TEXT_BYTES for name, value in state_dict.provenance.typed_metadata.items())
     return typed + sum(len(json.dumps(it)) + _TEXT_BYTES for it in texts.items())
 
 

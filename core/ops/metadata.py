@@ -22,7 +22,7 @@ def edit_metadata(
     lasting = without_stale(entries)
     if ours := [name for name in entries if name == HEADER or name not in lasting]:
         raise WeightloomError(f"{some(ours)} describes one exact file, so only Save may write it. Leave it out.")
-    if fixed := [name for name in (*entries, *patterns) if name in state_dict.typed_metadata]:
+    if fixed := [name for name in (*entries, *patterns) if name in state_dict.provenance.typed_metadata]:
         raise WeightloomError(
             f"{some(fixed)} tells programs how to read this GGUF, and cannot be edited. Leave it out."
         )
@@ -30,10 +30,10 @@ def edit_metadata(
         parse_object(entries["config"], "The metadata entry `config`")
 
     report, metadata = Report(), dict(state_dict.metadata)
-    renumbered = state_dict.renumbered
+    renumbered = state_dict.provenance.renumbered
     if ENTRY in patterns and renumbered:  # only by its name: `*` must not make blocks meet the wrong ones
         del patterns[ENTRY]
-        renumbered = frozenset()
+        renumbered = {}
         report.add("Forgotten", "which blocks Prune kept, so they now go by their new numbers")
     for pattern in patterns:
         glob = pattern.replace("[", "[[]")
@@ -58,4 +58,4 @@ def edit_metadata(
         if f"{PREFIX}architecture" not in metadata:
             report.add("Unknown", f"{PREFIX}architecture, without which some programs show none of this")
     borrowed = still_borrowed(state_dict, entries)
-    return state_dict.edited(report, metadata=metadata, borrowed=borrowed, renumbered=renumbered)
+    return state_dict.edited(report, metadata=metadata).with_provenance(borrowed=borrowed, renumbered=renumbered)

@@ -29,13 +29,12 @@ def quantize(
     """Store linear layers as codes with scales. Only weights that ComfyUI would decode are touched."""
     require_choice("format", format, FORMATS)
     require_choice("rounding", rounding, ROUNDINGS)
-    report, chosen, sources = Report(), FORMATS[format], state_dict.sources
+    report, chosen = Report(), FORMATS[format]
     is_for_gguf = isinstance(chosen, Mix)
     layers = quantizable(state_dict, keys, report, is_for_gguf)
     if isinstance(chosen, Mix):
         if profile:
             profile.check(state_dict)
-            sources |= profile.sources
         changed = in_blocks(state_dict, layers, chosen, profile, rounding, label, report)
     else:
         if profile:
@@ -52,7 +51,7 @@ def quantize(
         ("Copied", counted(len(copied), "tensor") + (f", {already:,} of them already {format}" if already else "")),
         ("Needs", comfy_needed([format])),
     ]
-    result = state_dict.edited(report, tensors=tensors, sources=sources, name=state_dict.name_after("Quantize"))
+    result = state_dict.edited(report, profile if is_for_gguf else None, tensors=tensors, after="Quantize")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result

@@ -48,7 +48,7 @@ def rename(
         )
     report = Report([("Renamed", f"{len(names):,} of {counted(len(state_dict.tensors), 'tensor')}")])
     report.add("For example", " -> ".join(next(iter(names.items()))))
-    result = state_dict.rearranged(report, renamed(state_dict.tensors, names), name=state_dict.name_after("Rename"))
+    result = state_dict.rearranged(report, renamed(state_dict.tensors, names), after="Rename")
     return after_renaming(state_dict, result, {key: names.get(key, key) for key in state_dict.tensors})
 
 

@@ -17,8 +17,8 @@ def select(state_dict: StateDict, keys: str = "", strip_prefix: bool = True) -> 
         if strip_prefix and component.prefix and members == set(component.keys):
             names |= {key: component.standalone(key) for key in component.keys}
             report.add("Stripped", component.model_prefix)
-    name = state_dict.name if len(kept) == len(state_dict.tensors) else state_dict.name_after("Select")
-    result = state_dict.rearranged(report, {names[key]: state_dict.tensors[key] for key in kept}, name=name)
+    after = "Select" if len(kept) < len(state_dict.tensors) else ""
+    result = state_dict.rearranged(report, {names[key]: state_dict.tensors[key] for key in kept}, after=after)
     if len(result.tensors) < len(kept):
         raise WeightloomError(f"Two keys of {state_dict.name} are alike without their prefix. Turn `strip_prefix` off.")
     report_size(report, state_dict, result)

@@ -51,7 +51,7 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
     if widened := [name for name in was_quantized if not isinstance(tensors[name], QuantizedTensor)]:
         report.warn(f"Fusing undid the quantization of {counted(len(widened), 'layer')}. Quantize after this.")
     side_files = {name: file for name, file in state_dict.side_files.items() if name != CONFIG}  # it is diffusers'
-    return state_dict.rearranged(report, tensors, side_files=side_files, name=state_dict.name_after("To Comfy Keys"))
+    return state_dict.rearranged(report, tensors, side_files=side_files, after="To Comfy Keys")
 
 
 def _prefix(model: Component) -> str:

@@ -37,8 +37,8 @@ def to_diffusers_keys(state_dict: StateDict) -> StateDict:
         report.add("Converted", f"{model.family.name}: {counted(len(pieces), 'tensor')} to {len(tensors):,}")
         report.add("Split", counted(sum(len(own) > 1 for own in pieces.values()), "tensor"))
         side_files.pop(CONFIG, None)  # it is another program's
-    name = state_dict.name_after("To Diffusers Keys")
-    result = state_dict.rearranged(report, tensors, side_files=side_files, stem=_STEM, name=name)
+    result = state_dict.rearranged(report, tensors, side_files=side_files, after="To Diffusers Keys")
+    result = result.with_provenance(stem=_STEM)
 
     _report_left_out(state_dict, model, report)
     if unpacked := sum(_must_unpack(state_dict.tensors[key], model) for key in pieces):
@@ -115,5 +115,6 @@ def _report_config(result: StateDict, report: Report) -> None:
         f"no {CONFIG} is made. Save with `as_folder`, copy in the {CONFIG} from the base model's `transformer` or "
         "`unet` folder, and open the folder with `from_pretrained`",
     )
-    if pruned := sorted(f"{it.stack} has {counted(len(it.kept), 'block')}" for it in result.renumbered):
+    records = result.provenance.renumbered
+    if pruned := sorted(f"{stack} has {counted(len(it.kept), 'block')}" for stack, it in records.items()):
         report.warn(f"This model was pruned, so that {CONFIG} needs the new depths: {some(pruned)}.")

@@ -22,7 +22,8 @@ def with_ancestry(tensors: Mapping[str, LazyTensor], patcher: Any, report: Repor
         if isinstance(argument, StateDict):
             result = _as_heir(result, argument, report)
         elif isinstance(argument, str) and os.path.isfile(argument):  # so that Save does not replace it
-            result = replace(result, sources=result.sources | {SourceFile.at(Path(os.path.abspath(argument)))})
+            file = SourceFile.at(Path(os.path.abspath(argument)))
+            result = result.with_provenance(sources=result.provenance.sources | {file})
     return result
 
 
@@ -41,13 +42,12 @@ def _as_heir(live: StateDict, given: StateDict, report: Report) -> StateDict:
     matches = match_keys(live, given, pair_components(live, given))
     before = {key: given.tensors[it] for key, it in matches.items()}
     kept = given.rearranged(Report(), before)
-    return replace(
-        live,
-        tensors={**live.tensors, **_remembering(live.tensors, before, given.name, report)},
-        metadata={**kept.metadata, **live.metadata},
-        sources=live.sources | {replace(file, name="") for file in given.sources},
-        renumbered=live.renumbered | kept.renumbered,
-        borrowed=live.borrowed | given.borrowed,
+    tensors = {**live.tensors, **_remembering(live.tensors, before, given.name, report)}
+    ours, theirs = live.provenance, kept.provenance
+    return replace(live, tensors=tensors, metadata={**kept.metadata, **live.metadata}).with_provenance(
+        sources=ours.sources | {replace(file, name="") for file in theirs.sources},
+        renumbered={**theirs.renumbered, **ours.renumbered},
+        borrowed=ours.borrowed | theirs.borrowed,
     )
 
 

@@ -52,15 +52,11 @@ def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
         prefix = "" if is_alone else config.vae_key_prefix[0] if config else "vae."
         weights = _prefixed(prefix, live_tensors(vae.patcher, "", "VAE", report))
         parts["vae"] = with_ancestry(weights, vae.patcher, report)
-    return StateDict(
-        {key: tensor for part in parts.values() for key, tensor in part.tensors.items()},
-        _metadata(parts),
-        name=f"the result of {label}",
-        sources=frozenset(file for part in parts.values() for file in part.sources),
-        report=report,
-        renumbered=frozenset(record for part in parts.values() for record in part.renumbered),
-        borrowed=next(iter(parts.values())).borrowed,
-    )
+    first, *others = parts.values()
+    tensors = {key: tensor for part in parts.values() for key, tensor in part.tensors.items()}
+    records = {stack: it for part in parts.values() for stack, it in part.provenance.renumbered.items()}
+    result = first.edited(report, *others, tensors=tensors, metadata=_metadata(parts))
+    return result.with_provenance(name=f"the result of {label}", renumbered=records)
 
 
 def _metadata(parts: dict[str, StateDict]) -> dict[str, str]:

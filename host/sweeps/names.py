@@ -7,6 +7,7 @@ from itertools import count
 from ...core import StateDict, WeightloomError
 from ...core.files.listing import is_weights
 from ...core.files.shards import stem_of
+from ...core.model.provenance import Provenance
 from .grid import Cell, Setting, felt, short_name
 
 _FIELD = re.compile(r"\{(x|y|model)\}")
@@ -18,7 +19,7 @@ def name_for(filename: str, cell: Cell, state_dict: StateDict) -> str:
     used = set(_FIELD.findall(filename))
     placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [_model(cell)] * ("model" in used)
     added = "".join(f"_{_safe(it.short)}" for it in felt(cell) if it not in placed and it.title != "filename")
-    return filled_in(_with_ending(filename, added), cell, _model_name(state_dict))
+    return filled_in(_with_ending(filename, added), cell, _model_name(state_dict.provenance))
 
 
 def filled_in(filename: str, cell: Cell, model: str = "") -> str:
@@ -49,9 +50,9 @@ def distinct(names: Sequence[str]) -> list[str]:
     return list(taken.values())
 
 
-def _model_name(state_dict: StateDict) -> str:
-    names = sorted(it.name for it in state_dict.sources if it.name and stem_of(it.path.name) == state_dict.stem)
-    return short_name(names[0]) if names else state_dict.stem
+def _model_name(provenance: Provenance) -> str:
+    names = sorted(it.name for it in provenance.sources if it.name and stem_of(it.path.name) == provenance.stem)
+    return short_name(names[0]) if names else provenance.stem
 
 
 def _safe(text: str) -> str:

@@ -67,4 +67,4 @@ def test_loras_that_were_pruned_differently_do_not_meet():
             with refused("unlike blocks", "same `keep`"):
                 use([pruned, other])
     for other in (pruned, text, only([0, 1])):
-        assert core.merge_loras([other, pruned]).renumbered == pruned.renumbered
+        assert core.merge_loras([other, pruned]).provenance.renumbered == pruned.provenance.renumbered

@@ -66,7 +66,7 @@ def test_two_different_prunes_meet_in_the_blocks_that_both_kept():
         found = core.to_tensors(result)
         for number, expected in enumerate((TUNED[KEY(0)], WAN[KEY(1)], TUNED[KEY(4)])):
             assert torch.equal(found[KEY(number)], expected)
-        assert result.renumbered == one.renumbered and KEY(3) not in found
+        assert result.provenance.renumbered == one.provenance.renumbered and KEY(3) not in found
     comparison = core.compare(one, core.prune(lazy(WAN), "0,4,5"))
     assert comparison.total.largest == 0 and KEY(2) in comparison.tensors and KEY(1) not in comparison.tensors
 

@@ -113,7 +113,7 @@ def test_a_stack_inside_a_block():
 
 def test_a_replaced_model_takes_its_record_with_it():
     checkpoint = core.combine(core.prune(lazy(WAN), KEEP), lazy(models.vae()))
-    assert checkpoint.renumbered and not core.combine(checkpoint, lazy(TUNED)).renumbered
+    assert checkpoint.provenance.renumbered and not core.combine(checkpoint, lazy(TUNED)).provenance.renumbered
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_replaced_model_takes_its_record_with_it():
 )
 def test_a_record_that_does_not_fit_is_warned_of_and_not_used(entry, tmp_path):
     loaded = core.load(written(tmp_path / "a.safetensors", WAN, {ENTRY: entry}))
-    assert "list of kept blocks" in loaded.report.warnings[0] and not loaded.renumbered
+    assert "list of kept blocks" in loaded.report.warnings[0] and not loaded.provenance.renumbered
     saved = core.save(loaded, tmp_path / "b").path
     assert_same(read_all(saved), WAN)
     assert ENTRY not in metadata_of(saved)
@@ -139,4 +139,6 @@ def test_a_record_that_does_not_fit_is_warned_of_and_not_used(entry, tmp_path):
 
 def test_the_record_follows_a_select_of_the_first_blocks(tmp_path):
     shorter = reloaded(core.select(core.prune(lazy(WAN), KEEP), "!blocks.3"), tmp_path)
-    assert [record.kept for record in shorter.renumbered] == [(0, 1, 4)] and not shorter.report.warnings
+    assert [record.kept for record in shorter.provenance.renumbered.values()] == [
+        (0, 1, 4)
+    ] and not shorter.report.warnings

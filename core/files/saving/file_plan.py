@@ -15,8 +15,7 @@ from ...lora.strength import self_contained
 from ...model.config import read_config, with_config
 from ...model.loadability import comfy_warnings, ruin, ruined_layers
 from ...model.modelspec import borrowed_credit
-from ...model.renumbering import as_metadata
-from ...model.state_dict import StateDict, without_stale
+from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..containers import Container
 from ..containers.container import Placement, check_keys
@@ -61,7 +60,7 @@ def plan_files(
         state_dict = self_contained(state_dict, report)
     groups = list(container.spell(state_dict, quant_layout, report).values())
     _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, report)
-    texts = {"format": "pt", **without_stale(state_dict.metadata), **as_metadata(state_dict.renumbered), **embedded}
+    texts = {"format": "pt", **state_dict.metadata_to_save, **embedded}
     metadata = {**texts, **container.own_entries(state_dict)}
     if overruled := [name for name, text in texts.items() if metadata[name] != text]:
         report.warn(f"A {container.name} file has its own {some(overruled)}, so that metadata is left out.")
@@ -77,7 +76,7 @@ def plan_files(
             report.add("Not written", f"{some(state_dict.side_files)}; only a model saved as a folder has side files")
         return FilePlan({"": (shards[0], container.place(shards[0], metadata))})
 
-    stem, extension = container.shard_name(re.sub(r'[<>:"|?*\\]', "_", state_dict.stem))
+    stem, extension = container.shard_name(re.sub(r'[<>:"|?*\\]', "_", state_dict.provenance.stem))
     plan = FilePlan({}, _side_files(state_dict, report))
     for number, tensors in enumerate(shards, 1):
         name = f"{stem}-{number:05}-of-{len(shards):05}{extension}" if len(shards) > 1 else stem + extension

@@ -60,7 +60,7 @@ def save(
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
     target = Target(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
     if dry_run:
-        target.check(state_dict.sources)
+        target.check(state_dict.provenance.sources)
         report.add(
             "Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and its libraries"
         )
@@ -68,7 +68,7 @@ def save(
     folder = target.path.parent
     try:
         clear_leftovers(folder)
-        target.check(state_dict.sources)
+        target.check(state_dict.provenance.sources)
         target.check_unused()
         folder.mkdir(parents=True, exist_ok=True)
         check_space(folder, sum(plan.sizes.values()))

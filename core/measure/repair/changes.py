@@ -1,5 +1,4 @@
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from ...lora.naming import lora_modules
 from ...model import rows
 from ...model.anatomy.lora_names import ModuleName
 from ...model.dtypes import BF16
-from ...model.renumbering import carried
+from ...model.provenance import Provenance
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
 from ...steps.scratch import Scratch
@@ -77,11 +76,10 @@ class Changes:
                 {"diff": rows.transposed(diff) if key in self._transposed else diff},
                 target.is_bias,
             )
-        lora = StateDict(
-            spell_lora(list(adapters.values())), name=f"the LoRA of {self._label}", sources=self._pruned.sources
-        )
+        provenance = Provenance(f"the LoRA of {self._label}").joined(self._pruned.provenance)
+        lora = StateDict(spell_lora(list(adapters.values())), provenance=provenance)
         new_keys = {key: next(iter(spell_lora([adapter]))) for key, adapter in adapters.items()}
-        return replace(lora, renumbered=carried(self._pruned.renumbered, self._pruned.anatomy, lora.anatomy, new_keys))
+        return lora.numbered_as({self._pruned: new_keys})
 
 
 def _bias(key: str) -> str:

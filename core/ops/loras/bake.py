@@ -83,7 +83,7 @@ def bake_lora(
             report.warn(f"Left out, since the model {cause}: {counted(len(modules), 'module')}, {some(modules)}.")
     if extras := [key for key in extra_keys(lora) if key not in unread]:
         report.warn(f"Left out, as by ComfyUI, since they belong to no kind of LoRA: {some(extras)}.")
-    return state_dict.edited(report, tensors=tensors, sources=state_dict.sources | lora.sources)
+    return state_dict.edited(report, lora, tensors=tensors)
 
 
 def _misfit(adapter: Adapter, target: Target) -> str:

@@ -9,6 +9,7 @@ from ...lora.changes import change_of
 from ...model.anatomy.lora_bases import Reading
 from ...model.anatomy.lora_names import with_dotted_numbers
 from ...model.dtypes import FP32
+from ...model.provenance import Provenance
 from ...model.selector import select_keys
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
@@ -26,7 +27,7 @@ def as_differences(a: StateDict, b: StateDict, keys: str, report: Report, label:
     if keys.strip():
         second = {key: tensor for key, tensor in second.items() if key in first}
     report.add("Compared", "the changes that the two LoRAs make")
-    return StateDict(first, name=a.name), StateDict(second, name=b.name)
+    return StateDict(first, provenance=Provenance(a.name)), StateDict(second, provenance=Provenance(b.name))
 
 
 def _changes(adapter: Adapter, reading: Reading | None, label: str) -> dict[str, LazyTensor]:

@@ -11,7 +11,7 @@ from ...lora.naming import lora_modules
 from ...lora.targets import Target
 from ...model.anatomy.lora_names import ModuleName
 from ...model.dtypes import BY_NAME, DType
-from ...model.renumbering import carried
+from ...model.provenance import Provenance
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.devices import choose_device
@@ -97,9 +97,8 @@ def extract_lora(
     if lost := [key for key in (*skipped, *left_out) if key in deltas]:
         arriving = [deltas[key] for key in whole if key not in skipped]
         adapters[0] = _counting(adapters[0], Unfactored(arriving, [deltas[key] for key in lost], label))
-    sources = tuned.sources | base.sources
-    lora = StateDict(spell_lora(adapters), name=f"the result of {label}", sources=sources, report=report)
-    return replace(lora, renumbered=carried(tuned.renumbered, tuned.anatomy, lora.anatomy, covered))
+    provenance = Provenance(f"the result of {label}").joined(tuned.provenance, base.provenance)
+    return StateDict(spell_lora(adapters), provenance=provenance, report=report).numbered_as({tuned: covered})
 
 
 def _never_patched(model: StateDict, keys: list[str]) -> list[str]:

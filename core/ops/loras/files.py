@@ -15,7 +15,6 @@ from ...lora.noted_scales import noted_scales, noting, without_notes
 from ...lora.strength import require_no_settings
 from ...lora.trainers import TRAINER, read_as_trained
 from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
-from ...model.renumbering import carried
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
 from .mismatch import require_one_base, require_one_numbering
@@ -108,22 +107,19 @@ def as_lora(
         metadata = without_notes(metadata) | notes
     elif not is_peft:
         adapters = [_with_alpha(it) if "up" in it.parts else it for it in adapters]
-    sources = frozenset(file for lora in loras for file in lora.sources)
     extras = {key: lora.tensors[key] for lora in reversed(loras) for key in extra_keys(lora)}
     if extras:
         fate = "Copied as they are" if keeps_extras else "Left out"
         report.warn(f"{fate}, since they belong to no layer and ComfyUI ignores them: {some(extras)}.")
     tensors = spell_lora(adapters) | (extras if keeps_extras else {})
-    result = loras[0].edited(report, tensors=tensors, metadata=metadata, side_files={}, sources=sources)
+    result = loras[0].edited(report, *loras[1:], tensors=tensors, metadata=metadata, side_files={})
 
     before = sum(lora.nbytes for lora in loras)
     report.add("Size", f"{size_text(before)} -> {size_text(result.nbytes)}")
     if result.nbytes > 4 * before:
         report.warn(f"The result is far larger, since a LoHa or LoKr takes more room in other forms. {if_larger}")
     new_keys = {key: next(iter(spell_lora([it]))) for it in adapters for key in it.keys}
-    records = [it for lora in loras for it in carried(lora.renumbered, lora.anatomy, result.anatomy, new_keys)]
-    by_stack = {it.stack: it for it in sorted(records, key=lambda it: (it.depth, len(it.kept)))}
-    return replace(result, renumbered=frozenset(by_stack.values()))
+    return result.numbered_as(dict.fromkeys(loras, new_keys))
 
 
 def _notes(adapters: Sequence[Adapter], loras: Sequence[StateDict]) -> dict[str, str]:

@@ -63,9 +63,9 @@ def merge_loras(
             report.add("Not carried over", f"from {lora.name}: {', '.join(credit)}. Its terms may still bind you")
     report.add("Ranks", ranks_text(adapters))
     result = as_lora(adapters, used, report, label)
-    return (
-        replace(result, name=f"the result of {label}", borrowed=credit_in(result.metadata)) if len(used) > 1 else result
-    )
+    if len(used) == 1:
+        return result
+    return result.with_provenance(name=f"the result of {label}", borrowed=credit_in(result.metadata))
 
 
 def _weighted(lora: StateDict, socket: str, weight: Weight, report: Report) -> list[Adapter]:

@@ -9,7 +9,7 @@ from ...lora.adapters import Adapter
 from ...model.anatomy.lora_bases import described, likeliest_readings
 from ...model.anatomy.lora_names import ModuleName, split_part
 from ...model.lora_outline import native_stacks
-from ...model.renumbering import Renumbering, are_misaligned, history, renumbering_of
+from ...model.renumbering import Renumbering, are_misaligned, history
 from ...model.state_dict import StateDict
 
 
@@ -68,7 +68,7 @@ def _layers(lora: StateDict) -> set[str]:
 
 
 def require_one_numbering(loras: Sequence[StateDict]) -> None:
-    for one, other in combinations(loras, 2) if any(lora.renumbered for lora in loras) else ():
+    for one, other in combinations(loras, 2) if any(lora.provenance.renumbered for lora in loras) else ():
         ours, theirs = _stacks(one), _stacks(other)
         for name in ours.keys() & theirs.keys():
             (our_record, our_last), (their_record, their_last) = ours[name], theirs[name]
@@ -85,6 +85,6 @@ def _stacks(lora: StateDict) -> dict[str, tuple[Renumbering | None, int]]:
     """By the model's name for each: how it was pruned, and its last block."""
     names = native_stacks(lora)
     return {
-        names.get(stack, stack): (renumbering_of(lora.renumbered, stack), max(numbers.values()))
+        names.get(stack, stack): (lora.provenance.renumbered.get(stack), max(numbers.values()))
         for stack, numbers in lora.anatomy.numbers.items()
     }

@@ -75,12 +75,11 @@ class Lineup:
             self.report.warn("Nothing was merged: the result is the first model.")
         for partner in self._partners:
             partner.describe(self.report, tensors)
-        sources = self.first.sources.union(*(partner.model.sources for partner in self._partners))
-        borrowed = credit_in(self.first.metadata) if changed else self.first.borrowed
+        borrowed = credit_in(self.first.metadata) if changed else self.first.provenance.borrowed
         if changed and borrowed:
             self.report.add("Metadata", "the title, author and so on are the first model's. Metadata changes them")
-        name = f"the result of {self._label}"
-        return self.first.edited(self.report, tensors=tensors, sources=sources, name=name, borrowed=borrowed)
+        result = self.first.edited(self.report, *(partner.model for partner in self._partners), tensors=tensors)
+        return result.with_provenance(name=f"the result of {self._label}", borrowed=borrowed)
 
 
 class _Partner:
@@ -108,7 +107,9 @@ class _Partner:
             elif self._first.anatomy.component_of[key] in self._absent:
                 self.notes["absent"].append(key)
             else:
-                self.notes["mismatched"].append(f"{key} is missing" + " after pruning" * bool(self.model.renumbered))
+                self.notes["mismatched"].append(
+                    f"{key} is missing" + " after pruning" * bool(self.model.provenance.renumbered)
+                )
         if not any(key in self._matches for key in keys) and not self.pairing.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "

@@ -4,7 +4,8 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, some
 from ...lora.strength import after_renaming
-from ...model.anatomy.lora_names import ModuleName, lora_stacks, with_number
+from ...model.anatomy.lora_names import ModuleName, lora_stacks
+from ...model.block_map import BlockMap
 from ...model.lora_outline import native_stacks
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
@@ -46,18 +47,13 @@ def _named(stacks: list[str], name: str) -> list[str]:
 
 
 def _pruned(lora: StateDict, stack: str, kept: list[int], report: Report) -> StateDict:
-    numbers = {block: number for number, block in enumerate(kept)}
-    places, new_keys = lora_stacks(lora.tensors).get(stack, {}), {}
-    for key in lora.tensors:
-        if key not in places:
-            new_keys[key] = key
-        elif (block := int(key[places[key]])) in numbers:
-            new_keys[key] = with_number(key, places[key], numbers[block])
-    tensors = {new: lora.tensors[old] for old, new in new_keys.items()}
+    blocks, places = BlockMap.keeping(kept), lora_stacks(lora.tensors).get(stack, {})
+    moves = [(old, new) for old in lora.tensors for new in blocks.new_names(old, places.get(old))]
+    tensors = {new: lora.tensors[old] for old, new in moves}
     if not tensors:
         raise WeightloomError(f"{lora.name} changes none of the kept blocks, so nothing of it is left. Leave it out.")
-    gone = sorted({int(key[place]) for key, place in places.items()} - numbers.keys())
+    gone = sorted({int(key[place]) for key, place in places.items()} - set(kept))
     report.add("Stack", f"{stack} of a LoRA, renumbered for {counted(len(kept), 'block')}")
     report.add("Dropped", ranges_text(gone) or "nothing")
-    result = lora.edited(report, tensors=tensors, renumbered=after_pruning(lora.renumbered, stack, kept, 0))
-    return after_renaming(lora, result, new_keys)
+    records = after_pruning(lora.provenance.renumbered, stack, blocks, 0)
+    return after_renaming(lora, lora.edited(report, tensors=tensors).with_provenance(renumbered=records), dict(moves))

@@ -5,6 +5,7 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, require_choice, shape_text, some
 from ...model.anatomy import Stack
+from ...model.block_map import BlockMap
 from ...model.loadability import comfy_warnings, require_no_new_ruin, warn_if_unknown
 from ...model.profile import Profile
 from ...model.renumbering import after_pruning
@@ -63,8 +64,7 @@ def prune(
     report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
-    sources = state_dict.sources | (profile.sources if profile else frozenset())
-    return result.edited(report, sources=sources, name=state_dict.name_after("Prune"))
+    return result.edited(report, profile, after="Prune")
 
 
 def kept_for_target(
@@ -96,20 +96,21 @@ def _pruned(
     absorbed: dict[int, list[int]] = {block: [] for block in kept}
     for block in gone if dropped != "remove" else ():
         absorbed[kept[max(bisect_right(kept, block) - 1, 0)]].append(block)
-    numbers = {block: number for number, block in enumerate(kept)}
+    blocks = BlockMap.keeping(kept)
     block_of, tensors = state_dict.anatomy.numbers[stack.name], {}
     for key, tensor in state_dict.tensors.items():
         if key not in block_of:
             tensors[key] = tensor
-        elif block_of[key] in numbers:
+            continue
+        for number in blocks.new_numbers(block_of[key]):
             mixed = _absorb(state_dict, stack, key, absorbed[block_of[key]], dropped, label)
-            tensors[stack.key(numbers[block_of[key]], stack.inner(key))] = mixed
+            tensors[stack.key(number, stack.inner(key))] = mixed
 
-    metadata, side_files = follow_prune(state_dict, stack, kept, report)
-    renumbered = state_dict.renumbered
-    if kept != list(range(depth := max(stack.blocks) + 1)):
-        renumbered = after_pruning(renumbered, stack.name, kept, depth)
-    return state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files, renumbered=renumbered)
+    metadata, side_files = follow_prune(state_dict, stack, blocks, report)
+    result = state_dict.edited(report, tensors=tensors, metadata=metadata, side_files=side_files)
+    if kept == list(range(depth := max(stack.blocks) + 1)):
+        return result
+    return result.with_provenance(renumbered=after_pruning(result.provenance.renumbered, stack.name, blocks, depth))
 
 
 def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: Report) -> None:

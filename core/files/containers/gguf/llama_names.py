@@ -84,7 +84,7 @@ def from_llama_cpp(tensors: Tensors, entries: Metadata, where: object) -> tuple[
 
 
 def to_llama_cpp(tensors: Tensors, state_dict: StateDict) -> Tensors:
-    entries = state_dict.typed_metadata
+    entries = state_dict.provenance.typed_metadata
     table = _TABLES.get(str(value_of(entries, ARCHITECTURE)))
     if not (state_dict.is_from_llama_cpp and table):
         return tensors
@@ -96,11 +96,11 @@ def to_llama_cpp(tensors: Tensors, state_dict: StateDict) -> Tensors:
 
 def llama_cpp_entries(state_dict: StateDict) -> dict[str, bytes]:
     """Those that Prune outdates."""
-    architecture, keys = value_of(state_dict.typed_metadata, ARCHITECTURE), state_dict.tensors
+    architecture, keys = value_of(state_dict.provenance.typed_metadata, ARCHITECTURE), state_dict.tensors
     decoder = [key for key in keys if key.startswith("decoder.")]
     depths = {"block_count": _depth(keys.keys() - decoder), "decoder_block_count": _depth(decoder)}
     entries = {f"{architecture}.{name}": typed(depth) for name, depth in depths.items()}
-    return {name: value for name, value in entries.items() if name in state_dict.typed_metadata}
+    return {name: value for name, value in entries.items() if name in state_dict.provenance.typed_metadata}
 
 
 def _depth(keys: Iterable[str]) -> int:

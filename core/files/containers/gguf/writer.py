@@ -67,7 +67,7 @@ def loaders_doubt(state_dict: StateDict) -> str:
     if main.kind in ("vae", "lora") or not main.family.in_gguf:
         what = {"vae": "a VAE", "lora": "a LoRA"}.get(main.kind, main.family)
         return f"ComfyUI-GGUF cannot load {what}. For ComfyUI, save this as safetensors."
-    architecture = value_of(state_dict.typed_metadata, ARCHITECTURE)
+    architecture = value_of(state_dict.provenance.typed_metadata, ARCHITECTURE)
     if state_dict.is_from_llama_cpp and architecture not in _ACCEPTED_FROM_LLAMA_CPP:
         return f"Like its source, this is a `{str(architecture)[:40]}` file, which not every ComfyUI-GGUF accepts."
     return ""
@@ -82,7 +82,7 @@ def _loadable(state_dict: StateDict, key: str) -> LazyTensor:
 
 def own_entries(state_dict: StateDict) -> Metadata:
     main = state_dict.anatomy.components[0].family
-    entries = dict(state_dict.typed_metadata)
+    entries = dict(state_dict.provenance.typed_metadata)
     if state_dict.is_from_llama_cpp:
         return entries | llama_cpp_entries(state_dict)
     if main.is_known or not value_of(entries, ARCHITECTURE):
