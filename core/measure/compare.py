@@ -11,8 +11,8 @@ from ..basics.wording import counted, some
 from ..engine import Figure, Progress, Step, Workspace
 from ..engine.bits import peak
 from ..fusion import stream
+from ..model.alignment import Alignment
 from ..model.anatomy.blocks import layer_kind
-from ..model.matching import is_reshaped, line_up_keys
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
 from ..ops.loras.differences import as_differences
@@ -91,37 +91,35 @@ def compare(
     if are_loras := bool(a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora")):
         (a, b), keys = as_differences(a, b, keys, numbering, label), ""
     selected = select_weights(a, keys)
-    pairing = line_up_keys(a, b, ("A", "B"))
-    matches = pairing.matches
-    shared = [key for key in selected if key in matches and matches[key] in b.anatomy.learned]
+    alignment = Alignment(a, b, ("A", "B"))
+    shared = list(filter(alignment.meets_weight, selected))
     for key in shared:
         a.tensors[key].require_shape()
-        b.tensors[matches[key]].require_shape()
-    alike = {key: None for key in shared if is_reshaped(a.tensors[key].shape, b.tensors[matches[key]].shape)}
+        alignment.partner(key).require_shape()
+    alike = dict.fromkeys(filter(alignment.shapes_fit, shared))
     if not alike:
         raise WeightloomError(
             f"{a.name} and {b.name} share no selected weight of one shape. The first has {some(selected, 2)}; "
             f"the other has {some(b.tensors, 2)}. Compare models of one architecture and spelling."
         )
-    if (fault := pairing.fault_among(selected)) and not are_loras:  # a LoRA need not cover every block
-        raise WeightloomError(f"{b.name} does not line up with {a.name}: {fault}")
-    steps = {key: _Measure(a.tensors[key].values, b.tensors[matches[key]].values, Figure(key), label) for key in alike}
+    if not are_loras:  # a LoRA need not cover every block
+        alignment.require_known_blocks(selected, b.name)
+    steps = {key: _Measure(a.tensors[key].values, alignment.partner(key).values, Figure(key), label) for key in alike}
     findings = stream(steps, lambda *_: None, progress, workers)
     tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in steps}
     total, changed = Difference.of(tensors.values()), sum(it.largest > 0 for it in tensors.values())
 
     report = Report([("Overall", str(total)), ("Differing", f"{changed:,} of {counted(len(tensors), 'tensor')}")])
-    matched = set(matches.values())
     for title, names in (
-        ("Only in A", [key for key in selected if key not in matches]),
-        ("Only in B", [key for key in b.tensors if key in b.anatomy.learned and key not in matched]),
+        ("Only in A", [key for key in selected if key not in alignment.matches]),
+        ("Only in B", [key for key in alignment.only_in_other if key in b.anatomy.learned]),
         ("Integers, not compared", a.anatomy.integer_matrices),
         ("Other shape", [key for key in shared if key not in alike]),
     ):
         if names:
             report.add(title, f"{len(names):,}: {some(names)}")
     report.extend(numbering)
-    report.extend(pairing.report)
+    report.extend(alignment.report)
     report.extend(findings.report)
     _break_down(a, tensors, report)
     return Comparison(tensors, total, report)

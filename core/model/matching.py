@@ -2,7 +2,6 @@
 
 from ..families.old_diffusers import current_name
 from .anatomy import Component
-from .pairing import Pairing, by_original_numbers
 from .prefixes import without_wrappers
 from .state_dict import StateDict
 
@@ -34,16 +33,6 @@ def pair_components(first: StateDict, other: StateDict) -> dict[Component, Compo
         if ours not in pairs and component not in pairs.values():
             pairs[ours] = component
     return pairs
-
-
-def is_reshaped(one: tuple[int, ...], other: tuple[int, ...]) -> bool:
-    """Whether two shapes differ only in sizes of 1, as those of a linear layer and a 1x1 convolution do."""
-    return [size for size in one if size != 1] == [size for size in other if size != 1]
-
-
-def line_up_keys(first: StateDict, other: StateDict, names: tuple[str, str]) -> Pairing:
-    """`names` are what messages call the two."""
-    return by_original_numbers(first, other, match_keys(first, other, pair_components(first, other)), names)
 
 
 def match_keys(first: StateDict, other: StateDict, pairs: dict[Component, Component]) -> dict[str, str]:

@@ -13,19 +13,11 @@ _IN_CHECKPOINTS = re.compile(
       | (?P<ema> model_ema\. )""",
     re.VERBOSE,
 )
-_AROUND_A_MODEL = (
-    "model.model.",
-    "diffusion_model.",
-    "model.",
-    "net.",
-    "module.",
-    "transformer.",
-    "unet.",
-    "_orig_mod.",
-)
+_WRAPPERS = ("diffusion_model", "model", "module", "transformer", "_orig_mod")
+_AROUND_A_MODEL = [f"{name}." for name in ("model.model", *_WRAPPERS, "net", "unet")]
 _AROUND_AN_ENCODER = ("transformer.", "model.")
-_WRAPPERS = "module|_orig_mod|model|diffusion_model|transformer|text_model|bert"
-_WRAPPED = {".": re.compile(rf"^(({_WRAPPERS})\.)+"), "_": re.compile(rf"^(({_WRAPPERS})_(?!blocks_))+")}
+_ANY_WRAPPER = "|".join((*_WRAPPERS, "text_model", "bert"))
+_WRAPPED = {".": re.compile(rf"^(({_ANY_WRAPPER})\.)+"), "_": re.compile(rf"^(({_ANY_WRAPPER})_(?!blocks_))+")}
 _IN_LORAS = re.compile(
     r"""(base_model_model_)?(
         (?P<text> lora_(prior_)?te(?P<number>\d)?_ | text_encoder_(?:(?P<ordinal>\d)_)?

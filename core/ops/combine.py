@@ -6,7 +6,7 @@ from ..basics.json_text import parse_object
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, shape_text, some
 from ..lora.strength import self_contained
-from ..model.pairing import pair_blocks
+from ..model.alignment import pair_blocks
 from ..model.renumbering import are_misaligned, history
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
@@ -47,7 +47,7 @@ def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report
             raise WeightloomError(f"{addition.name} does not line up with {state_dict.name}: {pairs.fault}")
         if pairs.blocks is None:
             continue
-        report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
+        report.add("Followed", pairs.followed)
         for key, block in addition.anatomy.numbers[theirs.name].items():
             if (numbers := pairs.blocks.new_numbers(block)) and key in names:
                 names[key] = theirs.key(numbers[0], theirs.inner(names[key]))

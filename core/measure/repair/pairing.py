@@ -60,7 +60,7 @@ def check_repairable(pruned: StateDict, network: torch.nn.Module) -> None:
         )
 
 
-def pair_blocks(
+def find_original_blocks(
     pruned: StateDict, original: StateDict, network: torch.nn.Module, run: Callable[[], object], report: Report
 ) -> list[Pair]:
     """`original` is the network's outline."""

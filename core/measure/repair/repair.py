@@ -17,7 +17,7 @@ from ...model.state_dict import StateDict
 from ...ops.loras.bake import bake_lora
 from ..listening import outline_of_network
 from .changes import Changes
-from .pairing import Pair, check_repairable, pair_blocks, path_of
+from .pairing import Pair, check_repairable, find_original_blocks, path_of
 from .probing import Writer, find_writers, hooked
 from .refitting import Calls, Refitter, Track
 from .stepping import Call, Stepper
@@ -49,7 +49,7 @@ def repair(
     changes = Changes(pruned, folder, label)
     stepper = Stepper(network, [path_of(block) for block in original.anatomy.trunk], fitting[0])
     _require_room(2 * len(calls.all) * stepper.stream_bytes, folder or Path(tempfile.gettempdir()))
-    pairs = pair_blocks(pruned, original, network, partial(stepper.run, fitting[0], stepper.order), report)
+    pairs = find_original_blocks(pruned, original, network, partial(stepper.run, fitting[0], stepper.order), report)
     plan, done = list(_stand_ins(stepper.order, pairs)), 0
 
     def poll() -> None:

@@ -8,8 +8,8 @@ from ...basics.errors import WeightloomError
 from ...basics.report import Report
 from ...basics.wording import counted, require_choice, shape_text, some
 from ...lora.peft import require_readable
+from ...model.alignment import Alignment
 from ...model.anatomy.roles import is_derived
-from ...model.matching import is_reshaped, line_up_keys, pair_components
 from ...model.modelspec import credit_in
 from ...model.selector import select_keys, select_weights
 from ...model.state_dict import StateDict
@@ -57,7 +57,7 @@ class Lineup:
         """The other models' tensors, for each selected key."""
         for index, partner in enumerate(self._partners):
             partner.line_up([key for key in self.keys if is_used(key, index)], self._stops, self._can_skip)
-            self.report.extend(partner.pairing.report if partner.found else Report())
+            self.report.extend(partner.alignment.report if partner.found else Report())
         return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
     def merged(self, merge: MergeTensors, is_used: IsUsed) -> StateDict:
@@ -88,9 +88,8 @@ class _Partner:
         self.found: dict[str, LazyTensor] = {}
         self.notes: dict[str, list[str]] = defaultdict(list)
         self._first, self._name, self._title = first, name, f"{name} ({model.name})"
-        pairs = pair_components(first, model)
-        self.pairing = line_up_keys(first, model, ("the first model", name))
-        self._matches = self.pairing.matches
+        self.alignment = Alignment(first, model, ("the first model", name))
+        self._matches, pairs = self.alignment.matches, self.alignment.components
         spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
         self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
 
@@ -110,18 +109,18 @@ class _Partner:
                 self.notes["mismatched"].append(
                     f"{key} is missing" + " after pruning" * bool(self.model.provenance.renumbered)
                 )
-        if not any(key in self._matches for key in keys) and not self.pairing.report.rows:
+        if not any(key in self._matches for key in keys) and not self.alignment.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
                 f"{some(keys, 2)}; the other has {some(self.model.tensors, 2)}. Merge models of one architecture."
             )
         # If most of the tensors that both have differ in shape, the rest fit only by chance.
         is_alike = 2 * len(self.found) >= sum(key in self._matches for key in keys) > 0
-        if is_alike and (fault := self.pairing.fault_among(keys)):
-            raise WeightloomError(f"{self._title} does not line up with {self._first.name}: {fault}")
+        if is_alike:
+            self.alignment.require_known_blocks(keys, self._title)
         if (faults := self.notes["mismatched"]) and (stops or not is_alike):
             remedy = "Merge models of one architecture and size"
-            if self.pairing.report.rows:
+            if self.alignment.report.rows:
                 remedy = f"{self._name} was pruned, and lacks those blocks: prune both to the same ones"
             if is_alike:
                 remedy += ", narrow `keys`, or set `on_mismatch` to `keep_first`" if can_skip else ", or narrow `keys`"
@@ -133,13 +132,13 @@ class _Partner:
 
     def _consider(self, key: str, tensor: LazyTensor) -> None:
         shape, component = self._first.tensors[key].shape, self._first.anatomy.component_of[key]
-        if self._matches[key] not in self.model.anatomy.learned and tensor.numel:
+        if not self.alignment.meets_weight(key) and tensor.numel:
             self.notes["mismatched"].append(f"{key} is {tensor.encoding} there, not a weight")
             return
         if tensor.shape != shape:
             tensor.require_shape()
             self._first.tensors[key].require_shape()
-            if is_reshaped(tensor.shape, shape):
+            if self.alignment.shapes_fit(key):
                 self.notes["reshaped"].append(key)
             elif component.bare(key) == component.family.image_input and inpainting.differ_in_channels(
                 shape, tensor.shape
@@ -178,8 +177,7 @@ class _Partner:
             report.add(outcome[0], f"{name} has no {', '.join(lacking)}{outcome[1]}")
         if notes["derived"]:
             report.add("From first", f"tables that loaders make anew: {some(notes['derived'], 2)}")
-        matched = set(self._matches.values())
-        if dropped := [key for key in self.model.tensors if key not in matched]:
+        if dropped := self.alignment.only_in_other:
             report.add("Dropped", f"{counted(len(dropped), 'key')} that only {name} has: {some(dropped, 2)}")
             report.detail += [f"Only {name} has", *(f"  {key}" for key in dropped)]
         for key in notes["channels"]:

@@ -1,13 +1,16 @@
-"""Two models of which one or both were pruned: like blocks meet, or none do."""
+"""Lining up two models key by key. If either was pruned, like blocks meet, or none do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from .anatomy import Stack
 from .block_map import BlockMap
+from .matching import match_keys, pair_components
 from .renumbering import ENTRY, Renumbering, are_misaligned, history
 from .state_dict import StateDict
+from .tensor import LazyTensor
 
 _FORGET = f"send the pruned model through Metadata, with `{ENTRY}` in `remove`"
 
@@ -20,30 +23,52 @@ class BlockPairs:
     history: str = ""  # how either was pruned
     fault: str = ""  # why it cannot be known, with a remedy
 
-
-@dataclass
-class Pairing:
-    matches: dict[str, str]  # for each key of the first model, its name in the other
-    report: Report = field(default_factory=Report)
-    faults: dict[str, str] = field(default_factory=dict)  # by the first's keys whose partners cannot be known
-
-    def fault_among(self, keys: list[str]) -> str:
-        return next((self.faults[key] for key in keys if key in self.faults), "")
+    @property
+    def followed(self) -> str:
+        return f"{self.history}, so blocks are paired by their original numbers"
 
 
-def by_original_numbers(first: StateDict, other: StateDict, matches: dict[str, str], names: tuple[str, str]) -> Pairing:
-    """`matches`, with blocks paired by their numbers before pruning."""
-    pairing = Pairing(dict(matches))
-    for ours in first.anatomy.stacks:
-        if (theirs := _counterpart(ours, other, pairing.matches)) is None:
-            continue
-        pairs = pair_blocks(first, ours, other, theirs, names)
-        if pairs.fault:
-            pairing.faults |= dict.fromkeys(first.anatomy.numbers[ours.name], pairs.fault)
-        elif pairs.blocks:
-            _pair_anew(pairing.matches, ours, theirs, pairs.blocks.old_numbers, other)
-            pairing.report.add("Followed", f"{pairs.history}, so blocks are paired by their original numbers")
-    return pairing
+class Alignment:
+    """The other model's tensor for each key of the first, whatever their prefixes, spellings and pruning."""
+
+    def __init__(self, first: StateDict, other: StateDict, names: tuple[str, str]) -> None:
+        """`names` are what messages call the two."""
+        self._first, self._other = first, other
+        self.components = pair_components(first, other)
+        self.matches = match_keys(first, other, self.components)  # for each key of the first, its name in the other
+        self.report = Report()  # it has a row for each stack whose blocks were paired anew
+        self._faults: dict[str, str] = {}  # by the first's keys whose partners cannot be known
+        for ours in first.anatomy.stacks:
+            if (theirs := _counterpart(ours, other, self.matches)) is None:
+                continue
+            pairs = pair_blocks(first, ours, other, theirs, names)
+            if pairs.fault:
+                self._faults |= dict.fromkeys(first.anatomy.numbers[ours.name], pairs.fault)
+            elif pairs.blocks:
+                _pair_anew(self.matches, ours, theirs, pairs.blocks.old_numbers, other)
+                self.report.add("Followed", pairs.followed)
+
+    def partner(self, key: str) -> LazyTensor:
+        return self._other.tensors[self.matches[key]]
+
+    def meets_weight(self, key: str) -> bool:
+        """True if the key has a partner, and that holds learned values."""
+        return self.matches.get(key) in self._other.anatomy.learned
+
+    def shapes_fit(self, key: str) -> bool:
+        """True if the two differ at most in sizes of 1, as a linear layer and a 1x1 convolution do."""
+        ours, theirs = self._first.tensors[key], self.partner(key)
+        return [size for size in ours.shape if size != 1] == [size for size in theirs.shape if size != 1]
+
+    @property
+    def only_in_other(self) -> list[str]:
+        matched = set(self.matches.values())
+        return [key for key in self._other.tensors if key not in matched]
+
+    def require_known_blocks(self, keys: list[str], title: str) -> None:
+        """Stop if any of these keys is in a stack whose blocks cannot be paired. `title` names the other model."""
+        for key in filter(self._faults.__contains__, keys):
+            raise WeightloomError(f"{title} does not line up with {self._first.name}: {self._faults[key]}")
 
 
 def pair_blocks(first: StateDict, ours: Stack, other: StateDict, theirs: Stack, names: tuple[str, str]) -> BlockPairs:
