@@ -14,8 +14,9 @@ from pathlib import Path
 from machine import AnonymousMemory
 
 from weightloom import core
-from weightloom.cli.demo.random_wan import Shapes, random_model
+from weightloom.cli.demo.random_wan import random_model
 from weightloom.core.basics.wording import parse_size
+from weightloom.core.families.spellings.table import Shapes
 from weightloom.core.quant import CODECS
 
 LAYER, WIDTH, RANK = "blocks.0.ffn.0", 4096, 32

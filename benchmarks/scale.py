@@ -18,7 +18,8 @@ from machine import peak_memory, reset_peak_memory
 from safetensors.torch import save_file
 
 from weightloom import core
-from weightloom.cli.demo.random_wan import Shapes, wan_shapes
+from weightloom.cli.demo.random_wan import wan_shapes
+from weightloom.core.families.spellings.table import Shapes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.layouts import sparse_file

@@ -17,7 +17,7 @@ from ..core.quant import FORMATS, Mix
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
-from .jobs import Job, note, run_graph
+from .jobs import CommandGraph, note, run_graph
 from .many import add_merge
 
 DTYPE_NAMES = {
@@ -42,15 +42,17 @@ def run(arguments: Namespace) -> None:
 
 
 def inspect(arguments: Namespace) -> None:
-    job = Job()
-    job.add("Inspect", state_dict=job.load(arguments.path), keys=arguments.keys)
-    job.run()
+    graph = CommandGraph()
+    graph.add("Inspect", state_dict=graph.load(arguments.path), keys=arguments.keys)
+    graph.run()
 
 
 def compare(arguments: Namespace) -> None:
-    job = Job()
-    job.add("Compare", state_dict_a=job.load(arguments.a), state_dict_b=job.load(arguments.b), keys=arguments.keys)
-    job.run()
+    graph = CommandGraph()
+    graph.add(
+        "Compare", state_dict_a=graph.load(arguments.a), state_dict_b=graph.load(arguments.b), keys=arguments.keys
+    )
+    graph.run()
 
 
 def merge(arguments: Namespace) -> None:
@@ -63,11 +65,11 @@ def merge(arguments: Namespace) -> None:
         note("--device changes nothing: a weighted sum always runs on the CPU.")
     if ratios and abs(sum(ratios) - 1) > 1e-3:
         note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
-    job = Job()
-    merged = add_merge(job, arguments.models, ratios, "@diffusion" if arguments.unet_only else "")
-    merged = _for_its_file(job, merged, arguments.models[0], arguments.saving_precision, arguments.output)
-    job.save(as_dtype(job, merged, arguments.saving_precision), arguments.output, arguments.force)
-    job.run(arguments.dry_run, details=arguments.show_skipped)
+    graph = CommandGraph()
+    merged = add_merge(graph, arguments.models, ratios, "@diffusion" if arguments.unet_only else "")
+    merged = _for_its_file(graph, merged, arguments.models[0], arguments.saving_precision, arguments.output)
+    graph.save(as_dtype(graph, merged, arguments.saving_precision), arguments.output, arguments.force)
+    graph.run(arguments.dry_run, details=arguments.show_skipped)
 
 
 def convert(arguments: Namespace) -> None:
@@ -75,64 +77,70 @@ def convert(arguments: Namespace) -> None:
         note(
             "--weights_only false changes nothing: no code in a file is ever run, and foreign objects are passed over."
         )
-    job, source = Job(), arguments.input
+    graph, source = CommandGraph(), arguments.input
     paths = _loose_files(source) if arguments.join else []
     if not arguments.join and len(loose := _loose_files(source)) > 1:
         raise WeightloomError(
             f"{source} holds {len(loose)} separate models: {some([it.name for it in loose], 12)}. Name one, or pass "
             "--join if they are parts of one model."
         )
-    model, *others = (job.load(path) for path in paths or [source])
+    model, *others = (graph.load(path) for path in paths or [source])
     for other in others:
-        model = job.add("Combine", state_dict=model, addition=other, mode="add_keys")
+        model = graph.add("Combine", state_dict=model, addition=other, mode="add_keys")
     if text := arguments.key_target:
         if any(char in ",*?" or char.isspace() for char in text):
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
-        model = job.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
+        model = graph.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     elif not paths:
-        model = _for_its_file(job, model, source, arguments.dtype, arguments.convert)
+        model = _for_its_file(graph, model, source, arguments.dtype, arguments.convert)
     if arguments.profile and not isinstance(FORMATS.get(arguments.dtype), Mix):
         raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
     if arguments.dtype:
-        model = as_dtype(job, model, arguments.dtype, arguments.rounding, arguments.profile)
+        model = as_dtype(graph, model, arguments.dtype, arguments.rounding, arguments.profile)
     if arguments.inspect or not arguments.convert:
-        job.add("Inspect", state_dict=model)
+        graph.add("Inspect", state_dict=model)
     if arguments.convert:
-        job.save(model, arguments.convert, arguments.force)
-    job.run(arguments.dry_run)
+        graph.save(model, arguments.convert, arguments.force)
+    graph.run(arguments.dry_run)
 
 
 def shard(arguments: Namespace) -> None:
-    job, first = Job(), next(iter(find_set(find_entry(arguments.source)).shards.values()))
+    graph, first = CommandGraph(), next(iter(find_set(find_entry(arguments.source)).shards.values()))
     format = arguments.format or read_file(first).container
     if not CONTAINERS[format].takes_shards:
         raise WeightloomError("A GGUF is not written in parts. For shards, run `convert --dtype bf16` on it first.")
-    job.save(job.load(arguments.source), arguments.target, arguments.force, shard_size=arguments.size, format=format)
-    job.run(arguments.dry_run)
+    graph.save(
+        graph.load(arguments.source), arguments.target, arguments.force, shard_size=arguments.size, format=format
+    )
+    graph.run(arguments.dry_run)
 
 
 def prune(arguments: Namespace) -> None:
-    job, target = Job(), Path(arguments.target)
+    graph, target = CommandGraph(), Path(arguments.target)
     options = {name: getattr(arguments, name) for name in ("keep", "stack", "dropped")}
-    pruned = job.add("Prune", state_dict=job.load(arguments.source), **options)
+    pruned = graph.add("Prune", state_dict=graph.load(arguments.source), **options)
     if arguments.dtype:
-        pruned = as_dtype(job, _for_its_file(job, pruned, arguments.source, arguments.dtype, target), arguments.dtype)
+        pruned = as_dtype(
+            graph, _for_its_file(graph, pruned, arguments.source, arguments.dtype, target), arguments.dtype
+        )
     has_side_files = bool(find_side_files(find_entry(arguments.source)))
     is_in_blocks = isinstance(FORMATS.get(arguments.dtype), Mix)
     as_folder = arguments.target.endswith(("/", os.sep)) or (
         has_side_files and not is_weights(target.name) and not is_in_blocks
     )
-    job.save(pruned, target, arguments.force, as_folder=as_folder, shard_size=arguments.size)
-    job.run(arguments.dry_run)
+    graph.save(pruned, target, arguments.force, as_folder=as_folder, shard_size=arguments.size)
+    graph.run(arguments.dry_run)
 
 
-def as_dtype(job: Job, model: list[Any], name: str, rounding: str = "auto", profile: Path | None = None) -> list[Any]:
+def as_dtype(
+    graph: CommandGraph, model: list[Any], name: str, rounding: str = "auto", profile: Path | None = None
+) -> list[Any]:
     if DTYPE_NAMES[name] in FORMATS:
-        measured = {"profile": job.load_profile(profile)} if profile else {}
-        return job.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
+        measured = {"profile": graph.load_profile(profile)} if profile else {}
+        return graph.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
     if name == "fp8":
         note("`fp8` is the plain kind, with no scales. For the kind that keeps small weights, pass `fp8_scaled`.")
-    return job.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)
+    return graph.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)
 
 
 def dtype_name(text: str) -> str:
@@ -140,12 +148,14 @@ def dtype_name(text: str) -> str:
     return next((name for name in DTYPE_NAMES if name.lower() == text.lower()), text)
 
 
-def _for_its_file(job: Job, model: list[Any], source: Path, dtype: str | None, target: Path | None) -> list[Any]:
+def _for_its_file(
+    graph: CommandGraph, model: list[Any], source: Path, dtype: str | None, target: Path | None
+) -> list[Any]:
     if isinstance(FORMATS.get(dtype or ""), Mix) or (target and is_gguf(target.name)):
         kinds = {component.kind for component in load(source).anatomy.components} - {"other"}
         if "diffusion" in kinds and len(kinds) > 1:
             note("a GGUF holds one model, so only the diffusion model is taken.")
-            return job.add("Select", state_dict=model, keys="@diffusion")
+            return graph.add("Select", state_dict=model, keys="@diffusion")
     return model
 
 

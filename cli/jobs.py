@@ -44,7 +44,7 @@ def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details:
     return results
 
 
-class Job:
+class CommandGraph:
     """A graph whose files may lie anywhere. Its names say nothing of where: the graph goes into the result."""
 
     def __init__(self) -> None:

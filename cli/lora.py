@@ -7,10 +7,10 @@ from typing import Any
 
 from ..core import WeightloomError
 from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
+from ..host.links import Link
 from .commands import DTYPE_NAMES, as_dtype, dtype_name
-from .jobs import Job, note
+from .jobs import CommandGraph, note
 
-Link = list[Any]
 _MOST_LORAS = 8
 # kohya's method, as Resize LoRA's `measure` and `keep`.
 _DYNAMIC: dict[str, tuple[str, Callable[[float], float]]] = {
@@ -23,7 +23,7 @@ _DYNAMIC: dict[str, tuple[str, Callable[[float], float]]] = {
 def add_commands(parser: ArgumentParser) -> None:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, build: Callable[[Job, Namespace], Link], text: str) -> Callable[..., object]:
+    def command(name: str, build: Callable[[CommandGraph, Namespace], Link], text: str) -> Callable[..., object]:
         subparser = subparsers.add_parser(name, help=text, description=text)
         subparser.set_defaults(command=lambda arguments: _run(build, arguments))
         add = subparser.add_argument
@@ -55,55 +55,55 @@ def add_commands(parser: ArgumentParser) -> None:
     add("--model_tuned", type=Path, required=True, metavar="TUNED")
     add("--dim", "--new_rank", type=int, default=32, help="the rank; default: %(default)s")
     command("merge", _merge, "join LoRAs exactly; with --new_rank, then shrink the result")
-    command("resize", lambda job, it: _resized(job, job.load(it.model), it), "lower a LoRA's rank")
+    command("resize", lambda graph, it: _resized(graph, graph.load(it.model), it), "lower a LoRA's rank")
     add = command("convert", _convert, "give a LoRA the names that another program reads")
     add("--spelling", choices=SPELLINGS, default=SPELLINGS[0], help="default: %(default)s")
     add("--family", choices=LORA_FAMILIES, default="auto", metavar="FAMILY", help="one of %(choices)s")
 
 
-def _run(build: Callable[[Job, Namespace], Link], arguments: Namespace) -> None:
+def _run(build: Callable[[CommandGraph, Namespace], Link], arguments: Namespace) -> None:
     if arguments.precision not in (None, "float"):
         note("--precision changes nothing: arithmetic is always fp32.")
-    job = Job()
-    result = build(job, arguments)
+    graph = CommandGraph()
+    result = build(graph, arguments)
     if arguments.save_precision:
-        result = as_dtype(job, result, arguments.save_precision)
-    job.save(result, arguments.save_to, arguments.force)
-    job.run(arguments.dry_run, details=False)
+        result = as_dtype(graph, result, arguments.save_precision)
+    graph.save(result, arguments.save_to, arguments.force)
+    graph.run(arguments.dry_run, details=False)
 
 
-def _with_ratios(job: Job, arguments: Namespace) -> list[tuple[Link, float]]:
+def _with_ratios(graph: CommandGraph, arguments: Namespace) -> list[tuple[Link, float]]:
     ratios = arguments.ratios or [1.0] * len(arguments.models)
     if len(ratios) != len(arguments.models):
         raise WeightloomError("Give one of --ratios for each of --models, or none.")
-    return list(zip(map(job.load, arguments.models), ratios, strict=True))
+    return list(zip(map(graph.load, arguments.models), ratios, strict=True))
 
 
-def _bake(job: Job, arguments: Namespace) -> Link:
-    model = job.load(arguments.sd_model)
-    for lora, ratio in _with_ratios(job, arguments):
+def _bake(graph: CommandGraph, arguments: Namespace) -> Link:
+    model = graph.load(arguments.sd_model)
+    for lora, ratio in _with_ratios(graph, arguments):
         options = {"strength": ratio, "allow_unmatched": arguments.allow_unmatched}
-        model = job.add("BakeLora", state_dict=model, lora=lora, **options)
+        model = graph.add("BakeLora", state_dict=model, lora=lora, **options)
     return model
 
 
-def _extract(job: Job, arguments: Namespace) -> Link:
+def _extract(graph: CommandGraph, arguments: Namespace) -> Link:
     device = "auto" if not arguments.device else "cpu" if arguments.device == "cpu" else "gpu"
-    models = {"tuned": job.load(arguments.model_tuned), "base": job.load(arguments.model_org)}
-    return job.add("ExtractLora", **models, rank=arguments.dim, device=device)
+    models = {"tuned": graph.load(arguments.model_tuned), "base": graph.load(arguments.model_org)}
+    return graph.add("ExtractLora", **models, rank=arguments.dim, device=device)
 
 
-def _merge(job: Job, arguments: Namespace) -> Link:
+def _merge(graph: CommandGraph, arguments: Namespace) -> Link:
     if len(arguments.models) > _MOST_LORAS:
         raise WeightloomError(f"merge takes up to {_MOST_LORAS} LoRAs. Merge the result with the others.")
     inputs: dict[str, Any] = {}
-    for number, (lora, ratio) in enumerate(_with_ratios(job, arguments), 1):
+    for number, (lora, ratio) in enumerate(_with_ratios(graph, arguments), 1):
         inputs |= {f"lora_{number}": lora, f"weight_{number}": ratio}
-    merged = job.add("MergeLoras", **inputs)
-    return _resized(job, merged, arguments) if arguments.new_rank is not None or arguments.dynamic_method else merged
+    merged = graph.add("MergeLoras", **inputs)
+    return _resized(graph, merged, arguments) if arguments.new_rank is not None or arguments.dynamic_method else merged
 
 
-def _resized(job: Job, lora: Link, arguments: Namespace) -> Link:
+def _resized(graph: CommandGraph, lora: Link, arguments: Namespace) -> Link:
     options: dict[str, Any] = {"conv_rank": arguments.new_conv_rank}
     if arguments.dynamic_method or arguments.dynamic_param is not None:
         method, value = arguments.dynamic_method, arguments.dynamic_param
@@ -113,8 +113,12 @@ def _resized(job: Job, lora: Link, arguments: Namespace) -> Link:
                 "or a number above 1 for sv_ratio."
             )
         options |= {"measure": _DYNAMIC[method][0], "keep": _DYNAMIC[method][1](value)}
-    return job.add("ResizeLora", lora=lora, rank=4096 if arguments.new_rank is None else arguments.new_rank, **options)
+    return graph.add(
+        "ResizeLora", lora=lora, rank=4096 if arguments.new_rank is None else arguments.new_rank, **options
+    )
 
 
-def _convert(job: Job, arguments: Namespace) -> Link:
-    return job.add("ConvertLora", lora=job.load(arguments.model), spelling=arguments.spelling, family=arguments.family)
+def _convert(graph: CommandGraph, arguments: Namespace) -> Link:
+    return graph.add(
+        "ConvertLora", lora=graph.load(arguments.model), spelling=arguments.spelling, family=arguments.family
+    )

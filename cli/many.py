@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from ..core import WeightloomError, load
-from .jobs import Job
+from ..host.links import Link
+from .jobs import CommandGraph
 
-Link = list[Any]
 _SLOTS = 8
 
 
-def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, keys: str) -> Link:
+def add_merge(graph: CommandGraph, paths: Sequence[Path], ratios: Sequence[float] | None, keys: str) -> Link:
     """The first model stands in wherever another lacks a tensor, so it leads every node."""
-    first, *others = models = [job.load(path) for path in paths]
+    first, *others = models = [graph.load(path) for path in paths]
     # A block that one of them lost to Prune would be the first model's alone, among merged ones.
     on_mismatch = "stop" if any(load(path).provenance.renumbered for path in paths) else "keep_first"
     if len(models) <= _SLOTS:
-        return _merge(job, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch=on_mismatch)
+        return _merge(graph, models, ratios or (), normalize=not ratios, keys=keys, on_mismatch=on_mismatch)
     total = math.fsum(ratios) if ratios else 1.0
     if abs(total) < 1e-9:
         raise WeightloomError(f"The ratios of more than {_SLOTS} models must not add up to 0. Change one.")
@@ -29,13 +29,13 @@ def add_merge(job: Job, paths: Sequence[Path], ratios: Sequence[float] | None, k
         group = slice(start, start + _SLOTS - 2)  # each node adds their differences from the first
         if any(shares[group]) or not any(shares):  # or its node would warn that nothing was merged
             weights = [-math.fsum(shares[group]), 1.0, *shares[group]]
-            result = _merge(job, [first, result, *others[group]], weights, **options)
-    return _merge(job, [result], [total], normalize=False, keys=keys or _shared_parts(paths)) if is_scaled else result
+            result = _merge(graph, [first, result, *others[group]], weights, **options)
+    return _merge(graph, [result], [total], normalize=False, keys=keys or _shared_parts(paths)) if is_scaled else result
 
 
-def _merge(job: Job, models: Sequence[Link], weights: Sequence[float], **options: Any) -> Link:
+def _merge(graph: CommandGraph, models: Sequence[Link], weights: Sequence[float], **options: Any) -> Link:
     inputs: dict[str, Any] = {f"state_dict_{n}": model for n, model in enumerate(models, 1)}
-    return job.add("Merge", **inputs, **{f"weight_{n}": it for n, it in enumerate(weights, 1)}, **options)
+    return graph.add("Merge", **inputs, **{f"weight_{n}": it for n, it in enumerate(weights, 1)}, **options)
 
 
 def _shared_parts(paths: Sequence[Path]) -> str:

@@ -1,16 +1,14 @@
 """What the editor asks the server. Nothing here writes."""
 
 from dataclasses import asdict
-from typing import Any
 
 from ..core import StateDict, WeightloomError
 from ..core.basics import limits
+from ..core.basics.json_text import Json
 from ..host import catalogue
 from ..host.recipes.recipe import unlike_recipe
 from .api_format import NodeError, checked
 from .previewing import NotRunYet, preview
-
-Json = dict[str, Any]
 
 
 def _preview(request: Json) -> Json:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..core import WeightloomError
 from ..core.basics import limits
+from ..core.basics.json_text import Json
 from ..host.links import PRIMITIVES, Graph
 from ..nodes import NODE_CLASS_MAPPINGS
 from .api_format import GET
@@ -16,8 +17,6 @@ _SET = "SetNode"
 _VIRTUAL = ("Reroute", "PrimitiveNode", "Note", "MarkdownNote", _SET)
 _TYPE_CHARACTERS = 200
 _NOTHING = object()  # no link, and no value but the widget's own
-
-Json = dict[str, Any]
 
 
 @dataclass

@@ -10,7 +10,7 @@ from ..core.basics.wording import counted, some
 from .links import Graph, ancestry, label_of
 from .recipes.cleaning import cleaner_for, public_graph
 from .recipes.drawing import Widgets, labelled_secrets, redrawn
-from .recipes.places import Place, pieces_of_secrets, secret_places
+from .recipes.places import NodeInput, pieces_of_secrets, secret_places
 from .sweeps.grid import Cell, users
 from .sweeps.pinning import narrowed_graph, pinned_graph, without_idle_axes
 
@@ -65,7 +65,7 @@ def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], me
     return Embedded(graph, drawing, _rows(graph, changed))
 
 
-def _rows(graph: Graph, changed: list[Place]) -> list[tuple[str, str]]:
+def _rows(graph: Graph, changed: list[NodeInput]) -> list[tuple[str, str]]:
     kinds = Counter(node["class_type"].removeprefix("Weightloom") for node in graph.values())
     names = [kind if count == 1 else f"{kind} ({count})" for kind, count in kinds.items()]
     rows = [

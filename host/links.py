@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 Graph = dict[str, dict[str, Any]]
+Link = list[Any]  # a node's id and the number of one of its outputs
 SWEEP = "WeightloomSweep"
 # ComfyUI's nodes that pass on their `value`, with its type.
 PRIMITIVES = {

@@ -12,13 +12,13 @@ from ..core.files.containers import container_for
 from ..core.files.listing import is_weights
 from ..core.files.saving.file_plan import shard_limit
 from ..core.files.saving.target import candidates, check_space
-from . import saves, targets
+from . import saved_files, targets
 from .embedding import Embedded, Origin, embedded_workflow
 from .recipes.recipe import embedded_metadata
 from .sweeps import names, table
-from .sweeps.grid import Cell, Item, described, naming
+from .sweeps.grid import Cell, Item, cell_text, naming
 from .sweeps.values import matches
-from .targets import Target
+from .targets import PlannedOutput
 
 
 @dataclass(frozen=True)
@@ -32,17 +32,17 @@ class File:
 
     @cached_property
     def path(self) -> Path:
-        return saves.path_for(self.state_dict, self.filename)
+        return saved_files.path_for(self.state_dict, self.filename)
 
-    def target(self, node_id: str, label: str) -> Target:
+    def target(self, node_id: str, label: str) -> PlannedOutput:
         as_folder = self.options["as_folder"] or shard_limit(self.options["shard_size"]) is not None
         container = container_for(self.filename, self.options["format"])
         path = next(candidates(Path(os.path.abspath(self.path)), container, as_folder))
-        label += f" (with {described(self.cell)})" if self.cell else ""
+        label += f" (with {cell_text(self.cell)})" if self.cell else ""
         sources = frozenset(it.path for it in self.state_dict.provenance.sources)
-        return Target(path, node_id, label, self.options["if_exists"], sources)
+        return PlannedOutput(path, node_id, label, self.options["if_exists"], sources)
 
-    def planned(self, origin: Origin, taken: Sequence[Target]) -> core.Saved:
+    def planned(self, origin: Origin, taken: Sequence[PlannedOutput]) -> core.Saved:
         saved = core.save(self.state_dict, self.path, dry_run=True, avoid=targets.avoiding(taken), **self.options)
         return self._told(saved, self._workflow(origin))
 
@@ -52,8 +52,8 @@ class File:
         return host.current().verdict(self.state_dict, layout, stops=True, is_gguf=container.name == "gguf")
 
     def written(
-        self, origin: Origin, taken: Sequence[Target], verdict: core.Report, is_measured: bool
-    ) -> saves.Written:
+        self, origin: Origin, taken: Sequence[PlannedOutput], verdict: core.Report, is_measured: bool
+    ) -> saved_files.Written:
         model, target, workflow = self.state_dict, self.target(origin.node_id, origin.label), self._workflow(origin)
         with host.current().progress(origin.label) as progress:
             embedded = {}
@@ -67,7 +67,7 @@ class File:
             targets.written(origin.graph).append((replace(target, path=saved.path, if_exists="stop"), is_replaced))
             saved.report.insert(1, verdict)
             rows = table.measured(model, saved, progress) if is_measured else []
-        return saves.Written(self._told(saved, workflow), rows)
+        return saved_files.Written(self._told(saved, workflow), rows)
 
     def _workflow(self, origin: Origin) -> Embedded | None:
         if not (self.embed_workflow and host.current().embeds_workflows and origin.node_id in origin.graph):
@@ -110,19 +110,19 @@ def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:
     return File(state_dict, filename, cell, embed_workflow, full_hash, options)
 
 
-def write_all(files: Sequence[File], origin: Origin, taken: Sequence[Target]) -> list[saves.Written]:
+def write_all(files: Sequence[File], origin: Origin, taken: Sequence[PlannedOutput]) -> list[saved_files.Written]:
     """`taken` are the targets of the whole run."""
     is_swept = len(files) > 1 or bool(files[0].cell)
     requests = {
         place: repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for place, it in enumerate(files)
     }
-    done = {place: saves.earlier(it.state_dict, requests[place]) for place, it in enumerate(files)}
+    done = {place: saved_files.earlier(it.state_dict, requests[place]) for place, it in enumerate(files)}
     verdicts = _verdicts({place: it for place, it in enumerate(files) if done[place] is None}, is_swept)
     results = []
     for place, file in enumerate(files):
         with naming(file.cell):
             result = done[place] or file.written(origin, taken, verdicts[place], is_swept or file.full_hash)
-        saves.remember(file.state_dict, requests[place], result)
+        saved_files.remember(file.state_dict, requests[place], result)
         results.append(result)
     return results
 

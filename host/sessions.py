@@ -13,8 +13,8 @@ from .last_runs import LastRuns
 from .watch import Stamp, Watch
 
 if TYPE_CHECKING:
-    from .saves import Written
-    from .targets import Target
+    from .saved_files import Written
+    from .targets import PlannedOutput
 
 Stamps = dict[Path, Stamp]
 
@@ -27,7 +27,7 @@ class Session:
     saves: WeakKeyDictionary[StateDict, dict[str, tuple["Written", Stamps]]] = field(default_factory=WeakKeyDictionary)
     temporary_files: WeakSet[Any] = field(default_factory=WeakSet)  # that back models which the bridges made
     last_runs: LastRuns = field(default_factory=LastRuns)
-    run: tuple[object, list[tuple["Target", bool]]] = (None, [])  # the last prompt that saved, and what it wrote
+    run: tuple[object, list[tuple["PlannedOutput", bool]]] = (None, [])  # the last prompt that saved, and what it wrote
 
 
 _session: Session | None = None

@@ -18,7 +18,7 @@ from .sources import named_files, unknown_readers
 
 
 @dataclass(frozen=True)
-class Target:
+class PlannedOutput:
     path: Path  # before any number is added
     node_id: str
     label: str  # of the node, and of its values in a sweep
@@ -30,7 +30,7 @@ class Target:
         return _place(self.path)
 
 
-def require_no_loss(targets: Sequence[Target], graph: Graph) -> None:
+def require_no_loss(targets: Sequence[PlannedOutput], graph: Graph) -> None:
     if replacing := [it for it in targets if it.if_exists == "replace" and os.path.lexists(it.path)]:
         readers = {path: "" for it in targets for path in it.sources}
         readers |= {path: f", by {label_of(graph, node_id)}" for path, node_id in named_files(graph)}
@@ -59,7 +59,7 @@ def require_no_loss(targets: Sequence[Target], graph: Graph) -> None:
             )
 
 
-def avoiding(targets: Sequence[Target]) -> Callable[[Path], bool]:
+def avoiding(targets: Sequence[PlannedOutput]) -> Callable[[Path], bool]:
     """Numbering passes over names that loaders already list, and those that the run will write as they are."""
     fixed = {it.place for it in targets if it.if_exists != "number"}
     return lambda path: _place(path) in fixed or bool(host.current().namesakes(path))
@@ -70,7 +70,7 @@ def _place(path: Path) -> Path:
     return Path(os.path.join(os.path.realpath(path.parent), path.name).casefold())
 
 
-def written(graph: Graph) -> list[tuple[Target, bool]]:
+def written(graph: Graph) -> list[tuple[PlannedOutput, bool]]:
     """By the run of this prompt so far, each with whether it replaced something. Every run has a prompt of its own."""
     session = host.session()
     if session.run[0] is not graph:

@@ -7,7 +7,7 @@ from .. import host
 from ..core import Report, StateDict, WeightloomError
 from ..core.basics.printable import printable
 from ..host.links import Graph
-from ..host.sweeps.grid import AXES, Cell, Item, cells_for, described, naming, without_repeats
+from ..host.sweeps.grid import AXES, Cell, Item, cell_text, cells_for, naming, without_repeats
 from ..host.sweeps.values import require_few
 from .schema import STATE_DICT, Input, Output
 
@@ -105,7 +105,7 @@ class Node:
         self.cell = cell = cells[place] if place < len(cells) else ()
         with naming(cell):
             report, outputs = self.call(method, self._as_typed(given, cell))
-        return (replace(report, rows=[("With", described(cell)), *report.rows]) if cell else report), outputs
+        return (replace(report, rows=[("With", cell_text(cell)), *report.rows]) if cell else report), outputs
 
     def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
         """One wire of a Sweep may go to a number and to a text, and carries only one of `1.1` and `1.10`."""

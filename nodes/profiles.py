@@ -1,7 +1,7 @@
 from typing import Any
 
 from .. import core, host
-from ..host import catalogue, saves, targets
+from ..host import catalogue, saved_files, targets
 from ..host.catalogue import PROFILES
 from ..host.sweeps import names
 from ..host.watch import digest, stamp
@@ -61,20 +61,22 @@ class SaveProfile(Node):
     OUTPUTS = (_PROFILE,)
 
     def run(self, profile: core.Profile, filename: str, dry_run: bool = False) -> Result:
-        parts = saves.filename_parts(names.filled_in(filename, self.cell))
+        parts = saved_files.filename_parts(names.filled_in(filename, self.cell))
         target = host.current().output_folder().joinpath(PROFILES, *parts)
         saved = core.save_profile(profile, target, dry_run=dry_run, avoid=host.current().namesakes)
         if not dry_run:
-            saves.watch(self.TITLE, filename, saved)
-            targets.written(self.prompt).append((targets.Target(saved.path, self.node_id, self.label, "stop"), False))
-        return saves.report_of(saved), (profile,)
+            saved_files.watch(self.TITLE, filename, saved)
+            targets.written(self.prompt).append(
+                (targets.PlannedOutput(saved.path, self.node_id, self.label, "stop"), False)
+            )
+        return saved_files.report_of(saved), (profile,)
 
     def plan(self, profile: core.Profile, filename: str) -> Result:
         return self.run(profile, filename, dry_run=True)
 
     @classmethod
     def IS_CHANGED(cls, filename: str | None = INPUTS["filename"].default, **_: object) -> str:
-        return saves.changes(cls.TITLE, filename)
+        return saved_files.changes(cls.TITLE, filename)
 
 
 class LoadProfile(Node):

@@ -90,8 +90,8 @@ class Repair(Bridge):
     )
 
     def run(self, **inputs: Any) -> Result:
-        from ..host.comfy.repairing import repair
+        from ..host.comfy.repairing import sample_and_repair
 
-        model, lora = repair(**inputs, label=self.label)
+        model, lora = sample_and_repair(**inputs, label=self.label)
         host.session().last_runs.remember(self.prompt, self.node_id, (model.outline(), lora.outline()))
         return model.report, (model, lora)

@@ -14,14 +14,14 @@ from ..core.files.saving.file_plan import shard_limit
 from ..core.files.saving.target import IF_EXISTS
 from ..core.model.loadability import comfy_warnings
 from ..core.model.modelspec import borrowed_credit
-from ..host import saves, targets
+from ..host import saved_files, targets
 from ..host.embedding import HOLDS, LEFT_OUT, Origin
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
 from ..host.recipes.cleaning import require_nothing_withheld
 from ..host.saving import File, files_for, write_all
 from ..host.sweeps import table
-from ..host.sweeps.grid import Item, described, naming
-from ..host.targets import Target
+from ..host.sweeps.grid import Item, cell_text, naming
+from ..host.targets import PlannedOutput
 from . import schema
 from .node import ListNode, Result
 from .schema import STATE_DICT, Output
@@ -74,7 +74,7 @@ class Save(ListNode):
         Output("table", "STRING", "The saved files in Markdown, for a model card."),
     )
 
-    foreseen: Sequence[Target] = ()
+    foreseen: Sequence[PlannedOutput] = ()
 
     def run(self, items: list[Item]) -> Result:
         with targets.owning_up(self.prompt):
@@ -82,7 +82,7 @@ class Save(ListNode):
             files = files_for(items)
             results = write_all(files, self._origin(), self._checked_targets(files))
         for item, result in zip(items, results, strict=True):
-            saves.watch(self.TITLE, item.inputs["filename"], result.saved)
+            saved_files.watch(self.TITLE, item.inputs["filename"], result.saved)
         return _result(files, results)
 
     def plan(self, items: list[Item]) -> Result:
@@ -90,7 +90,7 @@ class Save(ListNode):
         origin, taken = self._origin(), self._checked_targets(files)
         for file in files:
             with naming(file.cell):
-                results.append(saves.Written(file.planned(origin, taken), []))
+                results.append(saved_files.Written(file.planned(origin, taken), []))
         return _result(files, results)
 
     def foresee(self, items: list[Item]) -> Result:
@@ -98,7 +98,7 @@ class Save(ListNode):
         self.foreseen = [it.target(self.node_id, self.label) for it in files_for(items)]
         return core.Report(), ([it.inputs["state_dict"] for it in items],)
 
-    def _checked_targets(self, files: list[File]) -> list[Target]:
+    def _checked_targets(self, files: list[File]) -> list[PlannedOutput]:
         """Those of the whole run."""
         found = [*(it.target(self.node_id, self.label) for it in files), *_other_targets(self.prompt, self.node_id)]
         targets.require_no_loss(found, self.prompt)
@@ -121,7 +121,7 @@ class Save(ListNode):
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
         if "filename" in widgets:
-            saves.filename_parts(widgets["filename"])
+            saved_files.filename_parts(widgets["filename"])
         shard_limit(widgets.get("shard_size", ""))
 
     @classmethod
@@ -131,10 +131,10 @@ class Save(ListNode):
 
     @classmethod
     def IS_CHANGED(cls, filename: Sequence[str | None] = (INPUTS["filename"].default,), **_: object) -> str:
-        return saves.changes(cls.TITLE, filename[0])
+        return saved_files.changes(cls.TITLE, filename[0])
 
 
-def _other_targets(graph: Graph, node_id: str) -> list[Target]:
+def _other_targets(graph: Graph, node_id: str) -> list[PlannedOutput]:
     """ComfyUI runs each Save when it likes, so the others are planned here, from headers alone.
 
     One that waits for a node which cannot be planned is left to check itself.
@@ -149,7 +149,7 @@ def _other_targets(graph: Graph, node_id: str) -> list[Target]:
         order = list(TopologicalSorter({it: parents(graph[it]) for it in needed}).static_order())
     except CycleError:  # ComfyUI runs the outputs that are sound
         return []
-    found: list[Target] = []
+    found: list[PlannedOutput] = []
     outputs: dict[tuple[str, int], list[Any]] = {}
     for name in filter(graph.__contains__, order):
         kind, inputs = graph[name]["class_type"], graph[name]["inputs"]
@@ -165,13 +165,13 @@ def _other_targets(graph: Graph, node_id: str) -> list[Target]:
     return found
 
 
-def _result(files: list[File], results: list[saves.Written]) -> Result:
+def _result(files: list[File], results: list[saved_files.Written]) -> Result:
     output = os.path.abspath(host.current().output_folder())
     paths = [it.saved.path.relative_to(output).as_posix() for it in results]
     rows = [row for it in results for row in it.rows or [table.Row(it.saved.path.name, size_text(it.saved.nbytes))]]
     if len({row.name for row in rows}) < len(rows) == len(paths):  # the values went into the names of folders
         rows = [replace(row, name=path) for row, path in zip(rows, paths, strict=True)]
-    reports = [saves.report_of(it.saved) for it in results]
+    reports = [saved_files.report_of(it.saved) for it in results]
     report = reports[0] if len(files) == 1 else _summary(files, reports)
     if len(files) > 1 or results[0].rows:
         report = replace(report, rows=[*report.rows, *((row.name, str(row)) for row in rows)])
@@ -184,7 +184,7 @@ def _summary(files: list[File], reports: list[core.Report]) -> core.Report:
     summary.rows += dict.fromkeys(row for report in reports for row in report.rows if row[0] in (HOLDS, LEFT_OUT))
     counts = Counter(warning for report in reports for warning in report.warnings)
     for number, (file, report) in enumerate(zip(files, reports, strict=True), 1):
-        name = described(file.cell) or f"number {number}"
+        name = cell_text(file.cell) or f"number {number}"
         for warning in report.warnings:
             summary.warn(warning if counts[warning] == len(files) else f"With {name}: {warning}")
         summary.detail += [f"With {name}", *(f"  {label}: {text}" for label, text in report.rows)]

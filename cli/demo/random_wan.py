@@ -2,17 +2,16 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from ...core import StateDict
 from ...core.engine import Step, Workspace
+from ...core.families.spellings.table import Shapes
 from ...core.model.dtypes import BY_NAME
 from ...core.model.provenance import Provenance
 from ...core.model.tensor import PlainTensor
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 
 def wan_shapes(depth: int, dim: int, ffn: int) -> dict[str, tuple[int, ...]]:

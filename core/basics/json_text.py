@@ -6,6 +6,8 @@ from typing import Any
 from . import limits
 from .errors import WeightloomError
 
+Json = dict[str, Any]
+
 
 def parse_object(data: bytes | str, where: object, most_bytes: int = limits.JSON_BYTES) -> dict[str, Any]:
     """A JSON object, in UTF-8, -16 or -32, with or without a byte order mark."""

@@ -1,4 +1,4 @@
-"""The one way for a number to leave a run: a step adds it to a figure, and `stream` returns them all."""
+"""The one way for a number to leave a run: a step adds it to a figure, and `run_steps` returns them all."""
 
 import math
 from collections import defaultdict

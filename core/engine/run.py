@@ -24,7 +24,7 @@ _SLACK = 2**22  # bytes a worker: buffers are rounded up, and the allocator keep
 _THREAD_COUNT = threading.Lock()  # held while torch's default is not the host's
 
 
-def stream(
+def run_steps(
     outputs: Mapping[str, Step],
     consume: Consume,
     progress: Progress | None = None,
@@ -70,7 +70,7 @@ def stream(
 
 
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
-    """Roughly the most that `stream` would have in use at once."""
+    """Roughly the most that `run_steps` would have in use at once."""
     jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
     count = workers or _worker_count(outputs)
     held = sorted((job.held_bytes for job in jobs), reverse=True)[:count]

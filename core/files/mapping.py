@@ -33,7 +33,7 @@ from .containers.container import Placement
 from .frozen import MappedRange, OnLoss, Release, keep_frozen, open_frozen
 from .memory import spelled_for_torch
 
-Tensors = dict[str, torch.Tensor]
+TorchTensors = dict[str, torch.Tensor]
 Places = Mapping[str, tuple[int, PlainTensor]]  # each key of a safetensors file, with its offset
 Key = tuple[int, str]  # a state dict's position, and a key in it
 _LEAST_SHARE = 0.01  # of the bytes. A source that gives less is not worth keeping open
@@ -41,7 +41,7 @@ _LEAST_SHARE = 0.01  # of the bytes. A source that gives less is not worth keepi
 
 @dataclass(frozen=True)
 class MappedFile:
-    tensors: Tensors
+    tensors: TorchTensors
     range: MappedRange
     mapping: object  # the range is mapped for as long as this lives
 
@@ -65,7 +65,7 @@ class Mapper:
     may_map: Callable[[SourceFile], bool] = lambda source: True
     temporary_files: "weakref.WeakSet[_Keeper]" = field(default_factory=weakref.WeakSet)  # those still in use
 
-    def tensors(self, state_dicts: Sequence[StateDict], report: Report, progress: Progress) -> list[Tensors]:
+    def tensors(self, state_dicts: Sequence[StateDict], report: Report, progress: Progress) -> list[TorchTensors]:
         """What Save would write for each."""
         wanted = {(n, key): it for n, model in enumerate(state_dicts) for key, it in spelled_for_torch(model, report)}
         found = {key: torch.empty(it.shape, dtype=it.dtype.carrier) for key, it in wanted.items() if not it.numel}

@@ -24,7 +24,7 @@ _told: set[type[Figure]] = set()  # since the program started
 def stream(
     outputs: Mapping[str, Step], consume: Consume, progress: Progress | None = None, workers: int | None = None
 ) -> Findings:
-    """The engine's `stream`, fused if that pays."""
+    """The engine's `run_steps`, fused if that pays."""
     setting = os.environ.get(SETTING, "").strip().lower() or "auto"
     require_choice(SETTING, setting, ("auto", "always", "never"))
     is_wanted = setting == "always" or (setting == "auto" and _is_large(outputs))
@@ -38,7 +38,7 @@ def stream(
                 news.append(_Broken(f"{type(error).__name__}: {error}".partition("\n")[0][:200]))
         return job
 
-    findings = engine.stream(outputs, consume, progress, workers, rewrite)
+    findings = engine.run_steps(outputs, consume, progress, workers, rewrite)
     if news and type(news[0]) not in _told:
         _told.add(type(news[0]))
         findings.entries[news[0]] = []

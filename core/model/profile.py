@@ -10,15 +10,15 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, ranges_text, shape_text, some
+from ..families.spellings.table import Shapes
 from .anatomy import Stack
 from .block_map import BlockMap
 from .matching import plain_name
 from .provenance import Provenance
 from .state_dict import StateDict
 
-Sum = TypeVar("Sum", float, torch.Tensor)
+Total = TypeVar("Total", float, torch.Tensor)
 T = TypeVar("T")
-Shapes = Mapping[str, tuple[int, ...]]
 _BLOCK_NUMBER = re.compile(r"(0|[1-9][0-9]{0,5})(?![^.])")
 
 
@@ -146,6 +146,8 @@ def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:
         raise WeightloomError(f"{claim}: {found}. Calibrate this model, or the one that it was pruned from.")
 
 
-def _added(one: Mapping[str, tuple[Sum, int]], other: Mapping[str, tuple[Sum, int]]) -> dict[str, tuple[Sum, int]]:
+def _added(
+    one: Mapping[str, tuple[Total, int]], other: Mapping[str, tuple[Total, int]]
+) -> dict[str, tuple[Total, int]]:
     both = {name: (one[name][0] + other[name][0], one[name][1] + other[name][1]) for name in one if name in other}
     return {**one, **other, **both}

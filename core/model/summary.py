@@ -1,7 +1,7 @@
 from ..basics.report import Report
 from ..basics.wording import counted, size_text
 from ..families.lora import unread_kind
-from .anatomy.lora_bases import described
+from .anatomy.lora_bases import bases_text
 from .loadability import comfy_warnings
 from .state_dict import StateDict
 from .tensor import QuantizedTensor
@@ -14,7 +14,7 @@ def summary(state_dict: StateDict) -> Report:
         size = size_text(sum(state_dict.tensors[key].nbytes for key in component.keys))
         family = "" if component.kind in ("other", "ema") else f"{component.family}, "
         if component.kind == "lora":
-            family = f"for {described(anatomy.lora_readings)}, " if anatomy.lora_readings else ""
+            family = f"for {bases_text(anatomy.lora_readings)}, " if anatomy.lora_readings else ""
             family = f"an adapter of the kind {kind}, " if (kind := unread_kind(component.keys)) else family
         under = f", under {component.prefix}" if component.prefix else ""
         label = {"vae": "VAE", "lora": "LoRA", "ema": "EMA"}.get(component.kind, component.kind.capitalize())

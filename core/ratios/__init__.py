@@ -10,7 +10,7 @@ from ..model.lora_outline import outline_of
 from ..model.state_dict import StateDict
 from .block_weights import BlockWeights
 
-__all__ = ["BlockWeights", "Weight", "describe", "per_key"]
+__all__ = ["BlockWeights", "Weight", "per_key", "report_weights"]
 
 Weight = float | BlockWeights
 
@@ -33,11 +33,13 @@ def per_key(
     else:
         raise WeightloomError(f"`{name}` is {weight}. It must be a finite number.")
     if not quietly:
-        describe(values, state_dict, name, report)
+        report_weights(values, state_dict, name, report)
     return values
 
 
-def describe(values: Mapping[str, float], state_dict: StateDict, name: str, report: Report, suffix: str = "") -> None:
+def report_weights(
+    values: Mapping[str, float], state_dict: StateDict, name: str, report: Report, suffix: str = ""
+) -> None:
     """One row, and where the values differ, a line of detail for each run of blocks."""
     report.add(name, _spread(values.values()) + suffix)
     if len(set(values.values())) <= 1:

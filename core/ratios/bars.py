@@ -7,7 +7,7 @@ from typing import Any
 from ..model.lora_outline import outline_of
 from ..model.state_dict import StateDict
 from .block_weights import BlockWeights
-from .curves import PRESETS, sample
+from .curves import PRESETS, sample_curve
 
 
 def curve_view(weights: BlockWeights, state_dict: StateDict | None) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def curve_view(weights: BlockWeights, state_dict: StateDict | None) -> dict[str,
         bars = list(_bars(weights.on_outline(state_dict, outline), outline))
     elif state_dict is not None:
         bars = list(_bars(weights.resolve(state_dict), state_dict))
-    return {"bars": bars, "presets": {name: sample(curve, 2) for name, curve in PRESETS.items()}}
+    return {"bars": bars, "presets": {name: sample_curve(curve, 2) for name, curve in PRESETS.items()}}
 
 
 def _bars(values: dict[str, float], state_dict: StateDict) -> Iterator[dict[str, Any]]:

@@ -10,11 +10,11 @@ from ..model.lora_outline import Outline, outline_of
 from ..model.nicknames import is_for_text
 from ..model.selector import select_keys
 from ..model.state_dict import StateDict
-from .curves import sample
+from .curves import sample_curve
 from .pasted_lists import Slots, conventions, note_convention, trunk_slots
 from .rules import Rule, line_error, parse_rules
 
-Select = Callable[[str], list[str]]
+KeySelector = Callable[[str], list[str]]
 
 
 class BlockWeights:
@@ -42,7 +42,7 @@ class BlockWeights:
 
         return self._values(outline, select, report)
 
-    def _values(self, state_dict: StateDict, select: Select, report: Report | None) -> dict[str, float]:
+    def _values(self, state_dict: StateDict, select: KeySelector, report: Report | None) -> dict[str, float]:
         values = dict.fromkeys(state_dict.tensors, self.default)
         for rule in self.rules:
             try:
@@ -57,7 +57,7 @@ class BlockWeights:
 
 
 def _assignments(
-    rule: Rule, state_dict: StateDict, select: Select, report: Report
+    rule: Rule, state_dict: StateDict, select: KeySelector, report: Report
 ) -> Iterator[tuple[Sequence[str], float]]:
     value = rule.value
     if is_for_text(rule.selector or "") and not state_dict.anatomy.of_kind("text"):
@@ -71,7 +71,7 @@ def _assignments(
         raise WeightloomError(f"a curve or list needs blocks, and it covers none of {state_dict.name}. Give a number.")
     for slots in chains:
         if callable(value):
-            yield from zip(slots, sample(value, len(slots)), strict=True)
+            yield from zip(slots, sample_curve(value, len(slots)), strict=True)
             continue
         known = conventions(state_dict) if rule.selector is None else {len(slots): ("one a selected block", slots)}
         if len(value) not in known:

@@ -17,7 +17,7 @@ def ramp(points: Sequence[float]) -> Curve:
     return curve
 
 
-def sample(curve: Curve, count: int) -> list[float]:
+def sample_curve(curve: Curve, count: int) -> list[float]:
     return [round(curve(index / max(count - 1, 1)), 12) for index in range(count)]
 
 

@@ -14,7 +14,7 @@ from ...core.quant import is_legacy
 from .trials.diffusion import try_diffusion_model
 from .trials.text import try_text_encoders
 from .trials.vae import try_vae
-from .trials.verdict import KINDS, Check, checks_for, described, unused_keys
+from .trials.verdict import KIND_NAMES, Check, check_text, checks_for, unused_keys
 from .versions import READS_TAGS
 
 
@@ -23,7 +23,7 @@ def check_model(state_dict: StateDict, report: Report) -> StateDict:
     check = Check("diffusion", [model], partial(try_diffusion_model, model.metadata))
     check.require(report)
     if check.outcome.is_whole:
-        report.add("Model", described(check))
+        report.add("Model", check_text(check))
     if unused := unused_keys(check):
         report.warn(f"ComfyUI does not use {counted(len(unused), 'tensor')}: {some(unused)}.")
     return model
@@ -52,8 +52,8 @@ def check_checkpoint(state_dict: StateDict, report: Report) -> tuple[StateDict, 
         _components(checkpoint, check.kind)
         check.require(report)
     kinds = {check.kind for check in checks}
-    for kind in sorted(KINDS.keys() - kinds):
-        report.warn(f"{state_dict.name} has no {KINDS[kind]}: that output cannot be used.")
+    for kind in sorted(KIND_NAMES.keys() - kinds):
+        report.warn(f"{state_dict.name} has no {KIND_NAMES[kind]}: that output cannot be used.")
     return checkpoint, kinds
 
 
@@ -64,7 +64,7 @@ def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
         return [_readable(state_dict)]
     if not found:
         raise WeightloomError(
-            f"{state_dict.name} has no {KINDS[kind]}, only: {', '.join(map(str, every))}. Connect one that has."
+            f"{state_dict.name} has no {KIND_NAMES[kind]}, only: {', '.join(map(str, every))}. Connect one that has."
         )
     parts = [standalone(state_dict, component) for component in (found if kind == "text" else found[:1])]
     for part in parts:

@@ -22,12 +22,12 @@ from ...core.basics.wording import size_text, some
 from ...core.files.frozen import MappedRange
 from ...core.files.mapping import MappedFile, Mapper, Places, map_privately
 from ...core.model.tensor import QuantizedTensor
-from .versions import READS_TAGS, Tensors, drop_old_outputs, has_dynamic_vram
+from .versions import READS_TAGS, TorchTensors, drop_old_outputs, has_dynamic_vram
 
 _MORE_THAN_THERE_IS = 2**62
 
 
-def handed_over(state_dicts: Sequence[StateDict], is_dynamic: bool, label: str, report: Report) -> list[Tensors]:
+def handed_over(state_dicts: Sequence[StateDict], is_dynamic: bool, label: str, report: Report) -> list[TorchTensors]:
     """With dynamic VRAM the host keeps these very tensors. Without, it copies all but the quantized ones."""
     if not (is_dynamic and has_dynamic_vram()):
         _require_ram(state_dicts)

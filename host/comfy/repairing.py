@@ -17,7 +17,7 @@ Repaired = tuple[core.StateDict, core.StateDict]
 _SAMPLING, _ALL = 2, 10  # parts of the bar
 
 
-def repair(
+def sample_and_repair(
     state_dict: core.StateDict,
     original: Any,
     positive: list[Any],

@@ -8,10 +8,8 @@ from aiohttp import web
 from server import PromptServer
 
 from ...core import WeightloomError
-from ...core.basics.json_text import parse_object
+from ...core.basics.json_text import Json, parse_object
 from .. import catalogue
-
-Json = dict[str, Any]
 
 
 def add_routes(answers: Mapping[str, Callable[[Json], Json]]) -> None:

@@ -14,7 +14,7 @@ import nodes
 
 from ...core import Report, StateDict
 from ...core.basics.wording import counted
-from ..sweeps.grid import Item, described, felt, naming, short_name
+from ..sweeps.grid import Item, cell_text, felt, naming, short_name
 from .loaders import load_model, load_own_vae
 from .pictures import contact_sheet
 from .sampling import Bar, one_bar, sample
@@ -28,7 +28,7 @@ def sample_grid(
     images, latents = [], []
     with one_bar(len(items)) as bar:
         for place, item in enumerate(items):
-            PromptServer.instance.send_progress_text(f"{place + 1} of {len(items)}: {described(item.cell)}", node_id)
+            PromptServer.instance.send_progress_text(f"{place + 1} of {len(items)}: {cell_text(item.cell)}", node_id)
             with naming(item.cell), _freeing():
                 latent, image = _sampled(place, bar, label, report, **item.inputs)
             latents.append(latent)

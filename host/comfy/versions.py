@@ -9,7 +9,7 @@ from typing import Any
 import comfy.utils
 import torch
 
-Tensors = dict[str, torch.Tensor]
+TorchTensors = dict[str, torch.Tensor]
 
 READS_TAGS = hasattr(comfy.utils, "convert_old_quants")
 _MEMORY: Any = getattr(comfy, "memory_management", None)  # 0.3.64 has no dynamic VRAM, and caches only the last run
@@ -56,6 +56,6 @@ def supported(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in known}
 
 
-def with_tags(tensors: Tensors, prefix: str = "") -> Tensors:
+def with_tags(tensors: TorchTensors, prefix: str = "") -> TorchTensors:
     """A host that reads tags first turns the legacy layout into them."""
     return comfy.utils.convert_old_quants(dict(tensors), prefix, metadata={})[0] if READS_TAGS else dict(tensors)

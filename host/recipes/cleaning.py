@@ -14,7 +14,7 @@ from ... import host
 from ...core import WeightloomError
 from ..links import Graph, ancestry, is_link, label_of
 from .local_paths import PathCutter
-from .places import Place, feeding, our_inputs, title_of
+from .places import NodeInput, feeding, our_inputs, title_of
 from .secrets import is_secret, without_logins, without_named_secrets
 
 WITHHELD = "<kept private>"  # in place of a text that our nodes need: an empty one would run, with another result
@@ -60,7 +60,7 @@ def blank(value: Any) -> Any:
     return "" if is_link(value) else type(value)()
 
 
-def cleaner_for(graph: Graph, places: Iterable[Place]) -> Cleaner:
+def cleaner_for(graph: Graph, places: Iterable[NodeInput]) -> Cleaner:
     texts = (it for node_id, name in places if isinstance(it := graph[node_id]["inputs"].get(name), str))
     parts = {part.strip() for text in texts for part in (text, *re.split(r"[,;\n]", text))}
     return Cleaner(sorted((it for it in parts if len(it) >= _SHORTEST_SECRET), key=len, reverse=True))
@@ -69,11 +69,11 @@ def cleaner_for(graph: Graph, places: Iterable[Place]) -> Cleaner:
 def public_graph(
     graph: Graph,
     save_id: str,
-    places: set[Place],
+    places: set[NodeInput],
     cleaner: Cleaner,
     widgets: Mapping[str, Container[str]],
     metadata: Mapping[str, str],
-) -> tuple[Graph, list[Place]]:
+) -> tuple[Graph, list[NodeInput]]:
     """Also the inputs that lost something. A wire into a secret is cut, so what only fed that goes too.
 
     What Metadata has put into the file's `metadata` is there for all to read, and stays as it was typed.
@@ -83,7 +83,7 @@ def public_graph(
     needed, told = feeding(graph, settings - notes), feeding(graph, notes)
     published = "\n".join(f"{name}={text}" for name, text in metadata.items())
 
-    def kept(place: Place, value: Any, kind: str) -> Any:
+    def kept(place: NodeInput, value: Any, kind: str) -> Any:
         if place in places:
             return value if place in needed and not isinstance(value, str) else blank(value)
         if is_link(value) or kind.startswith("WeightloomLoad"):  # those take only names within the model folders

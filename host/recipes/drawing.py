@@ -8,12 +8,12 @@ from graphlib import TopologicalSorter
 from itertools import count
 from typing import Any
 
+from ...core.basics.json_text import Json
 from ..links import Graph, is_link, parents
 from .cleaning import Cleaner, blank
-from .places import Place, title_of
+from .places import NodeInput, title_of
 from .secrets import is_secret
 
-Json = dict[str, Any]
 Widgets = Mapping[str, Mapping[str, Any]]  # for each of our nodes, the defaults of its widgets in their order
 
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
@@ -30,7 +30,7 @@ def redrawn(graph: Graph, canvas: Any, widgets: Widgets, cleaner: Cleaner) -> Js
         return None
 
 
-def labelled_secrets(graph: Graph, canvas: Any) -> Iterator[Place]:
+def labelled_secrets(graph: Graph, canvas: Any) -> Iterator[NodeInput]:
     """Inputs that only the editor shows under a secret's name: renamed ones, and those of subgraphs."""
     try:
         drawn = _Canvas(canvas)

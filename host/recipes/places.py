@@ -8,13 +8,13 @@ from typing import Any
 from ..links import SWEEP, Graph, is_link, parents
 from .secrets import is_secret
 
-Place = tuple[str, str]  # a node's id and one of its inputs
+NodeInput = tuple[str, str]  # a node's id and one of its inputs
 
 _CARRIER = re.compile(r"(?:value|text|str|string|input|any|on_true|on_false)(?:_?\w?\d?)", re.IGNORECASE)
 _LONGEST_PIECE = 2000  # text that is joined to itself again and again would fill the memory
 
 
-def secret_places(graph: Graph, labelled: Iterable[Place] = ()) -> set[Place]:
+def secret_places(graph: Graph, labelled: Iterable[NodeInput] = ()) -> set[NodeInput]:
     """The inputs that are named as secrets, and those from which a wire carries the value there.
 
     A title or a label is only a hint, since a mix may be called "Secret Sauce". It hides text that is none of ours.
@@ -26,7 +26,7 @@ def secret_places(graph: Graph, labelled: Iterable[Place] = ()) -> set[Place]:
     return (places - ours) | _texts(graph, places | (hinted - ours))
 
 
-def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[Place]:
+def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[NodeInput]:
     """Texts that look harmless apart, but that a node joins into a secret or a path."""
     joined: dict[str, str] = {}
     found = []
@@ -46,16 +46,16 @@ def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[Place]
     return _texts(graph, feeding(graph, found))
 
 
-def our_inputs(graph: Graph) -> list[Place]:
+def our_inputs(graph: Graph) -> list[NodeInput]:
     """A Sweep's values belong to the inputs that they are wired to."""
     kinds = {node_id: node["class_type"] for node_id, node in graph.items() if node["class_type"] != SWEEP}
     return [(it, name) for it in kinds if kinds[it].startswith("Weightloom") for name in graph[it]["inputs"]]
 
 
-def feeding(graph: Graph, inputs: Iterable[Place]) -> set[Place]:
+def feeding(graph: Graph, inputs: Iterable[NodeInput]) -> set[NodeInput]:
     """These, and the inputs whose values a wire carries into them."""
     pending = list(inputs)
-    places: set[Place] = set()
+    places: set[NodeInput] = set()
     while pending:
         if (place := pending.pop()) not in places:
             places.add(place)
@@ -70,11 +70,11 @@ def title_of(node: dict[str, Any]) -> str:
     return title if isinstance(meta, dict) and isinstance(title := meta.get("title"), str) else ""
 
 
-def _texts(graph: Graph, places: set[Place]) -> set[Place]:
+def _texts(graph: Graph, places: set[NodeInput]) -> set[NodeInput]:
     return {(node_id, name) for node_id, name in places if isinstance(graph[node_id]["inputs"].get(name), str)}
 
 
-def _carriers(graph: Graph, node_id: str) -> list[Place]:
+def _carriers(graph: Graph, node_id: str) -> list[NodeInput]:
     """The inputs that a primitive, a switch or a node that works on texts passes on."""
     is_for_text = graph[node_id]["class_type"].startswith(("String", "Regex"))
     return [(node_id, name) for name in graph[node_id]["inputs"] if is_for_text or _CARRIER.fullmatch(name)]

@@ -61,7 +61,7 @@ def naming(cell: Cell) -> Iterator[None]:
     except WeightloomError as error:
         if not cell:
             raise
-        raise WeightloomError(f"With {described(cell)}: {error}") from error
+        raise WeightloomError(f"With {cell_text(cell)}: {error}") from error
 
 
 def combinations(x: str, y: str) -> list[tuple[Value, ...]]:
@@ -133,7 +133,7 @@ def without_repeats(items: list[Item]) -> list[Item]:
     return list(firsts.values())
 
 
-def described(cell: Cell) -> str:
+def cell_text(cell: Cell) -> str:
     return ", ".join(map(str, felt(cell)))
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from .table import Shapes, Spelling, SpellingRule
 
-Entry = TypeVar("Entry")
+T = TypeVar("T")
 _NORM = re.compile(r"(_norm|\.norms\.N)$")
 
 
@@ -87,7 +87,7 @@ class Translation:
         return self._spelling.row_shares.get(target, (1,) * len(self._sources[target][1]))
 
 
-def _longest_entry(table: Mapping[str, Entry], name: str) -> tuple[Entry | None, str, list[str]]:
+def _longest_entry(table: Mapping[str, T], name: str) -> tuple[T | None, str, list[str]]:
     """The entry that the name begins with, the block number that its `N` stands for, and the remaining segments."""
     parts = name.split(".")
     number = next((index for index, part in enumerate(parts) if part.isdecimal()), len(parts))

@@ -8,7 +8,7 @@ from ...basics.errors import WeightloomError
 from ...basics.json_text import parse_object
 from ...basics.report import Report
 from ...basics.wording import counted
-from ...engine import stream
+from ...engine import run_steps
 from ...engine.bits import as_bytes
 from ...model.dtypes import BF16
 from ...model.prefixes import DIFFUSION
@@ -134,7 +134,7 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
         texts[layer] = bytes(as_bytes(chunk.to(torch.uint8)))
 
     if steps:
-        stream(steps, keep, workers=1)
+        run_steps(steps, keep, workers=1)
     tags = {}
     for layer, text in texts.items():
         try:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ...engine import Step, stream
+from ...engine import Step, run_steps
 from ...engine.bits import peak
 from ...model.dtypes import E4M3, E5M2
 from ...model.tensor import LazyTensor, PlainTensor
@@ -21,14 +21,14 @@ def read_samples(tensors: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
         samples[key] = _finite(chunk)
 
     if steps := {key: _strips(_numbers(it)) for key, it in tensors.items() if it.numel}:
-        stream(steps, keep, workers=1)
+        run_steps(steps, keep, workers=1)
     return samples
 
 
 def read_peak(tensor: LazyTensor) -> float:
     """The largest magnitude in all of a tensor."""
     peaks, step = [0.0], _numbers(tensor)
-    stream({step.origin: step}, lambda key, start, chunk: peaks.append(peak(_finite(chunk))), workers=1)
+    run_steps({step.origin: step}, lambda key, start, chunk: peaks.append(peak(_finite(chunk))), workers=1)
     return max(peaks)
 
 

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from ...basics.errors import WeightloomError
 from .moves import move_if_free, patiently
-from .staging import Stage
-from .target import Target
+from .staging import StagingFolder
+from .target import SaveTarget
 
 _UNFINISHED = ".weightloom"  # not `.partial`, which a side file's own name may end in
 
 
-def unfinished_paths(stage: Stage, target: Target) -> dict[str, Path]:
+def unfinished_paths(stage: StagingFolder, target: SaveTarget) -> dict[str, Path]:
     """Where to write each file. None has a model's name, since ComfyUI's lists look into hidden folders."""
     if not target.is_folder:
         return {"": stage.files / "0.partial"}
     return {name: stage.new_folder / f"{name}{_UNFINISHED}" for name in target.files}
 
 
-def publish(stage: Stage, paths: Mapping[str, Path], target: Target) -> Path:
+def publish(stage: StagingFolder, paths: Mapping[str, Path], target: SaveTarget) -> Path:
     result = stage.new_folder if target.is_folder else paths[""]
     try:
         _name_files(stage, paths)
@@ -38,13 +38,13 @@ def publish(stage: Stage, paths: Mapping[str, Path], target: Target) -> Path:
     raise WeightloomError(f"{cause} Nothing was replaced, and the finished model is kept as {kept}. Use or rename it.")
 
 
-def _name_files(stage: Stage, paths: Mapping[str, Path]) -> None:
+def _name_files(stage: StagingFolder, paths: Mapping[str, Path]) -> None:
     for name in reversed(list(paths)):  # the first shard last, so that the set is whole once it shows
         if name and paths[name].exists():
             patiently(os.rename, paths[name], stage.new_folder / name)
 
 
-def _move_into_place(stage: Stage, result: Path, target: Target) -> Path:
+def _move_into_place(stage: StagingFolder, result: Path, target: SaveTarget) -> Path:
     if target.if_exists == "number":
         return next(name for name in target.free_names() if move_if_free(result, name))
     if target.if_exists == "stop":
@@ -57,7 +57,7 @@ def _move_into_place(stage: Stage, result: Path, target: Target) -> Path:
     return target.path
 
 
-def _left_in(stage: Stage, result: Path, paths: Mapping[str, Path], target: Target) -> str:
+def _left_in(stage: StagingFolder, result: Path, paths: Mapping[str, Path], target: SaveTarget) -> str:
     text = f"The finished model is kept as {result}. Move it out of that folder, and name it like {target.path.name}."
     if target.is_folder and any(path.exists() for path in paths.values()):
         text += f" Take `{_UNFINISHED}` off the end of the names in it."

@@ -20,7 +20,7 @@ from ..containers import Container, container_for, read_file
 from .file_plan import FilePlan, plan_files, shard_limit
 from .publish import publish, unfinished_paths
 from .staging import clear_leftovers, staged
-from .target import IF_EXISTS, Target, check_space
+from .target import IF_EXISTS, SaveTarget, check_space
 from .writer import Writer
 
 _COPY_BYTES = 2**22
@@ -58,7 +58,7 @@ def save(
         raise WeightloomError("ComfyUI-GGUF cannot load a GGUF in parts. Leave `shard_size` empty.")
     as_folder = as_folder or limit is not None
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
-    target = Target(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
+    target = SaveTarget(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
     if dry_run:
         target.check(state_dict.provenance.sources)
         report.add(

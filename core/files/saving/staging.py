@@ -23,7 +23,7 @@ _LOCK, _FILES, _REPLACED, _KEPT = "lock", "files", "replaced", "kept"
 _STARTING_SECONDS = 3600
 
 
-class Stage:
+class StagingFolder:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files = root / _FILES
@@ -72,8 +72,8 @@ class Stage:
 
 
 @contextmanager
-def staged(parent: Path) -> Iterator[Stage]:
-    stage = Stage(parent / f"{_PREFIX}{secrets.token_hex(4)}")
+def staged(parent: Path) -> Iterator[StagingFolder]:
+    stage = StagingFolder(parent / f"{_PREFIX}{secrets.token_hex(4)}")
     stage.root.mkdir()
     lock = _lock(stage)
     try:
@@ -87,7 +87,7 @@ def clear_leftovers(parent: Path) -> None:
     """Remove what killed runs left in this folder. A run that still lives holds its lock."""
     for root in parent.glob(_PREFIX + "*"):
         with suppress(OSError):
-            stage = Stage(root)
+            stage = StagingFolder(root)
             has_started = stage.files.exists() or stage.old_folders()
             if root.is_symlink() or not (has_started or time.time() - root.stat().st_mtime > _STARTING_SECONDS):
                 continue
@@ -95,7 +95,7 @@ def clear_leftovers(parent: Path) -> None:
                 _clear(stage, lock)
 
 
-def _lock(stage: Stage) -> sqlite3.Connection | None:
+def _lock(stage: StagingFolder) -> sqlite3.Connection | None:
     """SQLite is the standard library's one lock that works on every system and ends with its process."""
     connection = None
     try:
@@ -109,7 +109,7 @@ def _lock(stage: Stage) -> sqlite3.Connection | None:
     return connection
 
 
-def _clear(stage: Stage, lock: sqlite3.Connection | None) -> None:
+def _clear(stage: StagingFolder, lock: sqlite3.Connection | None) -> None:
     """What cannot be done now is left to the next save."""
     with suppress(OSError):
         try:

@@ -68,7 +68,7 @@ def _spellings(path: Path) -> set[Path]:
     return {Path(os.path.abspath(path)), Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))}
 
 
-class Target:
+class SaveTarget:
     """`files` are the names within a saved folder; a lone file has the name ""."""
 
     def __init__(

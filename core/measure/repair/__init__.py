@@ -2,6 +2,6 @@
 
 from .pairing import check_repairable
 from .repair import repair
-from .stepping import Call, recording
+from .stepping import ForwardCall, recording
 
-__all__ = ["Call", "check_repairable", "recording", "repair"]
+__all__ = ["ForwardCall", "check_repairable", "recording", "repair"]

@@ -16,7 +16,7 @@ _MISMATCH = 0.1
 
 
 @dataclass(frozen=True)
-class Writer:
+class ResidualWriter:
     """Its block gives `stream + gate * tap's output`, where the gate may differ for every value."""
 
     layer: str  # a linear one, by its path within the block
@@ -35,7 +35,7 @@ def hooked(block: torch.nn.Module, hooks: Mapping[str, Hook]) -> Iterator[None]:
         yield
 
 
-def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> list[Writer]:
+def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> list[ResidualWriter]:
     """The last for each stream. Refitting the earlier ones too was no better."""
     shapes: dict[str, list[torch.Size]] = {}
     feeders: dict[str, str] = {}
@@ -52,7 +52,7 @@ def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> lis
     with hooked(block, {path: partial(note, path) for path in weighted}):
         streams = run()
     taps = [path for path in feeders if any(shapes[path] == [it.shape] for it in streams)]
-    found: dict[tuple[str, int], Writer] = {}
+    found: dict[tuple[str, int], ResidualWriter] = {}
     for tap in taps:
         # The layers after it are silenced, so that only its own way into the stream is left.
         later = [it for it in taps[taps.index(tap) + 1 :] if feeders[it] != feeders[tap] and it in layers]
@@ -63,7 +63,7 @@ def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> lis
                 gate.shape == shapes[tap][0]
                 and (seen - gate * pattern.to(gate.device)).norm() < _MISMATCH * seen.norm()
             ):
-                found.setdefault((feeders[tap], number), Writer(feeders[tap], tap, number))
+                found.setdefault((feeders[tap], number), ResidualWriter(feeders[tap], tap, number))
     return list({it.stream: it for it in found.values()}.values())
 
 

@@ -11,8 +11,8 @@ import torch
 
 from ...steps.scratch import Scratch
 from .fitting import Fit, Tokens, fit
-from .probing import Writer, gates, hooked
-from .stepping import Call, Stepper, Streams
+from .probing import ResidualWriter, gates, hooked
+from .stepping import ForwardCall, Stepper, Streams
 
 _SAMPLE_BYTES = 2**30  # for one block's tokens
 _MOST_TOKENS = 2**15
@@ -20,18 +20,20 @@ _MOST_TOKENS = 2**15
 
 @dataclass(frozen=True)
 class Calls:
-    fitting: Sequence[Call]
-    held_out: Sequence[Call]  # they decide which fits are kept
+    fitting: Sequence[ForwardCall]
+    held_out: Sequence[ForwardCall]  # they decide which fits are kept
 
     @property
-    def all(self) -> list[Call]:
+    def all(self) -> list[ForwardCall]:
         return [*self.fitting, *self.held_out]
 
 
 class Track:
     """One model's streams for every call, as they leave some block. They wait on disk: a video's are large."""
 
-    def __init__(self, stepper: Stepper, calls: Sequence[Call], folder: Path | None, poll: Callable[[], None]) -> None:
+    def __init__(
+        self, stepper: Stepper, calls: Sequence[ForwardCall], folder: Path | None, poll: Callable[[], None]
+    ) -> None:
         self._stepper, self._calls, self._poll = stepper, calls, poll
         self._scratch, self._after, self._count = Scratch(folder), "", 0
 
@@ -64,7 +66,7 @@ class Refitter:
     def run(self, number: int = 0) -> Streams:
         return self._pruned.run(number, [self._path], self._path)
 
-    def refit(self, writers: Sequence[Writer], biased: Collection[str]) -> None:
+    def refit(self, writers: Sequence[ResidualWriter], biased: Collection[str]) -> None:
         """One layer for each stream. A fit is kept only if the held-out calls then come nearer to the original."""
         before = self._errors()
         tokens, held_out = (self._tokens(writers, numbers) for numbers in (self._fitting, self._held_out))
@@ -89,8 +91,8 @@ class Refitter:
         with self.repaired():
             return [math.fsum(column) for column in zip(*map(errors, self._held_out), strict=True)]
 
-    def _tokens(self, writers: Sequence[Writer], numbers: range) -> dict[Writer, Tokens]:
-        found: dict[Writer, list[tuple[torch.Tensor, ...]]] = {writer: [] for writer in writers}
+    def _tokens(self, writers: Sequence[ResidualWriter], numbers: range) -> dict[ResidualWriter, Tokens]:
+        found: dict[ResidualWriter, list[tuple[torch.Tensor, ...]]] = {writer: [] for writer in writers}
         for number in numbers:
             for writer, sample in self._sample(writers, number).items():
                 found[writer].append(sample)
@@ -98,7 +100,7 @@ class Refitter:
             it: Tokens(*(torch.cat(column).float() for column in zip(*found.pop(it), strict=True))) for it in writers
         }
 
-    def _sample(self, writers: Sequence[Writer], number: int) -> dict[Writer, tuple[torch.Tensor, ...]]:
+    def _sample(self, writers: Sequence[ResidualWriter], number: int) -> dict[ResidualWriter, tuple[torch.Tensor, ...]]:
         """The same share of the tokens of every call. Each counts by the inverse of its length."""
         picks: dict[str, torch.Tensor] = {}
         seen: dict[tuple[str, str], torch.Tensor] = {}
@@ -117,7 +119,7 @@ class Refitter:
         ):
             streams = self.run(number)
         moved = gates(self._block, partial(self.run, number), [it.tap for it in writers], [], streams)
-        targets, samples = self._original.streams(number), dict[Writer, tuple[torch.Tensor, ...]]()
+        targets, samples = self._original.streams(number), dict[ResidualWriter, tuple[torch.Tensor, ...]]()
         for it in writers:
             given, gate, wanted = (
                 _rows(its[it.stream])[picks[it.layer]].float().cpu() for its in (streams, moved, targets)

@@ -18,18 +18,18 @@ from ...ops.loras.bake import bake_lora
 from ..listening import outline_of_network
 from .changes import Changes
 from .pairing import Pair, check_repairable, find_original_blocks, path_of
-from .probing import Writer, find_writers, hooked
+from .probing import ResidualWriter, find_writers, hooked
 from .refitting import Calls, Refitter, Track
-from .stepping import Call, Stepper
+from .stepping import ForwardCall, Stepper
 
 
 @torch.no_grad()
 def repair(
     pruned: StateDict,
     network: torch.nn.Module,
-    fitting: Sequence[Call],
-    held_out: Sequence[Call],
-    fresh: Sequence[Call],
+    fitting: Sequence[ForwardCall],
+    held_out: Sequence[ForwardCall],
+    fresh: Sequence[ForwardCall],
     *,
     folder: Path | None = None,
     label: str = "Repair",
@@ -56,7 +56,7 @@ def repair(
         if progress:
             progress(done, len(plan))
 
-    kept, writers = [it.path for it in pairs], dict[tuple[str, ...], list[Writer]]()
+    kept, writers = [it.path for it in pairs], dict[tuple[str, ...], list[ResidualWriter]]()
     ahead, behind = (Track(stepper, calls.all, folder, poll) for _ in range(2))
     if earlier := [path for path in stepper.order[: stepper.order.index(plan[0][0].path)] if path in kept]:
         behind.advance(kept, earlier[-1])
@@ -115,7 +115,7 @@ def _stand_ins(order: Sequence[str], pairs: Sequence[Pair]) -> Iterator[tuple[Pa
 
 
 def _errors(
-    stepper: Stepper, calls: Sequence[Call], pairs: Sequence[Pair], changes: Changes, poll: Callable[[], None]
+    stepper: Stepper, calls: Sequence[ForwardCall], pairs: Sequence[Pair], changes: Changes, poll: Callable[[], None]
 ) -> list[float]:
     """Before and after, each from whole passes, and with the changes rounded as they will be stored."""
     kept, sums = [pair.path for pair in pairs], torch.zeros(3, dtype=torch.float64)

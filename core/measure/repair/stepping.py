@@ -10,14 +10,14 @@ import torch
 from ...basics.errors import WeightloomError
 from ..listening import influence, streams_among
 
-Call = tuple[Sequence[Any], Mapping[str, Any]]  # the arguments of one forward pass
+ForwardCall = tuple[Sequence[Any], Mapping[str, Any]]  # the arguments of one forward pass
 Streams = list[torch.Tensor]
 
 
 @contextmanager
-def recording(network: torch.nn.Module) -> Iterator[list[Call]]:
+def recording(network: torch.nn.Module) -> Iterator[list[ForwardCall]]:
     """Gives a list that fills with the calls of a module, while something else runs it."""
-    calls: list[Call] = []
+    calls: list[ForwardCall] = []
     with network.register_forward_pre_hook(lambda _, *call: calls.append(_copied(call)), with_kwargs=True):
         yield calls
 
@@ -37,7 +37,7 @@ class Stepper:
     Every pass runs to its end, never cut short by an exception: only there does a network release what it began with.
     """
 
-    def __init__(self, network: torch.nn.Module, paths: Collection[str], call: Call) -> None:
+    def __init__(self, network: torch.nn.Module, paths: Collection[str], call: ForwardCall) -> None:
         self.network, self._paths = network, paths
         self.order: list[str] = []
         self.stream_bytes = 0  # the most that a block gives
@@ -55,7 +55,7 @@ class Stepper:
             )
 
     def run(
-        self, call: Call, active: Collection[str], after: tuple[str, Streams] | None = None, until: str = ""
+        self, call: ForwardCall, active: Collection[str], after: tuple[str, Streams] | None = None, until: str = ""
     ) -> Streams:
         """The streams that `until` gives, or else the network's output. `after` is a block, and what it gave before."""
         reached: Streams = []
@@ -76,7 +76,7 @@ class Stepper:
         output = self._pass(call, forward)
         return reached or [it for it in _items(output) if isinstance(it, torch.Tensor)]
 
-    def _pass(self, call: Call, forward: Callable[..., Any]) -> Any:
+    def _pass(self, call: ForwardCall, forward: Callable[..., Any]) -> Any:
         with ExitStack() as replaced:
             for path in self._paths:
                 replaced.enter_context(_around(self.network.get_submodule(path), partial(forward, path)))

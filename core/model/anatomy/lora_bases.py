@@ -38,7 +38,7 @@ def likeliest_readings(tensors: Mapping[str, LazyTensor], bases: Iterable[Base] 
     return [reading for rank, reading in ranked if rank == best and 2 * len(reading.places) > len(widths)]
 
 
-def described(readings: list[Reading]) -> str:
+def bases_text(readings: list[Reading]) -> str:
     if readings and not readings[0].has_its_width:
         return " or ".join(dict.fromkeys(it.base.family.name for it in readings)) + " by its names"
     return " or ".join(it.base.name for it in readings)

@@ -6,7 +6,7 @@ from ...basics.wording import counted, require_choice, some
 from ...families.bases import BASES
 from ...lora.adapters import Adapter
 from ...lora.noted_scales import DIFFUSERS_ENTRY, without_notes
-from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
+from ...model.anatomy.lora_bases import Reading, bases_text, likeliest_readings
 from ...model.loadability import skipped_by_the_loader
 from ...model.state_dict import StateDict
 from .describe import ranks_text
@@ -40,8 +40,8 @@ def convert_lora(
     result = converted(next(iter(readings), None), report)
     for other in {it.base.family: it for it in readings[1:]}.values():
         if [it.module for it in converted(other, Report())] != [it.module for it in result]:
-            raise WeightloomError(f"{lora.name} could be for {described(readings)}. Choose its `family`.")
-    report.rows[:0] = [("For", described(readings) or "a model that Weightloom does not know"), ("Spelling", spelling)]
+            raise WeightloomError(f"{lora.name} could be for {bases_text(readings)}. Choose its `family`.")
+    report.rows[:0] = [("For", bases_text(readings) or "a model that Weightloom does not know"), ("Spelling", spelling)]
     if family == "auto" and readings and not readings[0].has_its_width:
         report.warn(f"Only its names say that {lora.name} is for {readings[0].base.family.name}. Try the result.")
     report.add("Ranks", f"{ranks_text(adapters)} -> {ranks_text(result)}")

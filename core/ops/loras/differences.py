@@ -13,14 +13,14 @@ from ...model.provenance import Provenance
 from ...model.selector import select_keys
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor
-from .files import adapters_of, aligned
+from .files import adapters_of, with_common_names
 
 
 def as_differences(a: StateDict, b: StateDict, keys: str, report: Report, label: str) -> tuple[StateDict, StateDict]:
     """Two models of changes, with the same names for the same layers. `keys` chooses among the first's modules."""
     chosen = set(select_keys(a, keys))
     ours = [it for it in adapters_of(a, "state_dict_a", report) if chosen.intersection(it.keys)]
-    groups, reading = aligned([a, b], [ours, adapters_of(b, "state_dict_b", report)], report, label)
+    groups, reading = with_common_names([a, b], [ours, adapters_of(b, "state_dict_b", report)], report, label)
     first, second = (
         {key: it for adapter in group for key, it in _changes(adapter, reading, label).items()} for group in groups
     )

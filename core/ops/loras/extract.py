@@ -5,7 +5,7 @@ import torch
 
 from ...basics.errors import WeightloomError
 from ...basics.wording import counted, require_choice, some
-from ...engine import Progress, Step, stream
+from ...engine import Progress, Step, run_steps
 from ...lora.adapters import Adapter, spell_lora
 from ...lora.naming import lora_modules
 from ...lora.targets import Target
@@ -134,6 +134,6 @@ def _differing(deltas: dict[str, Step], progress: Progress | None) -> set[str]:
         if chunk.any():
             found.add(key)
 
-    stream({key: part_of(it, 0, min(it.numel, _GLANCE)) for key, it in deltas.items()}, note)
-    stream({key: it for key, it in deltas.items() if key not in found and it.numel > _GLANCE}, note, progress)
+    run_steps({key: part_of(it, 0, min(it.numel, _GLANCE)) for key, it in deltas.items()}, note)
+    run_steps({key: it for key, it in deltas.items() if key not in found and it.numel > _GLANCE}, note, progress)
     return found

@@ -14,7 +14,7 @@ from ...lora.metadata import joint_metadata
 from ...lora.noted_scales import noted_scales, noting, without_notes
 from ...lora.strength import require_no_settings
 from ...lora.trainers import TRAINER, read_as_trained
-from ...model.anatomy.lora_bases import Reading, described, likeliest_readings
+from ...model.anatomy.lora_bases import Reading, bases_text, likeliest_readings
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
 from .mismatch import require_one_base, require_one_numbering
@@ -50,7 +50,7 @@ def sure_reading(readings: Sequence[Reading]) -> Reading | None:
     return readings[0] if readings and all(it.places == readings[0].places for it in readings) else None
 
 
-def aligned(
+def with_common_names(
     loras: Sequence[StateDict], groups: Sequence[list[Adapter]], report: Report, label: str
 ) -> tuple[list[list[Adapter]], Reading | None]:
     """Under ComfyUI's names, unless all share one spelling that loaders know."""
@@ -66,10 +66,10 @@ def aligned(
         if is_mixed:
             raise WeightloomError(
                 f"{some([it.name for it in loras])} name their layers in different ways, and could be for "
-                f"{described(readings)}. Put Convert LoRA after each, and choose its `family`."
+                f"{bases_text(readings)}. Put Convert LoRA after each, and choose its `family`."
             )
         return _with_working_prefixes(groups, label), reading
-    report.add("Names", f"ComfyUI's, for {described(readings)}")
+    report.add("Names", f"ComfyUI's, for {bases_text(readings)}")
     return [[replace(it, is_peft=False) for it in in_comfy_names(group, reading, label)] for group in groups], reading
 
 

@@ -11,9 +11,9 @@ from ...model.modelspec import PREFIX, credit_in
 from ...model.state_dict import StateDict
 from ...ratios import Weight, per_key
 from .describe import ranks_text
-from .files import adapters_of, aligned, as_lora, identity
-from .respelling import is_linear
-from .sums import Term, shape_of, summed
+from .files import adapters_of, as_lora, identity, with_common_names
+from .respelling import is_for_linear
+from .sums import Summand, shape_of, sum_adapters
 
 _CREDIT = ("author", "license")
 
@@ -37,7 +37,7 @@ def merge_loras(
     used = [named[socket] for socket, group in groups.items() if group]
     if not used:
         raise WeightloomError("Every weight is 0, so nothing is left of these LoRAs. Raise one.")
-    lined_up, reading = aligned(used, [group for group in groups.values() if group], report, label)
+    lined_up, reading = with_common_names(used, [group for group in groups.values() if group], report, label)
 
     layers: dict[object, list[tuple[str, Adapter]]] = defaultdict(list)
     owners = Counter(place for group in lined_up for place in set(map(identity, group)))
@@ -45,7 +45,7 @@ def merge_loras(
         for adapter in group:
             is_apart = "set_weight" in adapter.parts and owners[identity(adapter)] == 1  # from its own LoRA's factors
             layers[identity(adapter), is_apart].append((lora.name, adapter))
-    adapters = [_merged(members, is_linear(reading, members[0][1]), label) for members in layers.values()]
+    adapters = [_merged(members, is_for_linear(reading, members[0][1]), label) for members in layers.values()]
     shared = sum(len(members) > 1 for members in layers.values())
     report.rows.insert(0, ("Merged", f"{counted(len(adapters), 'module')}, {shared:,} of them from several LoRAs"))
     if len(used) > 1 and not shared and not all(it.anatomy.lora_readings for it in used):
@@ -90,7 +90,7 @@ def _merged(members: list[tuple[str, Adapter]], is_linear: bool, label: str) -> 
                 f"{adapter.module.spelled} is {shape_text(shape_of(adapter))} in {other}, and {shape_text(shape)} in "
                 f"{name}. Pick LoRAs that were made for one model."
             )
-    return summed([Term(adapter) for _, adapter in members], shape, is_linear, label)
+    return sum_adapters([Summand(adapter) for _, adapter in members], shape, is_linear, label)
 
 
 def _needs_base(name: str, adapter: Adapter, how: str) -> WeightloomError:

@@ -6,7 +6,7 @@ from itertools import combinations
 from ...basics.errors import WeightloomError
 from ...families.bases import BASES
 from ...lora.adapters import Adapter
-from ...model.anatomy.lora_bases import described, likeliest_readings
+from ...model.anatomy.lora_bases import bases_text, likeliest_readings
 from ...model.anatomy.lora_names import ModuleName, split_part
 from ...model.lora_outline import native_stacks
 from ...model.renumbering import Renumbering, are_misaligned, history
@@ -26,7 +26,7 @@ def other_base(model: StateDict, lora: StateDict, adapters: list[Adapter], fitti
             continue
         if size or not any(it.base in kin and it.base.width in widths for it in readings):
             return (
-                f"{lora.name} is for {described(readings)}, and {model.name} is {size.name if size else family.name}. "
+                f"{lora.name} is for {bases_text(readings)}, and {model.name} is {size.name if size else family.name}. "
                 "Pick a LoRA that was made for this model."
             )
     return ""
@@ -35,7 +35,7 @@ def other_base(model: StateDict, lora: StateDict, adapters: list[Adapter], fitti
 def require_one_base(loras: Sequence[StateDict]) -> None:
     for one, other in combinations(filter(_layers, loras), 2):
         if not _may_share_a_base(one, other):
-            ours, theirs = (described(it.anatomy.lora_readings) or "another model" for it in (one, other))
+            ours, theirs = (bases_text(it.anatomy.lora_readings) or "another model" for it in (one, other))
             raise WeightloomError(
                 f"{one.name} is for {ours}, and {other.name} is for {theirs}. Pick LoRAs that were made for one "
                 "model. If these were, bake them into it, then use Extract LoRA."

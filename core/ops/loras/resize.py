@@ -17,7 +17,7 @@ from ...model.tensor import PlainTensor
 from ...steps.functions import Whole
 from . import svd
 from .describe import ranks_text
-from .files import adapters_of, aligned, as_lora
+from .files import adapters_of, as_lora, with_common_names
 from .respelling import is_bare
 from .sums import dtype_of, shape_of
 
@@ -44,7 +44,7 @@ def resize_lora(
     if rank < 1 or conv_rank < 0 or not 0 < keep <= 1:
         raise WeightloomError("`rank` must be 1 or more, `conv_rank` 0 or more, and `keep` above 0 and at most 1.")
     report = Report()
-    (adapters,), _ = aligned([lora], [adapters_of(lora, "lora", report)], report, label)
+    (adapters,), _ = with_common_names([lora], [adapters_of(lora, "lora", report)], report, label)
     limits = {
         number: limit
         for number, adapter in enumerate(adapters)

@@ -12,7 +12,7 @@ from ...families.spellings.translation import Place, Translation
 from ...lora.adapters import Adapter
 from ...model.anatomy.lora_bases import Reading
 from ...model.anatomy.lora_names import ModuleName
-from .sums import Term, cut, shape_of, summed
+from .sums import Summand, cut, shape_of, sum_adapters
 
 # Parameters that are no layer's weight. The stock loader knows them under ComfyUI's names alone.
 _BARE = re.compile(r"(modulation|scale_shift_table\w*|_token|_tokens|pos_embed|emb_pos|y_embedding)$")
@@ -20,7 +20,7 @@ _ANY_ROWS = 5040  # for an adapter that does not tell its own: every share divid
 _CLIP_LAYER = re.compile(r"encoder_layers_([0-9]+)_(self_attn|mlp)_(\w+)")
 
 
-def named(adapter: Adapter, name: str) -> Adapter:
+def with_name(adapter: Adapter, name: str) -> Adapter:
     return replace(adapter, module=ModuleName.of(name))
 
 
@@ -28,7 +28,7 @@ def is_bare(adapter: Adapter) -> bool:
     return "diff" in adapter.parts and bool(_BARE.search(adapter.module.layer))
 
 
-def is_linear(reading: Reading | None, adapter: Adapter) -> bool:
+def is_for_linear(reading: Reading | None, adapter: Adapter) -> bool:
     """Whether its layer surely has no kernel."""
     in_transformer = bool(reading and not reading.base.family.is_a("sd") and adapter.module.block_numbers)
     return in_transformer or adapter.module.text_encoder is not None
@@ -46,8 +46,10 @@ def in_comfy_names(adapters: Sequence[Adapter], reading: Reading | None, label: 
     for members in groups.values():
         place, adapter = members[0]
         if place.pieces > 1 or place.swaps_halves:
-            adapter = _fused(members, is_linear(reading, adapter), label)
-        result.append(named(adapter, f"diffusion_model.{place.name}" if place.name else _stock_name(adapter.module)))
+            adapter = _fused(members, is_for_linear(reading, adapter), label)
+        result.append(
+            with_name(adapter, f"diffusion_model.{place.name}" if place.name else _stock_name(adapter.module))
+        )
     return result
 
 
@@ -55,8 +57,8 @@ def in_kohya_names(adapter: Adapter, is_sd: bool) -> Adapter:
     """From ComfyUI's names or diffusers'."""
     module = adapter.module
     if module.text_encoder is not None:
-        return named(adapter, module.spelled.replace("lora_te1_", "lora_te_")) if is_sd else adapter
-    return adapter if is_bare(adapter) else named(adapter, f"lora_unet_{module.canonical}")
+        return with_name(adapter, module.spelled.replace("lora_te1_", "lora_te_")) if is_sd else adapter
+    return adapter if is_bare(adapter) else with_name(adapter, f"lora_unet_{module.canonical}")
 
 
 def in_diffusers_names(adapter: Adapter, reading: Reading, label: str) -> list[Adapter]:
@@ -65,7 +67,7 @@ def in_diffusers_names(adapter: Adapter, reading: Reading, label: str) -> list[A
     if module.text_encoder is not None:
         layer = _CLIP_LAYER.fullmatch(module.layer)
         encoder = "text_encoder_2" if module.encoder == 2 else "text_encoder"
-        return [named(adapter, f"{encoder}.text_model.encoder.layers.{'.'.join(layer.groups())}")] if layer else []
+        return [with_name(adapter, f"{encoder}.text_model.encoder.layers.{'.'.join(layer.groups())}")] if layer else []
     if not (base.family.spelling and (place := reading.places.get(module.layer))):
         return []
     count = adapter.shape[0] if adapter.shape else _ANY_ROWS
@@ -80,8 +82,8 @@ def in_diffusers_names(adapter: Adapter, reading: Reading, label: str) -> list[A
         if len(span) != len(piece.rows):
             return []
         is_whole = len(span) == count and not swaps
-        part = adapter if is_whole else cut(_separable(adapter), span, swaps, is_linear(reading, adapter), label)
-        result.append(named(part, f"{root}.{piece.name}"))
+        part = adapter if is_whole else cut(_separable(adapter), span, swaps, is_for_linear(reading, adapter), label)
+        result.append(with_name(part, f"{root}.{piece.name}"))
     return result
 
 
@@ -108,14 +110,14 @@ def _fused(members: Sequence[tuple[Place, Adapter]], is_linear: bool, label: str
         if place.swaps_halves:
             adapter = cut(adapter, range(count), True, is_linear, label)
         unit, remainder = divmod(count, place.shares[place.position])
-        terms.append(Term(adapter, unit * sum(place.shares[: place.position])))
+        terms.append(Summand(adapter, unit * sum(place.shares[: place.position])))
         shapes.add((unit * sum(place.shares) + remainder, *rest))
     if len(shapes) > 1:
         raise WeightloomError(
             f"The sizes of {', '.join(it.module.spelled for _, it in members)} do not make one {members[0][0].name}. "
             "The LoRA is for another model than it was taken for: choose its `family` in Convert LoRA."
         )
-    return summed(terms, shapes.pop(), is_linear, label)
+    return sum_adapters(terms, shapes.pop(), is_linear, label)
 
 
 def _separable(adapter: Adapter) -> Adapter:

@@ -8,7 +8,7 @@ import torch
 
 from ...engine import Step
 from ...lora.adapters import BESIDE_FACTORS, Adapter, with_scale_in_a_part
-from ...lora.changes import change_of
+from ...lora.changes import Shape, change_of
 from ...model import rows
 from ...model.dtypes import BF16, BY_NAME, FP32, DType
 from ...model.tensor import LazyTensor, PlainTensor
@@ -17,12 +17,11 @@ from ...steps.pieces import Pieces
 from ...steps.sources import Zeros
 from ...steps.sums import WeightedSum
 
-Shape = tuple[int, ...]
 _ONE = PlainTensor.of(torch.ones(()), "a constant").data
 
 
 @dataclass(frozen=True)
-class Term:
+class Summand:
     adapter: Adapter
     first_row: int = 0
 
@@ -40,7 +39,7 @@ def dtype_of(adapters: Sequence[Adapter]) -> DType:
     return dtypes.pop() if len(dtypes) == 1 else FP32
 
 
-def summed(terms: Sequence[Term], shape: Shape, is_linear: bool, label: str) -> Adapter:
+def sum_adapters(terms: Sequence[Summand], shape: Shape, is_linear: bool, label: str) -> Adapter:
     """`is_linear` says that the layer has no kernel. A `.diff` needs the weight's very shape; factors do not."""
     adapters = [term.adapter for term in terms]
     dtype = dtype_of(adapters)
@@ -56,7 +55,7 @@ def summed(terms: Sequence[Term], shape: Shape, is_linear: bool, label: str) -> 
 def as_factors(adapter: Adapter, label: str) -> Adapter:
     """Exactly, at whatever rank that takes."""
     shape = shape_of(adapter)
-    parts = _with_identity(_added([Term(adapter)], shape, label), shape, dtype_of([adapter]), label)
+    parts = _with_identity(_added([Summand(adapter)], shape, label), shape, dtype_of([adapter]), label)
     return replace(adapter, parts=parts, scale=1.0)
 
 
@@ -65,7 +64,7 @@ def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
     extras = {name: part for name, part in adapter.parts.items() if name in BESIDE_FACTORS}
     bare = replace(adapter, parts={name: part for name, part in adapter.parts.items() if name not in extras})
     if bare.is_plain and (adapter.scale != 1 or (folds_alpha and "alpha" in adapter.parts)):
-        folded = summed([Term(bare)], shape_of(bare), False, label)
+        folded = sum_adapters([Summand(bare)], shape_of(bare), False, label)
         return replace(folded, parts={**folded.parts, **extras})
     return with_scale_in_a_part(adapter, label)
 
@@ -73,7 +72,7 @@ def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
 def cut(adapter: Adapter, span: range, swaps_halves: bool, is_linear: bool, label: str) -> Adapter:
     """Some of its rows, or all with the halves swapped."""
     if not adapter.is_plain and "diff" not in adapter.parts:
-        adapter = summed([Term(adapter)], shape_of(adapter), is_linear, label)
+        adapter = sum_adapters([Summand(adapter)], shape_of(adapter), is_linear, label)
     name = "up" if adapter.is_plain else "diff"
     part = rows.swapped(adapter.parts[name]) if swaps_halves else rows.part(adapter.parts[name], span)
     return replace(adapter, parts={**adapter.parts, name: part})
@@ -83,7 +82,7 @@ def factor_shapes(shape: Shape, rank: int) -> tuple[Shape, Shape]:
     return (shape[0], rank, *[1] * (len(shape) - 2)), (rank, *shape[1:])
 
 
-def _joined(terms: Sequence[Term], shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
+def _joined(terms: Sequence[Summand], shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
     """Ranks side by side. Each factor takes the root of the scale, so that neither drowns in fp16."""
 
     ranks = [term.adapter.parts["down"].rows for term in terms]
@@ -109,8 +108,8 @@ def _joined(terms: Sequence[Term], shape: Shape, dtype: DType, label: str) -> di
     return {"up": factor("up", up), "down": factor("down", down)}
 
 
-def _added(terms: Sequence[Term], shape: Shape, label: str) -> Step:
-    def placed(term: Term) -> Step:
+def _added(terms: Sequence[Summand], shape: Shape, label: str) -> Step:
+    def placed(term: Summand) -> Step:
         change, before = change_of(term.adapter, label), term.first_row * math.prod(shape[1:])
         zeros = Zeros(math.prod(shape), label)
         return Pieces(
@@ -132,11 +131,13 @@ def _only(adapter: Adapter, *names: str) -> Adapter:
     return replace(adapter, parts={name: part for name, part in adapter.parts.items() if name in names})
 
 
-def _steps(terms: Sequence[Term]) -> list[Step]:
+def _steps(terms: Sequence[Summand]) -> list[Step]:
     return [step for term in terms for step in term.adapter.steps]
 
 
-def _with_parts(terms: Sequence[Term], flats: Sequence[torch.Tensor]) -> Iterator[tuple[Term, dict[str, torch.Tensor]]]:
+def _with_parts(
+    terms: Sequence[Summand], flats: Sequence[torch.Tensor]
+) -> Iterator[tuple[Summand, dict[str, torch.Tensor]]]:
     remaining = iter(flats)
     for term in terms:
         yield term, term.adapter.shaped([next(remaining) for _ in term.adapter.parts])

@@ -8,13 +8,14 @@ import torch
 
 from ...basics.errors import NonFinite
 from ...engine import Step, Workspace
+from ...lora.changes import Shape
 from ...model.dtypes import DType
 from ...model.tensor import LazyTensor, PlainTensor
 from ...steps.devices import CPU
 from ...steps.functions import Whole
 from ...steps.pieces import part_of
 from .captured import Captured
-from .sums import Shape, factor_shapes
+from .sums import factor_shapes
 
 _SPARE_RANKS, _ROUNDS = 16, 4  # of the randomized SVD
 

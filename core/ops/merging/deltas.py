@@ -13,7 +13,7 @@ from ...steps.sums import WeightedSum, difference
 from .lineup import Lineup
 from .methods import DELTAS
 from .methods.sparsifiers import Thinning
-from .weighted import Models, named, weights_for
+from .weighted import Models, by_input_name, weights_for
 
 
 def merge_deltas(
@@ -32,7 +32,7 @@ def merge_deltas(
 ) -> StateDict:
     """base + strength * (the models' differences from it, thinned and combined by `method`)."""
     require_choice("method", method, DELTAS)
-    models, chosen, where = named(state_dicts), DELTAS[method], choose_device(device)
+    models, chosen, where = by_input_name(state_dicts), DELTAS[method], choose_device(device)
     if len(models) < chosen.least_models or not 0 < density <= 1:
         raise WeightloomError(
             f"{method} needs {chosen.least_models} or more models besides the base, and a `density` above 0 and "

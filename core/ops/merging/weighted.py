@@ -5,7 +5,7 @@ from dataclasses import replace
 from ...basics.errors import WeightloomError
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
-from ...ratios import Weight, describe, per_key
+from ...ratios import Weight, per_key, report_weights
 from ...steps.sums import WeightedSum
 from .lineup import Lineup
 
@@ -22,7 +22,7 @@ def merge(
     label: str = "Merge",
 ) -> StateDict:
     """The weighted sum of models, equal by default. One of weight 0 is not read."""
-    models = named(state_dicts)
+    models = by_input_name(state_dicts)
     if not models:
         raise WeightloomError(f"{label} needs at least one model.")
     lineup = Lineup(models, keys, on_mismatch, label)
@@ -30,7 +30,7 @@ def merge(
     shares = {key: _shares(key, [weight[key] for weight in given], normalize) for key in lineup.keys}
     for index, (name, model) in enumerate(models.items()):
         of_model = {key: values[index] for key, values in shares.items()}
-        describe(
+        report_weights(
             of_model,
             lineup.first,
             name,
@@ -43,7 +43,7 @@ def merge(
     )
 
 
-def named(state_dicts: Models) -> dict[str, StateDict]:
+def by_input_name(state_dicts: Models) -> dict[str, StateDict]:
     if isinstance(state_dicts, Mapping):
         return dict(state_dicts)
     return {f"state_dict_{number}": model for number, model in enumerate(state_dicts, 1)}

@@ -13,7 +13,7 @@ from .size_target import SizeTarget
 from .stacks import choose_stack
 
 Kept = dict[Stack, list[int]]
-Place = tuple[Stack, int]
+BlockId = tuple[Stack, int]
 Pruned = Callable[[Kept], StateDict]  # the model with only those blocks
 
 
@@ -53,7 +53,7 @@ def _stacks(state_dict: StateDict, name: str) -> list[Stack]:
 def _for_size(
     state_dict: StateDict,
     stacks: list[Stack],
-    influence: Mapping[Place, float],
+    influence: Mapping[BlockId, float],
     target: SizeTarget,
     pruned: Pruned,
     report: Report,
@@ -94,7 +94,7 @@ def _for_size(
     return kept
 
 
-def _dropping(stacks: list[Stack], worth: Mapping[Place, float], is_enough: Callable[[Kept], bool]) -> Kept:
+def _dropping(stacks: list[Stack], worth: Mapping[BlockId, float], is_enough: Callable[[Kept], bool]) -> Kept:
     kept = {stack: list(stack.blocks) for stack in stacks}
     for stack, block in sorted(worth, key=worth.__getitem__):
         if not is_enough(kept) and _is_dispensable(stack, block, kept[stack]):

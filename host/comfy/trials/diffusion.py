@@ -7,11 +7,11 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ..versions import Tensors, supported, with_tags
+from ..versions import TorchTensors, supported, with_tags
 from .outcome import Outcome
 
 
-def try_diffusion_model(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome) -> None:
+def try_diffusion_model(metadata: Mapping[str, str], files: list[TorchTensors], outcome: Outcome) -> None:
     config, own, others = configuration(files[0], metadata)
     if config is None:
         return
@@ -22,7 +22,7 @@ def try_diffusion_model(metadata: Mapping[str, str], files: list[Tensors], outco
     outcome.note(network, *network.load_state_dict(config.process_unet_state_dict(own), strict=False))
 
 
-def configuration(file: Tensors, metadata: Mapping[str, str]) -> tuple[Any, Tensors, Tensors]:
+def configuration(file: TorchTensors, metadata: Mapping[str, str]) -> tuple[Any, TorchTensors, TorchTensors]:
     """What the host takes a file for, the network's tensors under the host's names, and the file's other tensors."""
     detection, file = comfy.model_detection, with_tags(file)
     prefix = detection.unet_prefix_from_state_dict(file)

@@ -9,7 +9,7 @@ from ....core.model.dtypes import BF16
 from ....core.model.loadability import comfy_warnings
 from ....core.model.tensor import BlockTensor, PlainTensor
 from ....core.quant.gguf.plain import dtype_in_gguf
-from .verdict import Check, checks_for, described, globs_of, ignored_layers
+from .verdict import Check, check_text, checks_for, globs_of, ignored_layers
 
 
 def gguf_verdict(state_dict: StateDict, stops: bool) -> Report:
@@ -31,7 +31,7 @@ def gguf_verdict(state_dict: StateDict, stops: bool) -> Report:
     elif "config" in state_dict.metadata and _needs_its_config(check):
         report.warn("This model needs its `config` metadata, which old versions of ComfyUI-GGUF ignore. Update that.")
     else:
-        report.add("Verdict", f"ComfyUI-GGUF loads this as {described(check)}")
+        report.add("Verdict", f"ComfyUI-GGUF loads this as {check_text(check)}")
     return report
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ....core.basics.wording import counted, shape_text, some
 from ....core.quant.names import SCALE_NAMES
-from ..versions import Tensors
+from ..versions import TorchTensors
 from .stand_ins import without_data
 
 _DECODED = (torch.nn.Linear, torch.nn.Conv2d, torch.nn.Embedding)
@@ -58,10 +58,10 @@ class Outcome:
                     self.misshapen.append(f"{name}.weight is {shape_text(found)}, not {shape_text(wanted)}")
 
 
-Trial = Callable[[list[Tensors], Outcome], None]  # loads one file or several, and fills the outcome in as it goes
+Trial = Callable[[list[TorchTensors], Outcome], None]  # loads one file or several, and fills the outcome in as it goes
 
 
-def attempt(trial: Trial, files: Callable[[], list[Tensors]]) -> Outcome:
+def attempt(trial: Trial, files: Callable[[], list[TorchTensors]]) -> Outcome:
     outcome = Outcome()
     try:
         given = files()

@@ -15,13 +15,13 @@ from ....core import Report, StateDict, to_tensors
 from ....core.engine import Step
 from ....core.files.layers.spell import spell_out
 from ....core.model.tensor import PlainTensor, QuantizedTensor
-from ..versions import Tensors, without_dynamic_vram
+from ..versions import TorchTensors, without_dynamic_vram
 
 _LONGEST_VECTOR = 2**16  # that is given values
 _LONGEST_TEXT = 2**27  # the largest tokenizers have about 35 MB
 
 
-def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layout: str = "auto") -> Tensors:
+def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layout: str = "auto") -> TorchTensors:
     """As a file would spell the model, if only those of its layers were quantized."""
     tensors = {
         key: it.with_values(Step(it.numel, torch.float32, key))

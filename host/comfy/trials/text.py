@@ -5,14 +5,14 @@ import comfy.sd
 import torch
 
 from ....core.quant.names import MARKER
-from ..versions import Tensors, supported, with_tags
+from ..versions import TorchTensors, supported, with_tags
 from .diffusion import configuration
 from .outcome import Outcome
 
 _OFTEN_ABSENT = ("logit_scale", "text_projection.weight")  # from files that the host loads correctly
 
 
-def try_text_encoders(clip_type: str, files: list[Tensors], outcome: Outcome) -> None:
+def try_text_encoders(clip_type: str, files: list[TorchTensors], outcome: Outcome) -> None:
     load, files = comfy.sd.load_text_encoder_state_dicts, [with_tags(file) for file in files]
     if clip_type.upper() not in comfy.sd.CLIPType.__members__:  # of a newer ComfyUI
         return
@@ -21,7 +21,7 @@ def try_text_encoders(clip_type: str, files: list[Tensors], outcome: Outcome) ->
     _note(outcome, clip, [clip.load_sd(file) for file in files])  # the loader keeps its own answers to itself
 
 
-def try_text_in_checkpoint(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome) -> None:
+def try_text_in_checkpoint(metadata: Mapping[str, str], files: list[TorchTensors], outcome: Outcome) -> None:
     (file,) = files
     config, _, _ = configuration(file, metadata)
     for marker in [key for key in file if key.endswith(f".{MARKER}")]:

@@ -4,14 +4,14 @@ from typing import Any
 import comfy.sd
 import torch
 
-from ..versions import Tensors
+from ..versions import TorchTensors
 from .diffusion import configuration
 from .outcome import Outcome
 
 _HALVES = ("encoder", "decoder", "previewer")  # some VAEs are released one half at a time
 
 
-def try_vae(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome) -> None:
+def try_vae(metadata: Mapping[str, str], files: list[TorchTensors], outcome: Outcome) -> None:
     def note(network: torch.nn.Module, keys: tuple[list[str], list[str]]) -> None:
         outcome.note(network, *keys)
         for half, module in network.named_children():
@@ -32,7 +32,7 @@ def try_vae(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome)
     Watched(sd=files[0], metadata=dict(metadata), device=torch.device("cpu"))  # so that its patcher is never dynamic
 
 
-def try_vae_in_checkpoint(metadata: Mapping[str, str], files: list[Tensors], outcome: Outcome) -> None:
+def try_vae_in_checkpoint(metadata: Mapping[str, str], files: list[TorchTensors], outcome: Outcome) -> None:
     (file,) = files
     config, _, _ = configuration(file, metadata)
     own = {key.removeprefix(it): file[key] for it in config.vae_key_prefix for key in file if key.startswith(it)}

@@ -20,7 +20,7 @@ from .stand_ins import stand_ins
 from .text import try_text_encoders, try_text_in_checkpoint
 from .vae import try_vae, try_vae_in_checkpoint
 
-KINDS = {"diffusion": "diffusion model", "text": "text encoder", "vae": "VAE"}
+KIND_NAMES = {"diffusion": "diffusion model", "text": "text encoder", "vae": "VAE"}
 Layer = tuple[int, str]  # a file's position, and a key in it
 
 
@@ -37,7 +37,7 @@ class Check:
     def name(self) -> str:
         names = " + ".join(file.name for file in self.files)
         is_part = any(len(file.anatomy.components) > 1 for file in self.files)
-        return f"the {KINDS[self.kind]} of {names}" if is_part and self.kind != "diffusion" else names
+        return f"the {KIND_NAMES[self.kind]} of {names}" if is_part and self.kind != "diffusion" else names
 
     @cached_property
     def outcome(self) -> Outcome:
@@ -68,8 +68,8 @@ class Check:
                 f"This ComfyUI does not recognise {self.name}. Update ComfyUI, or use the model's single-file release."
             )
         return (
-            f"This ComfyUI does not find or recognise {self.name} as a {KINDS[self.kind]}. Save it as a file of its "
-            "own, or update ComfyUI."
+            f"This ComfyUI does not find or recognise {self.name} as a {KIND_NAMES[self.kind]}. Save it as a file of "
+            "its own, or update ComfyUI."
         )
 
     @property
@@ -188,8 +188,10 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
             break  # it tells the host what the other parts are
     if checks and not report.warnings:
         kinds = {check.kind for check in checks}
-        absent = [f"no {KINDS[kind]}" for kind in KINDS if len(kinds) == 2 and not state_dict.anatomy.of_kind(kind)]
-        report.add("Verdict", f"ComfyUI loads this as {', with '.join([*map(described, checks), *absent])}")
+        absent = [
+            f"no {KIND_NAMES[kind]}" for kind in KIND_NAMES if len(kinds) == 2 and not state_dict.anatomy.of_kind(kind)
+        ]
+        report.add("Verdict", f"ComfyUI loads this as {', with '.join([*map(check_text, checks), *absent])}")
     return report
 
 
@@ -204,7 +206,7 @@ def ignored_layers(check: Check) -> str:
     )
 
 
-def described(check: Check) -> str:
+def check_text(check: Check) -> str:
     outcome, anatomy = check.outcome, check.files[0].anatomy
     if check.kind != "diffusion":
         return " and ".join(

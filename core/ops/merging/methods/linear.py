@@ -12,7 +12,7 @@ def interpolate(a: torch.Tensor, b: torch.Tensor, share: float) -> torch.Tensor:
     return (1 - share) * a + share * b
 
 
-def difference(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+def b_minus_c(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
     return b - c
 
 
@@ -22,6 +22,6 @@ def add_up(*deltas: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
 
 
 LINEAR = Method("linear", interpolate, ("share",), is_linear=True)
-ADD = Method("add", difference, is_linear=True)
+ADD = Method("add", b_minus_c, is_linear=True)
 TASK_ARITHMETIC = Method("task_arithmetic", add_up, ("weights",), is_linear=True)
 DARE = Method("dare", add_up, ("weights",), is_linear=True, sparsifier=at_random)
