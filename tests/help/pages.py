@@ -44,10 +44,10 @@ def examples_of(node, page):
         yield Example(node, widgets, before, {})
     for header, rows in _TABLE.findall(page):
         for row in rows.splitlines():
-            *given, (title, claim) = zip(_cells(header), _cells(row), strict=True)
+            *given, (_, claim) = zip(_cells(header), _cells(row), strict=True)
             widgets = {name.strip("`"): cell.strip("`") for name, cell in given if name.startswith("`")}
             cells = {name: cell.strip("`") for name, cell in given if not name.startswith("`")}
-            yield Example(node, widgets, f"{title}: {claim}", cells)
+            yield Example(node, widgets, claim, cells)
 
 
 def prose(page):

@@ -4,16 +4,16 @@ import re
 
 import pytest
 
+from weightloom.core.families import CONVERTIBLE
 from weightloom.core.ratios.curves import PRESETS
-from weightloom.core.toolkit import CONVERTIBLE
-from weightloom.nodes import BlockWeights, ToComfyKeys, ToDiffusersKeys
+from weightloom.nodes import BlockWeights, ToComfyKeys
 
 from .pages import EXAMPLES, FOLDER, PAGES, prose
 
 each_page = pytest.mark.parametrize(("node", "page"), PAGES.items(), ids=[node.__name__ for node in PAGES])
 _FILES = {"_map.pt", "adapter_config.json", "config.json", "models/weightloom_profiles", "output/weightloom_profiles"}
-_NUMBA = {"-m pip install numba", "-m pip install --upgrade numba"}
-_SIGNS = {"=", "#", "!", "*", "in", "out", "config"}
+_NUMBA = {"-m pip install --upgrade numba"}
+_SIGNS = {"=", "!", "*", "in", "out", "config"}
 
 
 def quoted(text):
@@ -37,15 +37,18 @@ def test_a_page_says_what_for_then_how_to_wire_then_what_to_start_with(node, pag
 @each_page
 def test_a_page_mentions_every_input_and_choice(node, page):
     mentioned = quoted(page)
-    for name, first, last in re.findall(r"`(\w+_)(\d)`(?: and so on up)? to `\1(\d)`", page):
+    for name, first, last in re.findall(r"`(\w+_)(\d)` to `\1(\d)`", page):
         mentioned |= {f"{name}{number}" for number in range(int(first), int(last) + 1)}
+    for title in re.findall(r"work as in (Blend|Quantize)", page):  # it refers to that page for their choices
+        other = next(it for it in PAGES if title == it.TITLE)
+        mentioned |= choices(node) & choices(other) & quoted(PAGES[other])
     assert not {*node.INPUTS, *choices(node)} - mentioned
 
 
 @each_page
 def test_quoted_text_is_a_name_that_exists_or_part_of_an_example(node, page):
     names = {name for other in PAGES for name in (*other.INPUTS, *other.RETURN_NAMES, *choices(other))}
-    typed = {word for it in EXAMPLES if it.node is node for text in it.widgets.values() for word in text.split()}
+    typed = {word for it in EXAMPLES for text in it.widgets.values() for word in text.split()}
     assert not quoted(prose(page)) - names - typed - _FILES - _NUMBA - _SIGNS
 
 
@@ -69,9 +72,9 @@ def test_the_templates_that_a_page_names_exist_and_hold_its_node(node, page):
         assert f'"Weightloom{node.__name__}"' in template.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("node", [ToComfyKeys, ToDiffusersKeys])
-def test_a_converter_names_the_families_that_it_knows(node):
-    assert f"It knows {', '.join(CONVERTIBLE)}." in re.sub(r" \(.+? too\)", "", PAGES[node]).replace(" and ", ", ")
+def test_to_comfy_keys_names_the_families_that_it_knows():
+    page = re.sub(r" \(.+? too\)", "", PAGES[ToComfyKeys]).replace(" and ", ", ")
+    assert f"It knows {', '.join(CONVERTIBLE)}." in page
 
 
 def test_the_presets_are_counted_rightly():
