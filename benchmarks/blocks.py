@@ -23,9 +23,9 @@ from safetensors.torch import save_file
 
 from weightloom import core
 from weightloom.core.model.tensor import PlainTensor
-from weightloom.core.quant.gguf.blocks import encode
+from weightloom.core.quant.gguf.blocks import BLOCK_FORMATS
 from weightloom.core.quant.gguf.types import BLOCK_TYPES
-from weightloom.core.steps.neighbours import Rounding
+from weightloom.core.steps.rounding import Rounding
 
 Encoder = Callable[[str, torch.Tensor, torch.Tensor | None], torch.Tensor]  # type, weight, importance: its values then
 KEY = "blocks.0.a.weight"
@@ -49,7 +49,7 @@ def theirs(library: ctypes.CDLL, name: str, weight: torch.Tensor, importance: to
 
 
 def ours(name: str, weight: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
-    packed = encode(BLOCK_TYPES[name], PlainTensor.of(weight, KEY), Rounding("auto", KEY, "Quantize"), importance)
+    packed = BLOCK_FORMATS[name].quantize(PlainTensor.of(weight, KEY), Rounding("auto", KEY, "Quantize"), importance)
     return real_values(core.StateDict({KEY: packed}))[KEY]
 
 
@@ -92,7 +92,7 @@ def divergences(models: list[LanguageModel], peer: Encoder) -> None:
 
 def convert(path: Path) -> None:
     import_module("weightloom.core.fusion.kernels.blocks")
-    import_module("weightloom.core.fusion.kernels.rounding")
+    import_module("weightloom.core.fusion.kernels.casts")
     idle, started = reset_peak_memory(), time.process_time()
     core.save(core.quantize(core.load(path), "Q4_K_S"), path.with_suffix(".gguf"), workers=1)
     print(time.process_time() - started, peak_memory() - idle)

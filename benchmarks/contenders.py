@@ -46,7 +46,7 @@ def weightloom(job: Job, folder: Path, out: Path, kernels: str = "auto") -> Work
     from weightloom.cli.jobs import run_graph
 
     os.environ["WEIGHTLOOM_KERNELS"] = kernels
-    for module in ("snapping", "ties") if kernels == "auto" else ():
+    for module in ("edits", "ties") if kernels == "auto" else ():
         import_module(f"weightloom.core.fusion.kernels.{module}")
 
     def work() -> None:

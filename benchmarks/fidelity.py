@@ -19,7 +19,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from weightloom import core
-from weightloom.core.quant import FORMATS
+from weightloom.core.quant import FORMAT_CHOICES
 
 JUDGED = ("exceptions", "import")
 CALIBRATION, JUDGING = topics["objects"] + topics["naming"], "".join(topics[name] for name in JUDGED)
@@ -155,7 +155,7 @@ def budgets(models: Iterable[LanguageModel]) -> None:
 
 def every_format(state_dict: core.StateDict, keys: str = "") -> dict[str, core.StateDict]:
     plain = {f"plain {name}": core.cast(state_dict, name, keys) for name in ("fp8_e5m2", "fp8_e4m3fn")}
-    return plain | {name: core.quantize(state_dict, name, keys) for name in FORMATS}
+    return plain | {name: core.quantize(state_dict, name, keys) for name in FORMAT_CHOICES}
 
 
 def formats(model: LanguageModel) -> None:

@@ -71,7 +71,7 @@ def picture(models: dict[str, core.StateDict]) -> Image.Image:
 def formats(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
     table("Each format", "Format", "Size of the blocks", "Error", "With a profile")
     for name, changed in ({"bf16": wide} | every_format(wide)).items():
-        measured = f"{model.error(core.quantize(wide, name, profile=profile)):.2%}" if changed.has_blocks else ""
+        measured = f"{model.error(core.quantize(wide, name, profile=profile)):.2%}" if name.startswith("Q") else ""
         sizes = [sum(it.tensors[key].nbytes for key in wide.anatomy.linear) for it in (changed, wide)]
         row(name, f"{sizes[0] / sizes[1]:.0%}", f"{model.error(changed):.2%}", measured)
 

@@ -17,7 +17,7 @@ from weightloom import core
 from weightloom.cli.demo.random_wan import random_model
 from weightloom.core.basics.wording import parse_size
 from weightloom.core.families.spellings.table import Shapes
-from weightloom.core.quant import CODECS
+from weightloom.core.quant import FORMAT_CHOICES
 
 LAYER, WIDTH, RANK = "blocks.0.ffn.0", 4096, 32
 Load = Callable[[str], core.StateDict]
@@ -59,7 +59,7 @@ CASES: dict[str, Case] = {
     "perpendicular": lambda load, _: core.add_difference(load("a"), load("b"), load("c"), 1.0, "perpendicular"),
     **{it: partial(_deltas, it) for it in ("ties", "dare_ties", "della", "model_stock")},
     **{it: partial(_baked, it) for it in list(files(256))[3:]},
-    **{it: partial(_quantized, it) for it in (*CODECS, "Q4_K_S")},
+    **{it: partial(_quantized, it) for it in FORMAT_CHOICES if it == "Q4_K_S" or not it.startswith("Q")},
     "LoRA, from and to scaled fp8": lambda load, _: core.quantize(core.bake_lora(load("fp8"), load("LoRA"))),
     "Quantize to Budget": lambda load, dry_run: core.quantize_to_budget(
         load("a"), f"{load('a').nbytes // 3}B", dry_run=dry_run
@@ -71,7 +71,7 @@ def run_case(name: str, folder: Path) -> None:
     def load(stem: str) -> core.StateDict:
         return core.load(folder / f"{stem}.safetensors")
 
-    for module in ("snapping", "ties", "blocks"):
+    for module in ("edits", "ties", "blocks"):
         import_module(f"weightloom.core.fusion.kernels.{module}")
     out = folder / ("out.gguf" if name.startswith("Q4") else "out.safetensors")
     planned = CASES[name](load, True)

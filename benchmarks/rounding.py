@@ -4,14 +4,14 @@ import torch
 from fidelity import SMOL, download, real_values, row, table
 
 from weightloom import core
-from weightloom.core.quant import CODECS, FORMATS
+from weightloom.core.quant import FORMAT_CHOICES
 
-NARROW = ("fp8_e4m3fn", "fp8_e5m2", *CODECS, "Q8_0", "Q4_K_S")
+NARROW = ("fp8_e4m3fn", "fp8_e5m2", *(it for it in FORMAT_CHOICES if not it.startswith("Q")), "Q8_0", "Q4_K_S")
 SIZES = (0.001, 0.01, 0.1)
 
 
 def stored_as(state_dict: core.StateDict, name: str, rounding: str = "auto") -> core.StateDict:
-    if name in FORMATS:
+    if name in FORMAT_CHOICES:
         return core.quantize(state_dict, name, rounding=rounding)
     return core.cast(state_dict, name, rounding=rounding)
 

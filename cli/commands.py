@@ -8,16 +8,16 @@ from typing import Any
 from .. import host
 from ..core import WeightloomError, find_models, load
 from ..core.basics.wording import some
-from ..core.files.containers import CONTAINERS, is_gguf, read_file
+from ..core.files.containers import CONTAINERS, read_file, stands_alone
 from ..core.files.listing import is_weights, originals
 from ..core.files.load import find_entry
 from ..core.files.shards import find_set
 from ..core.files.side_files import find_side_files
-from ..core.quant import FORMATS, Mix
+from ..core.quant import FORMAT_CHOICES
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .host import FolderHost
-from .jobs import CommandGraph, note, run_graph
+from .jobs import CommandGraph, container_of_dtype, note, run_graph
 from .many import add_merge
 
 DTYPE_NAMES = {
@@ -27,7 +27,7 @@ DTYPE_NAMES = {
     **dict.fromkeys(("fp8", "fp8_e4m3fn", "fp8_e4m3", "float8_e4m3fn"), "fp8_e4m3fn"),
     **dict.fromkeys(("fp8_e5m2", "float8_e5m2"), "fp8_e5m2"),
     "fp8_scaled": "fp8_e4m3fn_scaled",
-    **{name: name for name in FORMATS},
+    **{name: name for name in FORMAT_CHOICES},
 }
 
 
@@ -93,7 +93,8 @@ def convert(arguments: Namespace) -> None:
         model = graph.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     elif not paths:
         model = _for_its_file(graph, model, source, arguments.dtype, arguments.convert)
-    if arguments.profile and not isinstance(FORMATS.get(arguments.dtype), Mix):
+    format = FORMAT_CHOICES.get(arguments.dtype)
+    if arguments.profile and not (format and format.base.uses_importance):
         raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
     if arguments.dtype:
         model = as_dtype(graph, model, arguments.dtype, arguments.rounding, arguments.profile)
@@ -107,7 +108,7 @@ def convert(arguments: Namespace) -> None:
 def shard(arguments: Namespace) -> None:
     graph, first = CommandGraph(), next(iter(find_set(find_entry(arguments.source)).shards.values()))
     format = arguments.format or read_file(first).container
-    if not CONTAINERS[format].takes_shards:
+    if CONTAINERS[format].stands_alone:
         raise WeightloomError("A GGUF is not written in parts. For shards, run `convert --dtype bf16` on it first.")
     graph.save(
         graph.load(arguments.source), arguments.target, arguments.force, shard_size=arguments.size, format=format
@@ -124,9 +125,9 @@ def prune(arguments: Namespace) -> None:
             graph, _for_its_file(graph, pruned, arguments.source, arguments.dtype, target), arguments.dtype
         )
     has_side_files = bool(find_side_files(find_entry(arguments.source)))
-    is_in_blocks = isinstance(FORMATS.get(arguments.dtype), Mix)
+    is_one_file = container_of_dtype(arguments.dtype).stands_alone
     as_folder = arguments.target.endswith(("/", os.sep)) or (
-        has_side_files and not is_weights(target.name) and not is_in_blocks
+        has_side_files and not is_weights(target.name) and not is_one_file
     )
     graph.save(pruned, target, arguments.force, as_folder=as_folder, shard_size=arguments.size)
     graph.run(arguments.dry_run)
@@ -135,7 +136,7 @@ def prune(arguments: Namespace) -> None:
 def as_dtype(
     graph: CommandGraph, model: list[Any], name: str, rounding: str = "auto", profile: Path | None = None
 ) -> list[Any]:
-    if DTYPE_NAMES[name] in FORMATS:
+    if DTYPE_NAMES[name] in FORMAT_CHOICES:
         measured = {"profile": graph.load_profile(profile)} if profile else {}
         return graph.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
     if name == "fp8":
@@ -151,7 +152,7 @@ def dtype_name(text: str) -> str:
 def _for_its_file(
     graph: CommandGraph, model: list[Any], source: Path, dtype: str | None, target: Path | None
 ) -> list[Any]:
-    if isinstance(FORMATS.get(dtype or ""), Mix) or (target and is_gguf(target.name)):
+    if container_of_dtype(dtype).stands_alone or (target and stands_alone(target.name)):
         kinds = {component.kind for component in load(source).anatomy.components} - {"other"}
         if "diffusion" in kinds and len(kinds) > 1:
             note("a GGUF holds one model, so only the diffusion model is taken.")

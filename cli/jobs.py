@@ -10,11 +10,12 @@ from .. import host
 from ..core import Report, WeightloomError
 from ..core.basics.printable import printable
 from ..core.basics.wording import some
-from ..core.files.containers import container_for
+from ..core.files.containers import DEFAULT, container_for, container_holding
+from ..core.files.containers.container import Container
 from ..core.files.listing import is_weights
 from ..core.files.load import find_entry
 from ..core.files.saving.target import candidates
-from ..core.quant import FORMATS, Mix
+from ..core.quant import FORMAT_CHOICES
 from ..graphs.api_format import output_nodes, run_order, title
 from ..graphs.running import Outputs, run_nodes
 from ..host.catalogue import PROFILES
@@ -72,8 +73,10 @@ class CommandGraph:
         as_folder = bool(options.get("as_folder") or options.get("shard_size"))
         if target.is_dir() and not as_folder:
             raise WeightloomError(f"{target} is a folder. Name the file to write.")
-        if not is_weights(target.name) and any(_is_in_blocks(node["inputs"]) for node in self._graph.values()):
-            options["format"] = "gguf"
+        for node in self._graph.values():
+            needed = container_of_dtype(node["inputs"].get("format"))
+            if needed is not DEFAULT and not is_weights(target.name):
+                options["format"] = needed.name
         final = next(candidates(target, container_for(target.name, options.get("format", "safetensors")), as_folder))
         if target.suffix and not as_folder and final.name != target.name:
             note(f"{target.name} becomes {final.name}, since that is the format in which it is written.")
@@ -94,8 +97,9 @@ class CommandGraph:
                 raise WeightloomError(text + hint) from None
 
 
-def _is_in_blocks(inputs: dict[str, Any]) -> bool:
-    return isinstance(FORMATS.get(inputs.get("format", "")), Mix)
+def container_of_dtype(name: str | None) -> Container[Any]:
+    """The kind of file that a `--dtype` goes into, unless the user names another."""
+    return container_holding(FORMAT_CHOICES[name].base) if name in FORMAT_CHOICES else DEFAULT
 
 
 def note(text: str) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 from .. import __version__
 from ..core.files.containers import CONTAINERS
 from ..core.ops.pruning.prune import DROPPED
-from ..core.steps.neighbours import ROUNDINGS
+from ..core.steps.rounding import ROUNDINGS
 from . import commands, lora
 from .demo import demo
 from .host import default_base

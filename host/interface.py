@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from ..core import Report, StateDict
 from ..core.engine import Progress
+from ..core.files.containers.container import Loader
 from .links import PRIMITIVES
 
 
@@ -64,7 +65,7 @@ class Host(ABC):
         return False
 
     def verdict(
-        self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False
+        self, state_dict: StateDict, loader: Loader | None = None, quant_layout: str = "auto", stops: bool = False
     ) -> Report:
         """What ComfyUI would make of the saved file, where there is a ComfyUI to ask."""
         return Report()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import core, host
-from ..core.files.containers import container_for
+from ..core.files.containers import DEFAULT, container_for, container_of
 from ..core.files.listing import is_weights
 from ..core.files.saving.file_plan import shard_limit
 from ..core.files.saving.target import candidates, check_space
@@ -49,7 +49,7 @@ class File:
     def verdict(self) -> core.Report:
         container, layout = container_for(self.filename, self.options["format"]), self.options["quant_layout"]
         container.spell(self.state_dict, layout, core.Report())  # raises if that kind of file cannot hold it
-        return host.current().verdict(self.state_dict, layout, stops=True, is_gguf=container.name == "gguf")
+        return host.current().verdict(self.state_dict, container.loader, layout, stops=True)
 
     def written(
         self, origin: Origin, taken: Sequence[PlannedOutput], verdict: core.Report, is_measured: bool
@@ -105,8 +105,8 @@ def _require_out_of_reach(file: File) -> None:
 def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:
     options = {name: value for name, value in inputs.items() if name != "filename"}
     state_dict, embed_workflow, full_hash = map(options.pop, ("state_dict", "embed_workflow", "full_hash"))
-    if cell and state_dict.has_blocks and not is_weights(filename):  # a sweep of formats may need both kinds of file
-        options["format"] = "gguf"
+    if cell and not is_weights(filename) and (needed := container_of(state_dict)) is not DEFAULT:
+        options["format"] = needed.name  # a sweep of formats may need several kinds of file
     return File(state_dict, filename, cell, embed_workflow, full_hash, options)
 
 

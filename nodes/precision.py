@@ -2,10 +2,9 @@ from typing import Any
 
 from .. import core, host
 from ..core.measure.budget import DEFAULT_FORMATS
-from ..core.measure.options import BUDGET_FORMATS
 from ..core.ops.cast import CAST_DTYPES
-from ..core.quant import FORMATS
-from ..core.steps.neighbours import ROUNDINGS
+from ..core.quant import FORMAT_CHOICES, FORMATS
+from ..core.steps.rounding import ROUNDINGS
 from . import schema
 from .node import Node
 
@@ -49,7 +48,7 @@ class Quantize(Node):
         "format": schema.choice(
             "Every ComfyUI reads fp8_e4m3fn_scaled. The int8 formats are far more exact at the same size. Those that "
             "begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one for a small card.",
-            FORMATS,
+            FORMAT_CHOICES,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,
@@ -70,9 +69,7 @@ class QuantizeToBudget(Node):
         "state_dict": schema.state_dict("The model to quantize."),
         "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
         "profile": schema.profile("Spends the bytes on the layers that your prompts rely on most."),
-        "formats": schema.text(
-            f"The formats to choose from, among {', '.join(BUDGET_FORMATS)}.", ", ".join(DEFAULT_FORMATS)
-        ),
+        "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,
     }

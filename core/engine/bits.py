@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+Floats = NDArray[np.floating[Any]]  # always fp32
+
 _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NAN_IS_MINUS_ZERO = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 FLOATS = {

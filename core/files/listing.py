@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..basics.errors import WeightloomError
 from ..basics.source_file import SourceFile
-from .containers import CONTAINERS, is_gguf
+from .containers import CONTAINERS, stands_alone
 from .shards import Series, is_index, read_index
 
 _EXTENSIONS = tuple(extension for container in CONTAINERS.values() for extension in container.extensions)
@@ -40,7 +40,7 @@ def models_among(folder: Path, files: Iterable[str]) -> list[str]:
 
 def originals(models: list[str]) -> list[str]:
     """A GGUF beside another model is taken for a copy of it, so the folder still stands for that one."""
-    return [name for name in models if not is_gguf(name)] or models
+    return [name for name in models if not stands_alone(name)] or models
 
 
 def walk(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:

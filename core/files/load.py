@@ -14,7 +14,7 @@ from ..model.provenance import Provenance
 from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
-from .containers import CONTAINERS, is_gguf
+from .containers import CONTAINERS, stands_alone
 from .layers.lost_scales import with_lost_codes_barred
 from .layers.scale_files import find_scale_file, scales_from
 from .listing import find_models, models_among, originals
@@ -79,7 +79,7 @@ def find_entry(given: str | os.PathLike[str]) -> Path:
     if not os.path.isdir(path):
         return path
     here = models_among(path, next(os.walk(path), ("", [], []))[2])
-    models = originals(here if not all(map(is_gguf, here)) else find_models(path))
+    models = originals(here if not all(map(stands_alone, here)) else find_models(path))
     if len(models) != 1:
         for index in filter(is_index, models):  # a damaged index looks like a model apart from its shards
             read_index(SourceFile.at(path / index))

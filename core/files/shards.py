@@ -13,7 +13,8 @@ from ..basics.errors import WeightloomError
 from ..basics.json_text import json_file, parse_object
 from ..basics.source_file import SourceFile
 from ..basics.wording import counted, some
-from .containers import Contents, read_file
+from .containers import read_file
+from .containers.container import Contents
 from .paths import relative_parts
 
 _NUMBERED = re.compile(r"(.*[-_.])([0-9]{1,6})(-of-([0-9]{1,6})(?![0-9]).*)", re.DOTALL)

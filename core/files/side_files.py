@@ -7,7 +7,7 @@ from pathlib import Path
 from ..basics import limits
 from ..basics.source_file import SourceFile
 from ..model.config import CONFIG, PEFT_CONFIG
-from .containers import is_gguf
+from .containers import stands_alone
 from .listing import is_weights, models_among, originals, walk
 from .shards import stem_of
 
@@ -42,7 +42,7 @@ def find_side_files(entry: Path, owns_folder: bool = True) -> dict[str, SourceFi
         is_pair = stem_of(entry.name) == "adapter_model" and PEFT_CONFIG in names
         return {PEFT_CONFIG: SourceFile.at(folder / PEFT_CONFIG)} if is_pair else {}
     is_alone = (CONFIG in names or PEFT_CONFIG in names) and len(originals(models_among(folder, names))) == 1
-    if is_gguf(entry.name) or (stem_of(entry.name) not in STANDARD_STEMS and not is_alone):
+    if stands_alone(entry.name) or (stem_of(entry.name) not in STANDARD_STEMS and not is_alone):
         return {}
     if CONFIG not in names:
         paths = [folder / name for name in names if any(fnmatch(name, pattern) for pattern in _WELL_KNOWN)]

@@ -6,16 +6,18 @@ from importlib import import_module
 
 from ..engine import Step
 from ..engine.plan import inputs_first
-from ..quant.gguf.blocks import Packer
-from ..steps.rounding import Round
-from ..steps.scales import Peak, ScaledCodes
-from ..steps.snapping import Snap
+from ..quant.gguf.blocks import ScaleSearch
+from ..steps.casts import Round
+from ..steps.rounding.grids import NumberGrid
+from ..steps.rounding.nearest import NearestFloats
+from ..steps.rounding.neighbours import NeighbourCodes
+from ..steps.scales import Peak
 from ..steps.trimming import LowerCounts, TiesEnd, Trimmed, UpperCounts
 from ..steps.voting import vote
 from .terms import DTYPES, Sum, as_sum, is_sum
 
 # What each module of kernels saves, roughly, in nanoseconds for each value that a step of its kind reads.
-_SAVINGS = {"sums": 0.5, "rounding": 1, "snapping": 5, "ties": 1, "blocks": 30}
+_SAVINGS = {"sums": 0.5, "casts": 1, "edits": 5, "ties": 1, "blocks": 30}
 
 
 def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:
@@ -45,10 +47,10 @@ def _kernels_for(step: Step) -> str | None:
     function = getattr(step, "function", None)
     if is_sum(step):
         return "sums"
-    if isinstance(step, Peak) or (isinstance(step, Round | ScaledCodes) and step.dtype in DTYPES[1:]):
-        return "rounding"
-    if isinstance(step, Snap) and step.is_edit:
-        return "snapping"
+    if isinstance(step, Peak) or (isinstance(step, Round | NearestFloats) and step.dtype in DTYPES[1:]):
+        return "casts"
+    if isinstance(step, NeighbourCodes) and step.is_edit and isinstance(step.grid, NumberGrid):
+        return "edits"
     if isinstance(step, UpperCounts | LowerCounts | TiesEnd | Trimmed) or getattr(function, "func", None) is vote:
         return "ties"
-    return "blocks" if isinstance(function, Packer) else None
+    return "blocks" if isinstance(function, ScaleSearch) else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from ..engine import Step
-from ..steps.rounding import Widen, widened
+from ..steps.casts import Widen, widened
 from ..steps.scales import MultiplyByScales
 from ..steps.sums import WeightedSum
 

@@ -13,7 +13,7 @@ from ..engine import Step
 from ..model.anatomy.lora_names import ModuleName, split_part
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor
-from ..steps.rounding import widened
+from ..steps.casts import widened
 from ..steps.sums import WeightedSum
 from .kinds import KINDS, Kind
 

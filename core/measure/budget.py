@@ -17,11 +17,11 @@ from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor
 from ..ops.cast import report_size
 from ..ops.file_size import metadata_bytes, recipe_room
-from ..ops.quantize import quantizable, unfit_for_its_file
-from ..quant import comfy_needed
-from ..steps.neighbours import ROUNDINGS, Rounding
+from ..ops.quantize import quantizable, widened_leftovers
+from ..quant import FORMATS
+from ..steps.rounding import ROUNDINGS, Rounding
 from ..steps.scales import rectangles
-from .options import BUDGET_FORMATS, Menu, Option
+from .options import Menu, Option
 
 DEFAULT_FORMATS = ("int8_per_row", "nvfp4")
 
@@ -49,13 +49,13 @@ def quantize_to_budget(
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
-    layers = quantizable(state_dict, keys, report, menu.is_for_gguf)
+    layers = quantizable(state_dict, keys, menu.container.loader, report)
     matrices = [key for key in layers if key in state_dict.anatomy.matrices]
     energies = profile.input_energies(state_dict, matrices, report) if profile else {}
     options = {key: menu.options(key, Rounding(rounding, key, label), energies.get(key)) for key in layers}
     others = {key: tensor for key, tensor in state_dict.tensors.items() if key not in options}
     if not keys.strip():
-        others |= unfit_for_its_file(state_dict, others, layers, menu.is_for_gguf, label, report)
+        others |= widened_leftovers(state_dict, others, layers, menu.formats[0], label, report)
     reserved = recipe_room(state_dict.nbytes // 20)  # also in the tightest budget
     fixed = reserved + added_bytes + metadata_bytes(state_dict)
     fixed += sum(menu.file_bytes(key, tensor) for key, tensor in others.items())
@@ -76,8 +76,8 @@ def quantize_to_budget(
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
     report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
-    if used := counts.keys() & set(BUDGET_FORMATS):
-        report.add("Needs", comfy_needed(used))
+    if used := [FORMATS[name] for name in counts if name in FORMATS]:
+        report.add("Needs", menu.container.loader.needs(used))
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
     tensors = {**state_dict.tensors, **others, **chosen}

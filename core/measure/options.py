@@ -8,20 +8,17 @@ import torch
 
 from ..basics.errors import WeightloomError
 from ..basics.wording import require_choice
+from ..files.containers import container_holding
 from ..model import rows
 from ..model.dtypes import BF16
 from ..model.state_dict import StateDict
-from ..model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import rounded
 from ..ops.file_size import file_bytes
-from ..ops.quantize import is_allowed, is_foreign
-from ..ops.quantize_to_blocks import type_for
-from ..quant import CODECS, FORMATS, Mix
-from ..quant.gguf.blocks import encode
-from ..quant.gguf.types import BLOCK_TYPES
-from ..steps.neighbours import Rounding
+from ..ops.quantize import hides_the_family
+from ..quant import FORMAT_CHOICES, FORMATS
+from ..steps.rounding import Rounding
 
-BUDGET_FORMATS = (*CODECS, *BLOCK_TYPES)
 _SAMPLE_VALUES, _SAMPLE_STRIPS = 2**19, 16
 
 
@@ -34,25 +31,26 @@ class Option:
 
 
 class Menu:
-    """The formats to choose from. They are all for safetensors, or all for GGUF."""
+    """The formats to choose from, which one container must hold."""
 
-    def __init__(self, state_dict: StateDict, formats: Sequence[str]) -> None:
+    def __init__(self, state_dict: StateDict, names: Sequence[str]) -> None:
+        names = [FORMAT_CHOICES[name].base.name if name in FORMAT_CHOICES else name for name in names or [""]]
+        for name in names:
+            require_choice("format", name, FORMATS)
         self._state_dict = state_dict
-        self._names = [it.base if isinstance(it := FORMATS.get(name), Mix) else name for name in formats or [""]]
-        for name in self._names:
-            require_choice("format", name, BUDGET_FORMATS)
-        self.is_for_gguf = self._names[0] in BLOCK_TYPES
-        if other := next((name for name in self._names if (name in BLOCK_TYPES) != self.is_for_gguf), None):
-            raise WeightloomError(f"No file can hold both {self._names[0]} and {other}. Take one out of `formats`.")
+        self.formats = [FORMATS[name] for name in names]
+        self.container = container_holding(self.formats[0])
+        if other := next((it for it in self.formats if not self.container.holds(it)), None):
+            raise WeightloomError(f"No file can hold both {names[0]} and {other.name}. Take one out of `formats`.")
 
     def file_bytes(self, key: str, tensor: LazyTensor) -> int:
-        return file_bytes(self._state_dict, key, tensor, self.is_for_gguf)
+        return file_bytes(self.container, self._state_dict, key, tensor)
 
     def options(self, key: str, rounding: Rounding, energy: torch.Tensor | None) -> list[Option]:
-        """Smallest first. The last is the layer as it is, or as near to that as ComfyUI can load."""
+        """What the layer may become, smallest first. The last is the layer itself, in a form that ComfyUI loads."""
         tensor = self._loadable(self._state_dict.tensors[key], rounding)
         is_by_row = energy is not None and len(energy) > 1
-        sample = _some_rows(tensor) if self.is_for_gguf and not is_by_row else tensor
+        sample = _some_rows(tensor) if all(it.is_sampled for it in self.formats) and not is_by_row else tensor
         versions = self._versions(key, tensor, rounding, energy)
         samples = versions if sample is tensor else self._versions(key, sample, rounding, energy)
         options = [Option(it, self.file_bytes(key, it), part) for it, part in zip(versions, samples, strict=True)]
@@ -62,29 +60,24 @@ class Menu:
         return [*sorted((it for it in options if it.nbytes < current.nbytes), key=lambda it: it.nbytes), current]
 
     def _loadable(self, tensor: LazyTensor, rounding: Rounding) -> LazyTensor:
-        if isinstance(tensor, QuantizedTensor) and isinstance(tensor, BlockTensor) != self.is_for_gguf:
+        if isinstance(tensor, QuantizedTensor) and not self.container.holds(tensor):
             return rounded(tensor, BF16, rounding)
-        if is_foreign(tensor):
-            own = CODECS.get(tensor.encoding)
+        if tensor.is_foreign:
+            own = FORMATS.get(tensor.encoding)
             return own.quantize(tensor, rounding) if own else rounded(tensor, BF16, rounding)
         return tensor
 
     def _versions(
         self, key: str, tensor: LazyTensor, rounding: Rounding, energy: torch.Tensor | None
     ) -> list[LazyTensor]:
-        """In each format that fits, and last in bf16."""
-        smaller: list[LazyTensor]
-        if self.is_for_gguf:
-            kinds = dict.fromkeys(type_for(self._state_dict, key, name) for name in self._names)
-            smaller = [encode(kind, tensor, rounding, energy) for kind in kinds if kind]
-        else:
-            codecs = [CODECS[name] for name in self._names if is_allowed(CODECS[name], self._state_dict, key)]
-            smaller = [codec.quantize(tensor, rounding) for codec in codecs if codec.fits(tensor.shape)]
-        return [*smaller, rounded(tensor, BF16, rounding)]
+        """The tensor in each format that suits the layer, and last in bf16."""
+        suitable = dict.fromkeys(format.for_layer(self._state_dict, key) for format in self.formats)
+        formats = [it for it in suitable if it and not hides_the_family(it, self._state_dict, key)]
+        return [*(format.quantize(tensor, rounding, energy) for format in formats), rounded(tensor, BF16, rounding)]
 
 
 def _some_rows(tensor: LazyTensor) -> LazyTensor:
-    """Evenly spaced strips. A block's error depends on that block alone, and searching all of them is slow."""
+    """Evenly spaced strips of rows. A block's error depends on that block alone, and searching all of them is slow."""
     width = tensor.numel // tensor.rows
     least = 256 // math.gcd(width, 256)  # rows that make whole blocks
     height = least * max(1, _SAMPLE_VALUES // (_SAMPLE_STRIPS * width * least))

@@ -15,7 +15,7 @@ from ..steps.sources import InMemory
 from .anatomy import Anatomy
 from .provenance import Provenance
 from .renumbering import ENTRY, as_metadata, carried
-from .tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from .tensor import LazyTensor, PlainTensor, QuantizedTensor
 
 _LAST_NODE = re.compile(r" \(after [\w ]+\)$")
 # Hashes and recipes describe the file that they came from, and no other.
@@ -87,12 +87,8 @@ class StateDict:
         return frozenset(key for key, it in self.tensors.items() if isinstance(it, QuantizedTensor) and it.is_ours)
 
     @property
-    def has_blocks(self) -> bool:
-        return any(isinstance(tensor, BlockTensor) for tensor in self.tensors.values())
-
-    @property
     def is_from_llama_cpp(self) -> bool:
-        """Then it goes back into a GGUF as it came."""
+        """True for a language model from llama.cpp's tools, which goes back into a GGUF as it came."""
         entries = self.provenance.typed_metadata
         return "general.architecture" in entries and any(name.endswith(".block_count") for name in entries)
 

@@ -11,10 +11,9 @@ import torch
 
 from ..basics.errors import WeightloomError
 from ..engine import Step
-from ..steps.neighbours import Rounding
+from ..steps.casts import widened
 from ..steps.pieces import Viewed
-from ..steps.rounding import widened
-from ..steps.snapping import rounded_to
+from ..steps.rounding import Rounding, rounded_to
 from ..steps.sources import InMemory
 from .dtypes import BF16, BY_TORCH, DType
 
@@ -68,6 +67,11 @@ class LazyTensor(ABC):
     def narrow_source(self) -> "LazyTensor | None":
         """The tensor of 8 bits or fewer that this one is, or was made from."""
         return self
+
+    @property
+    def is_foreign(self) -> bool:
+        """True if it is quantized in another tool's spelling, which ComfyUI does not read."""
+        return False
 
     @property
     def unedited(self) -> Step | None:
@@ -170,6 +174,10 @@ class QuantizedTensor(LazyTensor):
         return self.format
 
     @property
+    def is_foreign(self) -> bool:
+        return self.tag is None
+
+    @property
     def shape_text(self) -> str:
         return super().shape_text if self.has_true_shape else f"packed as {super().shape_text}"
 
@@ -207,8 +215,12 @@ class BlockTensor(QuantizedTensor):
     file_type: int | None = None  # llama.cpp's number for the mix of the file that it was read from
 
     @property
+    def is_foreign(self) -> bool:
+        return False
+
+    @property
     def has_whole_rows(self) -> bool:
-        """If not, blocks run on from one row into the next."""
+        """False if blocks run on from one row into the next."""
         return math.prod(self.shape[1:]) % self.block == 0
 
 

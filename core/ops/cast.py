@@ -1,15 +1,17 @@
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, size_text
+from ..files.containers.container import Container
 from ..model.config import read_config, with_config
 from ..model.dtypes import BF16, BY_NAME, DType
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
-from ..model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.neighbours import ROUNDINGS, Rounding
-from ..steps.snapping import rounded_to
+from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..steps.rounding import ROUNDINGS, Rounding, rounded_to
 
 CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
 
@@ -53,11 +55,13 @@ def cast(
     return result
 
 
-def without_blocks(state_dict: StateDict, label: str) -> StateDict:
-    """GGUF's blocks decoded to bf16, for loaders that cannot keep them packed."""
-    packed = {key: it for key, it in state_dict.tensors.items() if isinstance(it, BlockTensor)}
-    decoded = {key: rounded(it, BF16, Rounding("auto", key, label)) for key, it in packed.items()}
-    return replace(state_dict, tensors={**state_dict.tensors, **decoded}) if packed else state_dict
+def widened_for(container: Container[Any], tensors: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
+    """The quantized tensors that the container cannot hold, decoded to bf16."""
+    return {
+        key: rounded(tensor, BF16, Rounding("auto", key, label))
+        for key, tensor in tensors.items()
+        if isinstance(tensor, QuantizedTensor) and not container.holds(tensor)
+    }
 
 
 def rounded(tensor: LazyTensor, dtype: DType, rounding: Rounding) -> PlainTensor:

@@ -1,20 +1,20 @@
+from collections import Counter
 from collections.abc import Mapping
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, some
 from ..families import InComfy
-from ..model.anatomy.roles import is_vocabulary
-from ..model.dtypes import BF16
-from ..model.loadability import comfy_warnings, takes_blocks, takes_packing, takes_scale, warn_if_unknown
+from ..files.containers import container_holding
+from ..files.containers.container import Loader
+from ..model.loadability import comfy_warnings, takes_packing, warn_if_unknown
 from ..model.profile import Profile
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
-from ..model.tensor import BlockTensor, LazyTensor, QuantizedTensor
-from ..quant import FORMATS, Codec, Mix, comfy_needed
-from ..steps.neighbours import ROUNDINGS, Rounding
-from .cast import narrow_default, report_size, rounded
-from .quantize_to_blocks import in_blocks
+from ..model.tensor import LazyTensor, QuantizedTensor
+from ..quant import FORMAT_CHOICES, Format
+from ..steps.rounding import ROUNDINGS, Rounding
+from .cast import narrow_default, report_size, widened_for
 
 
 def quantize(
@@ -27,105 +27,54 @@ def quantize(
     label: str = "Quantize",
 ) -> StateDict:
     """Store linear layers as codes with scales. Only weights that ComfyUI would decode are touched."""
-    require_choice("format", format, FORMATS)
+    require_choice("format", format, FORMAT_CHOICES)
     require_choice("rounding", rounding, ROUNDINGS)
-    report, chosen = Report(), FORMATS[format]
-    is_for_gguf = isinstance(chosen, Mix)
-    layers = quantizable(state_dict, keys, report, is_for_gguf)
-    if isinstance(chosen, Mix):
-        if profile:
-            profile.check(state_dict)
-        changed = in_blocks(state_dict, layers, chosen, profile, rounding, label, report)
-    else:
-        if profile:
-            report.warn(f"{format} has no use for a `profile`. GGUF's formats have, and so has Quantize to Budget.")
-        changed = _with_scales(state_dict, layers, chosen, rounding, label, report)
-    tensors = {**state_dict.tensors, **changed}
+    report, base = Report(), FORMAT_CHOICES[format].base
+    container = container_holding(base)
+    layers = quantizable(state_dict, keys, container.loader, report)
+    if profile and not base.uses_importance:
+        report.warn(f"{format} has no use for a `profile`. GGUF's formats have, and so has Quantize to Budget.")
+        profile = None
+    if profile:
+        profile.check(state_dict)
+
+    formats = _formats_of(state_dict, layers, format, report)
+    tensors = dict(state_dict.tensors)
+    changed = [key for key, it in formats.items() if tensors[key].encoding != it.name or tensors[key].is_foreign]
+    if twice := [key for key in changed if _is_coarse(tensors[key])]:
+        report.warn(
+            f"{counted(len(twice), 'layer')} will be rounded a second time, which costs quality. If you can, start "
+            "from the unquantized model or an 8-bit one."
+        )
+    matrices = [key for key in changed if key in state_dict.anatomy.matrices]
+    energies = profile.input_energies(state_dict, matrices, report) if profile else {}
+    if energies:
+        report.add("Rounded by", "what your prompts use, from the profile")
+    for key in changed:
+        tensors[key] = formats[key].quantize(tensors[key], Rounding(rounding, key, label), energies.get(key))
     if not keys.strip():
-        tensors |= unfit_for_its_file(state_dict, tensors, layers, is_for_gguf, label, report)
+        tensors |= widened_leftovers(state_dict, tensors, layers, base, label, report)
 
     copied = [key for key, tensor in tensors.items() if tensor is state_dict.tensors[key]]
     already = sum(isinstance(tensors[key], QuantizedTensor) for key in set(layers).intersection(copied))
     report.rows[:0] = [
         ("Quantized", f"{counted(len(changed), 'layer')} to {format}"),
         ("Copied", counted(len(copied), "tensor") + (f", {already:,} of them already {format}" if already else "")),
-        ("Needs", comfy_needed([format])),
+        ("Needs", container.loader.needs([base])),
     ]
-    result = state_dict.edited(report, profile if is_for_gguf else None, tensors=tensors, after="Quantize")
+    result = state_dict.edited(report, profile, tensors=tensors, after="Quantize")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
     return result
 
 
-def _with_scales(
-    state_dict: StateDict, layers: list[str], codec: Codec, rounding: str, label: str, report: Report
-) -> dict[str, LazyTensor]:
-    """The layers that change."""
-    tensors = state_dict.tensors
-    if misfits := [key for key in layers if not codec.fits(tensors[key].shape)]:
-        for key in misfits:
-            tensors[key].require_shape()
-        rows, columns = codec.multiples
-        need = f"{codec.name} needs {'rows and ' * (rows > 1)}columns in multiples of {columns}"
-        if len(misfits) == len(layers):
-            raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
-        report.warn(f"Not quantized: {counted(len(misfits), 'layer')}, since {need}: {some(misfits, 2)}.")
-        layers = [key for key in layers if codec.fits(tensors[key].shape)]
-    if measured := [key for key in layers if not is_allowed(codec, state_dict, key)]:
-        report.add(
-            "Spared", f"{counted(len(measured), 'layer')} by whose width ComfyUI tells the model: {some(measured, 2)}"
-        )
-        layers = [key for key in layers if key not in measured]
-    changed = [key for key in layers if tensors[key].encoding != codec.name or is_foreign(tensors[key])]
-    return {key: codec.quantize(tensors[key], Rounding(rounding, key, label)) for key in changed}
-
-
-def unfit_for_its_file(
-    state_dict: StateDict,
-    tensors: Mapping[str, LazyTensor],
-    layers: list[str],
-    is_for_gguf: bool,
-    label: str,
-    report: Report,
-) -> dict[str, LazyTensor]:
-    """What is left of a quantization that the new one's kind of file cannot hold, in bf16."""
-    components = {state_dict.anatomy.component_of[key] for key in layers}
-    left = {
-        key: rounded(tensor, BF16, Rounding("auto", key, label))
-        for key, tensor in tensors.items()
-        if isinstance(tensor, QuantizedTensor)
-        and isinstance(tensor, BlockTensor) != is_for_gguf
-        and state_dict.anatomy.component_of[key] in components
-    }
-    if left:
-        report.add("To bf16", f"{counted(len(left), 'tensor')} in the old format: {some(left, 2)}")
-    return dict(left)
-
-
-def is_allowed(codec: Codec, state_dict: StateDict, key: str) -> bool:
-    return not codec.packs or takes_packing(state_dict, key)
-
-
-def is_foreign(tensor: LazyTensor) -> bool:
-    """Quantized in another tool's spelling, which ComfyUI does not read."""
-    return isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor) and tensor.tag is None
-
-
-def _default(state_dict: StateDict, is_for_gguf: bool) -> str:
-    """ComfyUI-GGUF unpacks an embedding once, as it loads, only if that has llama.cpp's name."""
-    if not (is_for_gguf and state_dict.is_from_llama_cpp):
-        return narrow_default(state_dict)
-    words = (key for key, it in state_dict.tensors.items() if is_vocabulary(key, it) or key == "lm_head.weight")
-    return ", ".join(
-        [narrow_default(state_dict), *(key for key in words if not isinstance(state_dict.tensors[key], BlockTensor))]
-    )
-
-
-def quantizable(state_dict: StateDict, keys: str, report: Report, is_for_gguf: bool = False) -> list[str]:
+def quantizable(state_dict: StateDict, keys: str, loader: Loader, report: Report) -> list[str]:
+    """The selected layers that the loader would decode."""
     anatomy = state_dict.anatomy
+    default = ", ".join([narrow_default(state_dict), *loader.also_by_default(state_dict)])
     layers: list[str] = []
     spared: list[str] = []
-    for key in select_weights(state_dict, keys, _default(state_dict, is_for_gguf)):
+    for key in select_weights(state_dict, keys, default):
         family = anatomy.component_of[key].family
         if family.in_comfy is InComfy.CONVERTS:
             remedy = (
@@ -135,23 +84,63 @@ def quantizable(state_dict: StateDict, keys: str, report: Report, is_for_gguf: b
                 f"{state_dict.name} is {family}. ComfyUI would rename its keys and lose the scales, which ruins "
                 f"the model. {remedy}, or use Cast for plain fp8."
             )
-        fits = key in anatomy.matrices and key.endswith(".weight") and takes_scale(state_dict, key)
-        (layers if (takes_blocks(state_dict, key) if is_for_gguf else fits) else spared).append(key)
-    if not layers and is_for_gguf:
-        raise WeightloomError(
-            f"ComfyUI-GGUF would decode no selected tensor of {state_dict.name} ({some(spared)}). It takes the linear "
-            "layers of diffusion models and text encoders. Change `keys`, or use Cast."
-        )
+        (layers if loader.decodes(state_dict, key) else spared).append(key)
     if not layers:
-        raise WeightloomError(
-            f"ComfyUI would ignore a scale on every selected tensor of {state_dict.name} ({some(spared)}). It reads "
-            "scales on the linear layers of diffusion models and of most large text encoders. Change `keys`, or use "
-            "Cast."
-        )
+        cause = loader.why_none.format(f"{state_dict.name} ({some(spared)})")
+        raise WeightloomError(f"{cause} Change `keys`, or use Cast.")
     if spared:
-        cause = "that ComfyUI-GGUF would not decode" if is_for_gguf else "whose scale ComfyUI would ignore"
-        report.add("Spared", f"{counted(len(spared), 'tensor')} {cause}: {some(spared, 2)}")
+        report.add("Spared", f"{counted(len(spared), 'tensor')} {loader.why_spared}: {some(spared, 2)}")
     warn_if_unknown(
         state_dict, {anatomy.component_of[key] for key in layers}, "that ComfyUI takes these layers quantized", report
     )
     return layers
+
+
+def hides_the_family(format: Format, state_dict: StateDict, key: str) -> bool:
+    """True if ComfyUI tells the model by this layer's width, which the format would change."""
+    return format.changes_width and not takes_packing(state_dict, key)
+
+
+def widened_leftovers(
+    state_dict: StateDict,
+    tensors: Mapping[str, LazyTensor],
+    layers: list[str],
+    format: Format,
+    label: str,
+    report: Report,
+) -> Mapping[str, LazyTensor]:
+    """In bf16, what the models of `layers` still have in a format that cannot share a file with the new one."""
+    component_of = state_dict.anatomy.component_of
+    components = {component_of[key] for key in layers}
+    own = {key: tensor for key, tensor in tensors.items() if component_of[key] in components}
+    if leftovers := widened_for(container_holding(format), own, label):
+        report.add("To bf16", f"{counted(len(leftovers), 'tensor')} in the old format: {some(leftovers, 2)}")
+    return leftovers
+
+
+def _formats_of(state_dict: StateDict, layers: list[str], name: str, report: Report) -> dict[str, Format]:
+    """The format of each layer that can have one."""
+    choice = FORMAT_CHOICES[name]
+    position = {key: index for index, block in enumerate(state_dict.anatomy.blocks) for key in block.keys}
+    wanted = choice.assign(sorted(layers, key=lambda key: position.get(key, len(position))))
+    formats = {key: format for key in layers if (format := wanted[key].for_layer(state_dict, key))}
+    if misfits := [key for key in layers if key not in formats]:
+        for key in misfits:
+            state_dict.tensors[key].require_shape()
+        need = f"{name} needs {choice.base.shape_rule}"
+        if not formats:
+            raise WeightloomError(f"{need}, which no selected layer of {state_dict.name} has. Choose another format.")
+        report.warn(f"Not quantized: {counted(len(misfits), 'layer')}, since {need}: {some(misfits, 2)}.")
+    if telling := [key for key, format in formats.items() if hides_the_family(format, state_dict, key)]:
+        cause = "by whose width ComfyUI tells the model"
+        report.add("Spared", f"{counted(len(telling), 'layer')} {cause}: {some(telling, 2)}")
+        formats = {key: format for key, format in formats.items() if key not in telling}
+    counts = Counter(format.name for format in formats.values())
+    if counts.keys() - {name}:
+        report.add("Types", ", ".join(f"{count:,} {it}" for it, count in counts.most_common()))
+    return formats
+
+
+def _is_coarse(tensor: LazyTensor) -> bool:
+    """True if it is quantized to fewer than 8 bits a value."""
+    return isinstance(tensor, QuantizedTensor) and tensor.codes.nbytes < tensor.numel

@@ -1,45 +1,44 @@
-"""Quantized formats, one `Codec` a file. To add one, write its file and append it to the list here."""
+"""Quantized formats, one `Format` a file. To add one, write its file and append it to the list here."""
 
-from collections.abc import Collection
-
+from ..model.dtypes import E4M3, E5M2
 from ..model.tensor import LazyTensor
-from . import fp8, int8, int8_rotated, mxfp8, nvfp4, w4a4, w4a8
-from .codec import Codec, StoredLayer
+from .format import Format
+from .fp8 import ScaledFp8
+from .gguf.blocks import BLOCK_FORMATS
 from .gguf.mixes import MIXES, Mix
+from .int8 import Int8PerRow
+from .int8_rotated import Int8Rotated
+from .mxfp8 import MxFp8
 from .names import TAG
+from .nvfp4 import NvFp4
 from .opaque import as_opaque, maker_of
+from .stored import StoredLayer
+from .w4a4 import W4A4
+from .w4a8 import W4A8
 
-__all__ = ["CODECS", "FORMATS", "Codec", "Mix", "StoredLayer", "comfy_needed", "is_legacy", "read_layer"]
+__all__ = ["FORMATS", "FORMAT_CHOICES", "Format", "StoredLayer", "is_legacy", "read_layer"]
 
 # Saved workflows depend on this order.
-_LIST: tuple[Codec | Mix, ...] = (
-    fp8.E4M3_CODEC,
-    fp8.E5M2_CODEC,
-    int8.CODEC,
-    int8_rotated.CODEC,
-    mxfp8.CODEC,
-    nvfp4.CODEC,
+_LIST: tuple[Format | Mix, ...] = (
+    ScaledFp8(E4M3),
+    ScaledFp8(E5M2),
+    Int8PerRow(),
+    Int8Rotated(),
+    MxFp8(),
+    NvFp4(),
     *MIXES,
-    w4a4.CODEC,
-    w4a8.CODEC,
+    W4A4(),
+    W4A8(),
 )
-FORMATS = {format.name: format for format in _LIST}
-CODECS = {name: format for name, format in FORMATS.items() if isinstance(format, Codec)}
+FORMAT_CHOICES = {it.name: it for it in _LIST}  # what Quantize offers for a model
+FORMATS = {it.name: it for it in (*_LIST, *BLOCK_FORMATS.values()) if isinstance(it, Format)}  # what a layer can be
 
 
 def read_layer(stored: StoredLayer) -> LazyTensor:
-    """What no codec recognises can still be copied."""
-    codecs = () if maker_of(stored) or TAG in stored.parts else CODECS.values()
-    return next(filter(None, (codec.recognise(stored) for codec in codecs)), None) or as_opaque(stored)
+    """A layer that no format recognises can still be copied."""
+    formats = () if maker_of(stored) or TAG in stored.parts else FORMATS.values()
+    return next(filter(None, (format.recognise(stored) for format in formats)), None) or as_opaque(stored)
 
 
 def is_legacy(format: str) -> bool:
-    return format in CODECS and CODECS[format].is_legacy
-
-
-def comfy_needed(formats: Collection[str]) -> str:
-    if any(format not in CODECS for format in formats):
-        return "the ComfyUI-GGUF pack, and a `filename` that ends in `.gguf`"
-    if all(map(is_legacy, formats)):
-        return "any ComfyUI from 0.3.64"
-    return "a ComfyUI as new as 0.33; 0.3.64 cannot load it"
+    return format in FORMATS and FORMATS[format].is_legacy

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from ..model.tensor import QuantizedTensor
-from .codec import StoredLayer
 from .names import TAG, TAG_FORMATS
 from .scaled import extra_fields
+from .stored import StoredLayer
 
 # A member that gives away another tool's format, and that format's name.
 FOREIGN_SIGNS = {

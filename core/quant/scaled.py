@@ -7,10 +7,10 @@ from typing import Any
 from ..engine import Step
 from ..model.dtypes import INT8
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.rounding import widened
+from ..steps.casts import widened
 from ..steps.scales import MultiplyByScales
-from .codec import StoredLayer
 from .names import BLOCK_SCALE, FULL_PRECISION, INPUT_SCALE, LEGACY_PARTS, SCALE, TAG_FORMATS
+from .stored import StoredLayer
 
 _DEFAULT_BLOCK = (128, 128)
 _HARMLESS_FIELDS = {"format", FULL_PRECISION, "per_row", "orig_dtype", "orig_shape", "params", "convrot_groupsize"}

@@ -1,4 +1,4 @@
-"""Choosing scales, and keeping those of a model that was quantized before."""
+"""Ways to fit scales that several formats share, and to keep those of a model that was quantized before."""
 
 import math
 
@@ -7,19 +7,14 @@ import torch
 from numpy.typing import NDArray
 
 from ..engine import Step
-from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.functions import Whole
-from ..steps.grids import Floats
-from ..steps.neighbours import Rounding
+from ..engine.bits import Floats
+from ..model.tensor import LazyTensor, QuantizedTensor
+from ..steps.functions import Scales, Whole
+from .format import Weights
 from .names import SCALE_NAMES
 
 TINY = torch.finfo(torch.float32).tiny
 _SMALL_EDIT = 0.2  # of a step
-
-
-def narrowest(tensor: LazyTensor) -> Step:
-    """What a scale is found from is held for the pass that follows, and the stored form is smaller than the values."""
-    return tensor.data if isinstance(tensor, PlainTensor) and 16 <= tensor.dtype.bits <= 32 else tensor.values
 
 
 def peaks(runs: torch.Tensor) -> torch.Tensor:
@@ -27,9 +22,25 @@ def peaks(runs: torch.Tensor) -> torch.Tensor:
     return torch.maximum(-runs.amin(1, keepdim=True), runs.amax(1, keepdim=True)).float().abs()
 
 
-def source_of(tensor: LazyTensor, rounding: Rounding) -> LazyTensor | None:
-    """The narrow tensor whose grid is worth keeping: a value that stays on it is not rounded a second time."""
-    return None if rounding.mode == "nearest" else tensor.narrow_source
+def row_scales(weights: Weights, limit: float, old_formats: tuple[str, ...], least: float = TINY) -> Step:
+    """For each row, the scale that maps its peak onto the code `limit`.
+
+    If the layer was in one of `old_formats`, a row keeps its old scale while its peak would lose half a code at most,
+    and leave no more than a tenth of the codes unused.
+    """
+
+    def choose(runs: torch.Tensor, *old: torch.Tensor) -> torch.Tensor:
+        needed = (peaks(runs) / limit).clamp(min=least)
+        if not old:
+            return needed
+        drift = needed / old[0]
+        return torch.where((drift >= 0.9) & (drift <= 1 + 0.5 / limit), old[0], needed)
+
+    rows, label = weights.tensor.rows, weights.rounding.label
+    old = scales_of(weights.source, old_formats)
+    if old and old.numel == rows:
+        return Scales(choose, [weights.compact, old], rows, label)
+    return Scales(choose, [weights.compact], rows, label, [old] if old else [])
 
 
 def keeps_its_grid(edits: Floats, steps: Floats) -> NDArray[np.bool_]:
@@ -38,10 +49,9 @@ def keeps_its_grid(edits: Floats, steps: Floats) -> NDArray[np.bool_]:
     return is_small
 
 
-def scales_of(
-    source: LazyTensor | None, encodings: tuple[str, ...], names: tuple[str, ...] = SCALE_NAMES
-) -> Step | None:
-    if isinstance(source, QuantizedTensor) and source.encoding in encodings and source.decode:
+def scales_of(source: LazyTensor | None, formats: tuple[str, ...], names: tuple[str, ...] = SCALE_NAMES) -> Step | None:
+    """The scales of a tensor, if it is in one of these formats."""
+    if isinstance(source, QuantizedTensor) and source.format in formats and source.decode:
         return next(source.parts[name].values for name in names if name in source.parts)
     return None
 

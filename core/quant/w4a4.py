@@ -6,34 +6,53 @@ import torch
 
 from ..engine import Step
 from ..model.dtypes import FP32, INT8
-from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..model.tensor import PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise
-from ..steps.grids import INT4_GRID
-from ..steps.neighbours import Rounding
+from ..steps.rounding.grids import NumberGrid
 from ..steps.scales import MultiplyByScales
-from .codec import Codec, StoredLayer
-from .int8 import int8_codes, row_scales
+from .format import Fit, Format, Weights
 from .names import CODES, SCALE
 from .rotation import GROUP, GROUPS, rotated
-from .scales import scales_of, source_of
+from .scales import row_scales
+from .stored import StoredLayer
+
+_GRID = NumberGrid.integers(7)
 
 
-def encode(tensor: LazyTensor, rounding: Rounding) -> QuantizedTensor:
-    def pack(pairs: torch.Tensor) -> torch.Tensor:
+class W4A4(Format):
+    name = "convrot_w4a4"
+    multiples = (1, GROUP)
+    is_rotated = changes_width = True
+
+    def fit(self, weights: Weights) -> Fit:
+        return Fit(_GRID, row_scales(weights, _GRID.limit, (self.name,), least=1e-10 / _GRID.limit))
+
+    def pack(self, shape: tuple[int, ...], codes: Step, fit: Fit) -> QuantizedTensor:
+        parts = {SCALE: PlainTensor((shape[0],), FP32, fit.scales)}
+        tag = {"format": self.name, "convrot_groupsize": GROUP}
+        return QuantizedTensor(shape, self.name, in_nibbles(shape, codes), parts, tag, partial(_decode, GROUP))
+
+    def recognise(self, stored: StoredLayer) -> QuantizedTensor | None:
+        if stored.fields.get("format") != self.name or len(stored.codes.shape) != 2:
+            return None
+        rows, pairs = stored.codes.shape
+        group = stored.fields.get("convrot_groupsize", GROUP)
+        is_sound = group in GROUPS and rows * pairs and 2 * pairs % group == 0
+        is_sound = is_sound and stored.has_sizes({CODES: (8, rows * pairs), SCALE: (32, rows)})
+        return stored.read_as(self.name, (rows, 2 * pairs), partial(_decode, int(group)) if is_sound else None)
+
+
+def in_nibbles(shape: tuple[int, ...], codes: Step) -> PlainTensor:
+    """Two 4-bit codes to a byte, the first in its low half."""
+
+    def two_to_a_byte(pairs: torch.Tensor) -> torch.Tensor:
         return (pairs[:, 0] & 15) | (pairs[:, 1] << 4)
 
-    (rows, columns), label = tensor.shape, rounding.label
-    values, unedited = rotated(tensor.values), tensor.unedited and rotated(tensor.unedited)
-    old = scales_of(source_of(tensor, rounding), (CODEC.name,))
-    scales = row_scales(values, rows, old, 1e-10 / INT4_GRID.limit, label, INT4_GRID)
-    codes = int8_codes(values, unedited, scales, rounding, INT4_GRID)
-    packed = PlainTensor((rows, columns // 2), INT8, Blockwise(pack, [codes], codes.numel // 2, 1, label, torch.int8))
-    tag = {"format": CODEC.name, "convrot_groupsize": GROUP}
-    parts = {SCALE: PlainTensor((rows,), FP32, scales)}
-    return QuantizedTensor(tensor.shape, CODEC.name, packed, parts, tag, partial(decode, GROUP))
+    packed = Blockwise(two_to_a_byte, [codes], codes.numel // 2, 1, codes.origin, torch.int8)
+    return PlainTensor((shape[0], shape[1] // 2), INT8, packed)
 
 
-def decode(group: int, tensor: QuantizedTensor) -> Step:
+def _decode(group: int, tensor: QuantizedTensor) -> Step:
     def unpack(packed: torch.Tensor) -> torch.Tensor:
         signed = packed.view(torch.int8)
         return torch.cat([signed << 4 >> 4, signed >> 4], 1)
@@ -41,15 +60,3 @@ def decode(group: int, tensor: QuantizedTensor) -> Step:
     stored, width = tensor.codes.data, tensor.shape[1]
     codes = Blockwise(unpack, [stored], stored.numel, 2, stored.origin)
     return rotated(MultiplyByScales(codes, tensor.parts[SCALE].values, width, (1, width)), group)
-
-
-def recognise(stored: StoredLayer) -> QuantizedTensor | None:
-    if stored.fields.get("format") != CODEC.name or len(stored.codes.shape) != 2:
-        return None
-    (rows, pairs), group = stored.codes.shape, stored.fields.get("convrot_groupsize", GROUP)
-    is_sound = group in GROUPS and rows * pairs and 2 * pairs % group == 0
-    is_sound = is_sound and stored.has_sizes({CODES: (8, rows * pairs), SCALE: (32, rows)})
-    return stored.read_as(CODEC.name, (rows, 2 * pairs), partial(decode, int(group)) if is_sound else None)
-
-
-CODEC = Codec("convrot_w4a4", encode, recognise, multiples=(1, GROUP), packs=True)

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 
 from ..engine import Span, Step, Workspace
+from .casts import finite_peak
 from .devices import CPU, call_on
-from .rounding import finite_peak
 
 Function = Callable[..., torch.Tensor]
 
@@ -85,12 +85,18 @@ class Blockwise(Step):
 
 
 class Scales(Blockwise):
-    """One fp32 scale for each run. NaN or inf in one would spoil its run unseen, so it stops the job."""
+    """`size` fp32 scales for each run. NaN or inf in one would spoil its run unseen, so it stops the job."""
 
     def __init__(
-        self, function: Function, inputs: Sequence[Step], runs: int, origin: str, whole: Sequence[Step] = ()
+        self,
+        function: Function,
+        inputs: Sequence[Step],
+        runs: int,
+        origin: str,
+        whole: Sequence[Step] = (),
+        size: int = 1,
     ) -> None:
-        super().__init__(function, inputs, runs, 1, origin, whole=whole)
+        super().__init__(function, inputs, runs, size, origin, whole=whole)
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         super().fill(out, start, given, work)
@@ -98,9 +104,9 @@ class Scales(Blockwise):
 
 
 class Sectioned(Blockwise):
-    """The function sees `count` runs at a time, after the number of the first and the workspace.
+    """The function sees `count` runs at a time, which stay in the cache, after the first's number and the workspace.
 
-    With `is_fixed`, those are the same runs whatever range is asked for, so one may have a say in another's results.
+    It asks its inputs for whole multiples of `together` runs.
     """
 
     def __init__(
@@ -110,23 +116,27 @@ class Sectioned(Blockwise):
         blocks: int,
         size: int,
         origin: str,
+        dtype: torch.dtype,
         count: int,
-        is_fixed: bool,
-        whole: Sequence[Step] = (),
+        together: int = 1,
     ) -> None:
-        super().__init__(function, inputs, blocks, size, origin, torch.uint8, whole)
-        self._count, self._unit = count, size * count if is_fixed else size
+        super().__init__(function, inputs, blocks, size, origin, dtype)
+        self._count, self._unit = count, size * together
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         return super().needs(start - start % self._unit, min(stop + -stop % self._unit, self.numel))
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        runs, whole = self._runs(given)
-        first, results = (start - start % self._unit) // self._size, []
-        for at in range(0, len(runs[0]), self._count):
+        runs, _ = self._runs(given)
+        first, last = start // self._size, -(-(start + len(out)) // self._size)
+        first_given = (start - start % self._unit) // self._size
+        for at in range(first, last, self._count):
             work.check_stop()
-            results.append(self.function(first + at, work, *(it[at : at + self._count] for it in runs), *whole))
-        out.copy_(torch.cat(results).view(-1)[start % self._unit :][: len(out)])
+            section = slice(at - first_given, min(at + self._count, last) - first_given)
+            results = self.function(at, work, *(it[section] for it in runs)).reshape(-1)
+            position = at * self._size - start
+            results = results[max(-position, 0) : len(out) - position]
+            out[max(position, 0) :][: len(results)].copy_(results)
 
 
 class Summary(Step):

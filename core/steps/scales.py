@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from ..engine import Step, Workspace
-from .rounding import count_flushed, finite_peak
+from .casts import finite_peak
 
 
 class Peak(Step):
@@ -33,22 +33,6 @@ class TensorScale(Step):
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         out.fill_(float(given[0]) or self._limit).div_(self._limit).clamp_(min=torch.finfo(torch.float32).tiny)
-
-
-class ScaledCodes(Step):
-    """Values over their `TensorScale`, rounded to fp8."""
-
-    hides_non_finite = False
-    stops_non_finite = True  # by way of its scale
-
-    def __init__(self, values: Step, scale: Step, dtype: torch.dtype, origin: str) -> None:
-        super().__init__(values.numel, dtype, origin, [values], [scale])
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        # The quotient can pass the limit by one rounding error, which is no loss to report.
-        limit = torch.finfo(self.dtype).max
-        quotients = torch.div(*given, out=work.scratch(out.numel())).clamp_(-limit, limit)
-        count_flushed(quotients, out.copy_(quotients), self.origin, work)
 
 
 class MultiplyByScales(Step):

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 
 from ..engine import Step, Workspace
-from .rounding import Widen, widen
+from .casts import Widen, widen
 
 
 class WeightedSum(Step):

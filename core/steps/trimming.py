@@ -7,7 +7,7 @@ import torch
 
 from ..engine import Step, Workspace
 from ..engine.bits import as_array
-from .rounding import finite_peak
+from .casts import finite_peak
 
 BINS = 1 << 16
 

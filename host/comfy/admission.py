@@ -8,7 +8,6 @@ from ...core.basics.wording import counted, some
 from ...core.model.loadability import checkpoint_faults, comfy_faults
 from ...core.model.tensor import QuantizedTensor
 from ...core.ops.checkpoints import as_checkpoint
-from ...core.ops.quantize import is_foreign
 from ...core.ops.select import standalone
 from ...core.quant import is_legacy
 from .trials.diffusion import try_diffusion_model
@@ -75,7 +74,7 @@ def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
 
 def _readable(state_dict: StateDict) -> StateDict:
     for key, tensor in state_dict.tensors.items():
-        if isinstance(tensor, QuantizedTensor) and (is_foreign(tensor) or not (READS_TAGS or is_legacy(tensor.format))):
+        if isinstance(tensor, QuantizedTensor) and (tensor.is_foreign or not (READS_TAGS or is_legacy(tensor.format))):
             raise WeightloomError(
                 f"{key} of {state_dict.name} is {tensor.format}, which this ComfyUI cannot load. "
                 "Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."

@@ -17,6 +17,9 @@ import nodes
 
 from ...core import Report, StateDict
 from ...core.engine import Progress
+from ...core.files.containers import container_of
+from ...core.files.containers.container import Loader
+from ...core.files.containers.gguf.loader import COMFYUI_GGUF
 from .. import Host
 from ..catalogue import PROFILES
 from .handover import total_ram
@@ -74,9 +77,9 @@ class ComfyHost(Host):
         return not any(name in group or name.partition(".")[0] in group for group in groups)
 
     def verdict(
-        self, state_dict: StateDict, quant_layout: str = "auto", stops: bool = False, is_gguf: bool = False
+        self, state_dict: StateDict, loader: Loader | None = None, quant_layout: str = "auto", stops: bool = False
     ) -> Report:
-        if is_gguf or state_dict.has_blocks:
+        if (loader or container_of(state_dict).loader) is COMFYUI_GGUF:
             return gguf_verdict(state_dict, stops)
         return verdict(state_dict, quant_layout, stops)
 

@@ -5,6 +5,7 @@ Each result's `cached_patcher_init` builds it anew: the host needs that for deep
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 
 from ...core import Report, StateDict, WeightloomError, cast, select
 from ...core.basics.wording import size_text
-from ...core.ops.cast import without_blocks
+from ...core.files.containers import DEFAULT
+from ...core.ops.cast import widened_for
 from ...core.ops.checkpoints import as_checkpoint
 from .admission import check_checkpoint, check_clip, check_model, check_vae
 from .handover import handed_over
@@ -122,10 +124,10 @@ def _again(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_dyn
 
 
 def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
-    """The stock loaders know no GGUF."""
-    if not state_dict.has_blocks:
+    """Decode the layers that the stock loaders cannot keep packed."""
+    if not (widened := widened_for(DEFAULT, state_dict.tensors, label)):
         return state_dict
-    result = without_blocks(state_dict, label)
+    result = replace(state_dict, tensors={**state_dict.tensors, **widened})
     if state_dict.anatomy.of_kind("text"):  # the host builds an encoder in the type of its norms, which are fp32 here
         result = cast(result, "bf16", "@text", label=label)
     remedy = "Saved as a GGUF and opened with ComfyUI-GGUF's loader, it stays small."

@@ -22,7 +22,7 @@ a, b = (core.StateDict.from_tensors({{f"blocks.{{n}}.a.weight": torch.randn(64, 
 for _ in range(2):
     saved = core.save(core.quantize(core.merge([a, b], [0.3, 0.7])), sys.argv[1], if_exists="replace")
     digest = hashlib.sha256(saved.path.read_bytes()).hexdigest()
-    print(digest, "weightloom.core.fusion.kernels.rounding" in sys.modules, ascii(str(saved.report)))
+    print(digest, "weightloom.core.fusion.kernels.casts" in sys.modules, ascii(str(saved.report)))
 """
 DOUBLING = """
 from pathlib import Path

@@ -10,15 +10,15 @@ from support.tensors import lazy
 from weightloom import core
 from weightloom.core.engine import CHUNK, memory, stream
 from weightloom.core.engine.plan import inputs_first
+from weightloom.core.files.containers import DEFAULT
 from weightloom.core.fusion.rewrite import fused
 from weightloom.core.fusion.terms import DTYPES
-from weightloom.core.quant import CODECS
-from weightloom.core.quant.gguf.blocks import encode
-from weightloom.core.quant.gguf.types import BLOCK_TYPES
-from weightloom.core.steps.neighbours import SECTION, Rounding
-from weightloom.core.steps.rounding import Round, widened
-from weightloom.core.steps.scales import MultiplyByScales, ScaledCodes, TensorScale
-from weightloom.core.steps.snapping import rounded_to
+from weightloom.core.quant import FORMATS
+from weightloom.core.steps.casts import Round, widened
+from weightloom.core.steps.rounding import Rounding, rounded_to
+from weightloom.core.steps.rounding.grids import SECTION
+from weightloom.core.steps.rounding.nearest import NearestFloats
+from weightloom.core.steps.scales import MultiplyByScales, TensorScale
 from weightloom.core.steps.sources import InMemory
 from weightloom.core.steps.sums import WeightedSum
 
@@ -112,7 +112,7 @@ def test_every_code_of_one_type_in_every_other(dtype, target):
 def test_scaled_codes(factor, target):
     values = source(around_every_code(target) * factor)
     scale = TensorScale(values, torch.finfo(target).max, "Quantize")
-    assert not isinstance(both_ways(ScaledCodes(values, scale, target, "Quantize"), scale), str)
+    assert not isinstance(both_ways(NearestFloats(values, scale, target, "Quantize"), scale), str)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -122,7 +122,7 @@ def test_every_nan_and_inf_stops_the_run_and_names_its_file(dtype):
     for code in spoiled.split(1)[:: len(spoiled) // 8 + 1] + spoiled.split(1)[-1:]:
         values = WeightedSum([(widened(source(torch.cat([noise(40, seed=0).to(dtype), code]))), 0.5)], "Merge")
         scale = TensorScale(values, 448, "Quantize")
-        ends = [Round(values, it, "Save") for it in NARROWER] + [ScaledCodes(values, scale, DTYPES[3], "Quantize")]
+        ends = [Round(values, it, "Save") for it in NARROWER] + [NearestFloats(values, scale, DTYPES[3], "Quantize")]
         for end in [
             *ends,
             values,
@@ -159,20 +159,20 @@ def test_random_graphs_of_sums(seed, monkeypatch):
     ends = [
         steps[-1],
         Round(steps[-1], choose.choice(NARROWER), "Cast"),
-        ScaledCodes(steps[-1], scale, DTYPES[3], "Quantize"),
+        NearestFloats(steps[-1], scale, DTYPES[3], "Quantize"),
         rounded_to(choose.choice(NARROWER), steps[-1], steps[0], Rounding("auto", KEY, "Cast")),
     ]
     assert not isinstance(both_ways(*choose.sample(ends, choose.randint(1, 4))), str)
 
 
 def stored_as(state_dict, name, rounding="auto"):
-    if name in CODECS:
+    if name in FORMATS:
         return core.quantize(state_dict, name, rounding=rounding)
     return core.cast(state_dict, name, dequantize=True, rounding=rounding)
 
 
 @pytest.mark.parametrize("rounding", ["auto", "nearest", "stochastic"])
-@pytest.mark.parametrize("name", ["fp8_e4m3fn", "fp8_e5m2", *CODECS])
+@pytest.mark.parametrize("name", ["fp8_e4m3fn", "fp8_e5m2", *(it.name for it in FORMATS.values() if DEFAULT.holds(it))])
 def test_edits_of_a_narrow_model(name, rounding):
     weight = 0.02 * noise(SECTION // 512 + 32, 512, seed=0)
     weight[:2], weight[2] = 0, weight[2] * 1e-36
@@ -208,5 +208,5 @@ def test_blocks(name, is_weighted):
     weight = (noise(71, 256, seed=0) ** 3 * torch.logspace(-12, 5, 71)[:, None]).clamp(-7e4, 7e4)
     weight[40], weight[41], weight[42], weight[43, ::2] = 0, -0.0, weight[42].abs(), -1
     tensor, energy = lazy({KEY: weight}).tensors[KEY], noise(1, 256, seed=1) ** 4 if is_weighted else None
-    packed = encode(BLOCK_TYPES[name], tensor, Rounding("auto", KEY, "Quantize"), energy)
+    packed = FORMATS[name].quantize(tensor, Rounding("auto", KEY, "Quantize"), energy)
     assert not isinstance(both_ways(packed.codes.data), str)

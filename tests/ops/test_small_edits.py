@@ -7,14 +7,15 @@ from support import models
 from support.tensors import assert_same, bits, lazy, read_all, real_values, relative_error, scaled
 from weightloom import core
 from weightloom.core.engine import CHUNK
-from weightloom.core.quant import CODECS
+from weightloom.core.files.containers import DEFAULT
+from weightloom.core.quant import FORMATS
 
 KEY, OTHER = "blocks.0.ffn.weight", "blocks.1.ffn.weight"
-NARROW = ["fp8_e4m3fn", "fp8_e5m2", *CODECS]
+NARROW = ["fp8_e4m3fn", "fp8_e5m2", *(name for name, format in FORMATS.items() if DEFAULT.holds(format))]
 
 
 def stored_as(state_dict, name, rounding="auto"):
-    if name in CODECS:
+    if name in FORMATS:
         return core.quantize(state_dict, name, rounding=rounding)
     return core.cast(state_dict, name, dequantize=True, rounding=rounding)
 

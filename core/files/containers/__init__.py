@@ -5,25 +5,38 @@ from typing import Any
 from ...basics.errors import WeightloomError
 from ...basics.source_file import SourceFile
 from ...basics.wording import require_choice
+from ...model.state_dict import StateDict
+from ...model.tensor import QuantizedTensor
+from ...quant import Format
 from . import gguf, pytorch, safetensors
 from .container import Container, Contents
 from .impostors import impostor
 
-__all__ = ["CONTAINERS", "Container", "Contents", "container_for", "is_gguf", "read_file"]
-
 CONTAINERS: dict[str, Container[Any]] = {
     container.name: container for container in (safetensors.CONTAINER, pytorch.CONTAINER, gguf.CONTAINER)
 }
+DEFAULT = safetensors.CONTAINER
 
 
-def is_gguf(name: str) -> bool:
-    return name.strip().lower().endswith(gguf.CONTAINER.extensions)
+def stands_alone(name: str) -> bool:
+    """True for the name of a file that has no shards or side files."""
+    return container_for(name).stands_alone
 
 
-def container_for(name: str, format: str) -> Container[Any]:
-    """A name that ends in `.gguf` overrules `format`."""
+def container_for(name: str, format: str = DEFAULT.name) -> Container[Any]:
+    """The container of a file to write. A name that ends in `.gguf` overrules `format`."""
     require_choice("format", format, CONTAINERS)
-    return gguf.CONTAINER if is_gguf(name) else CONTAINERS[format]
+    return gguf.CONTAINER if name.strip().lower().endswith(gguf.CONTAINER.extensions) else CONTAINERS[format]
+
+
+def container_holding(format: Format | QuantizedTensor) -> Container[Any]:
+    return next(container for container in CONTAINERS.values() if container.holds(format))
+
+
+def container_of(state_dict: StateDict) -> Container[Any]:
+    """The default container, unless a quantized layer needs another."""
+    layers = (it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor))
+    return next((container_holding(it) for it in layers if not DEFAULT.holds(it)), DEFAULT)
 
 
 def read_file(file: SourceFile) -> Contents[Any]:

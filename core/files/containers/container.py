@@ -1,6 +1,6 @@
 """What every container provides."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,7 +11,8 @@ from ...basics.report import Report
 from ...basics.source_file import SourceFile
 from ...engine import Step
 from ...model.state_dict import StateDict
-from ...model.tensor import LazyTensor
+from ...model.tensor import LazyTensor, QuantizedTensor
+from ...quant import Format
 
 Stored = TypeVar("Stored", bound=LazyTensor)  # what one entry of the container holds
 Metadata = Mapping[str, str | bytes]  # bytes are a value that only its own container understands
@@ -38,6 +39,17 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Loader:
+    """What opens a container in ComfyUI. It decides which layers may be quantized."""
+
+    decodes: Callable[[StateDict, str], bool]  # whether it would decode this key
+    also_by_default: Callable[[StateDict], list[str]]  # the keys to quantize besides the linear layers in blocks
+    needs: Callable[[Collection[Format]], str]  # what the user must have to load these formats
+    why_spared: str  # ends "3 tensors ..."
+    why_none: str  # a sentence with a place for the model
+
+
+@dataclass(frozen=True)
 class Container(Generic[Stored]):
     """A kind of file. It alone knows how its entries stand for a state dict's tensors."""
 
@@ -55,9 +67,12 @@ class Container(Generic[Stored]):
     spell: Callable[[StateDict, str, Report], dict[str, dict[str, Stored]]]
     place: Callable[[Mapping[str, Stored], Metadata], Placement]
     shard_name: Callable[[str], tuple[str, str]]  # from the model's stem: the stem and the extension within a folder
+    holds: Callable[[Format | QuantizedTensor], bool]
+    loader: Loader
+    nbytes: Callable[[StateDict, str, LazyTensor], int] = lambda state_dict, key, tensor: tensor.nbytes  # in the file
     own_entries: Callable[[StateDict], Metadata] = lambda state_dict: {}  # added to the metadata
     holds_metadata: bool = True
-    takes_shards: bool = True
+    stands_alone: bool = False  # one file has one whole model, with no shards and no side files
     needs_checksums: bool = False
     second_opinion: Callable[[Path, Contents[Stored]], None] | None = None  # has another reader open a finished file
 

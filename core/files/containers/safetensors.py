@@ -18,6 +18,7 @@ from ...steps.sources import FileRange
 from ..layers.join import join_layers
 from ..layers.spell import spell_out
 from .container import Container, Contents, Metadata, Placement, check_keys, cut_off, damaged, is_count, is_shape
+from .stock_loader import STOCK, has_separate_scales
 
 _METADATA = "__metadata__"
 _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
@@ -124,5 +125,7 @@ CONTAINER: Container[PlainTensor] = Container(
     spell=spell_out,
     place=_place,
     shard_name=lambda stem: ("model" if stem == "pytorch_model" else stem, ".safetensors"),  # as transformers has it
+    holds=has_separate_scales,
+    loader=STOCK,
     second_opinion=_second_opinion,
 )

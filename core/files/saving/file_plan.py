@@ -17,8 +17,7 @@ from ...model.loadability import comfy_warnings, ruin, ruined_layers
 from ...model.modelspec import borrowed_credit
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..containers import Container
-from ..containers.container import Placement, check_keys
+from ..containers.container import Container, Placement, check_keys
 from ..shards import write_index
 from .sharing import shareable
 
@@ -56,7 +55,7 @@ def plan_files(
     embedded: Mapping[str, str],
     report: Report,
 ) -> FilePlan:
-    if not (as_folder and container.takes_shards):  # or its config will be found beside it
+    if container.stands_alone or not as_folder:  # else its config will be found beside it
         state_dict = self_contained(state_dict, report)
     groups = list(container.spell(state_dict, quant_layout, report).values())
     _check_tensors(state_dict, {key: it for group in groups for key, it in group.items()}, report)

@@ -16,7 +16,8 @@ from ...engine import Progress, estimate_memory
 from ...engine.bits import as_bytes
 from ...fusion import stream
 from ...model.state_dict import StateDict
-from ..containers import Container, container_for, read_file
+from ..containers import container_for, read_file
+from ..containers.container import Container
 from .file_plan import FilePlan, plan_files, shard_limit
 from .publish import publish, unfinished_paths
 from .staging import clear_leftovers, staged
@@ -54,7 +55,7 @@ def save(
     """
     require_choice("if_exists", if_exists, IF_EXISTS)
     container, limit, report = container_for(os.fspath(path), format), shard_limit(shard_size), Report()
-    if limit is not None and not container.takes_shards:
+    if limit is not None and container.stands_alone:
         raise WeightloomError("ComfyUI-GGUF cannot load a GGUF in parts. Leave `shard_size` empty.")
     as_folder = as_folder or limit is not None
     plan = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)

@@ -14,7 +14,8 @@ from ...basics.errors import WeightloomError
 from ...basics.source_file import SourceFile
 from ...basics.wording import size_text, some
 from ...model.state_dict import StateDict
-from ..containers import CONTAINERS, Container
+from ..containers import CONTAINERS
+from ..containers.container import Container
 from ..listing import is_weights, models_among
 from ..shards import is_index, stem_of
 from ..side_files import GENERATED, STANDARD_STEMS

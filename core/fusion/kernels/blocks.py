@@ -9,8 +9,8 @@ from numba import types
 from numpy import float32
 
 from ...engine import Step
+from ...engine.bits import Floats
 from ...quant.gguf.search import LEAST_STEP, Groups, ratio
-from ...steps.grids import Floats
 from ..terms import Sum
 from .compiler import FLOATS, inlined, kernel
 

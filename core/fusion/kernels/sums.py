@@ -10,8 +10,8 @@ from numpy import float32
 from numpy.typing import NDArray
 
 from ...engine import Span, Step, Workspace
-from ...steps.grids import Floats
-from ...steps.neighbours import LANES
+from ...engine.bits import Floats
+from ...steps.rounding.edits import LANES
 from ..terms import DTYPES, Sum
 from .compiler import FLOATS, float_of, inlined, kernel, pointer
 from .floats import BF16, E4M3, E5M2, FP16, FP32, decoded

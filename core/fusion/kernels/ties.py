@@ -10,7 +10,7 @@ from numpy import float32, int32
 from numpy.typing import NDArray
 
 from ...engine import Step, Workspace
-from ...steps.grids import Floats
+from ...engine.bits import Floats
 from ...steps.trimming import LowerCounts, TiesEnd, Trimmed, UpperCounts
 from ..terms import Sum
 from .compiler import FLOATS, INTEGERS, kernel

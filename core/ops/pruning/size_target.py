@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from ...basics.errors import WeightloomError
 from ...basics.wording import parse_size, require_choice, size_text
 from ...model.state_dict import StateDict
-from ...quant import FORMATS
+from ...quant import FORMAT_CHOICES
 from ..cast import cast
 from ..file_size import file_sizes, recipe_room
 from ..quantize import quantize
 
-_FORMATS = ("bf16", "fp16", *FORMATS)
-_SHORT_NAMES = {"fp8": "fp8_e4m3fn_scaled", "int8": "int8_per_row"} | {name.lower(): name for name in _FORMATS}
+_NAMES = ("bf16", "fp16", *FORMAT_CHOICES)
+_SHORT_NAMES = {"fp8": "fp8_e4m3fn_scaled", "int8": "int8_per_row"} | {name.lower(): name for name in _NAMES}
 _WIDEST_FIRST = ("bf16", "fp8_e4m3fn_scaled", "Q6_K", "Q5_K_M", "Q4_K_M")
 
 
@@ -27,7 +27,7 @@ class SizeTarget:
         size, *formats = re.split(r"\s(?:in|as)\s", text.strip().lower().removeprefix("fit "), maxsplit=1)
         name = "".join(_SHORT_NAMES.get(it.strip(), it.strip()) for it in formats)
         if name:
-            require_choice("format in `target`", name, _FORMATS)
+            require_choice("format in `target`", name, _NAMES)
         return cls(parse_size(size, "`target`"), name)
 
     @property
@@ -37,7 +37,7 @@ class SizeTarget:
     def sizes(self, state_dict: StateDict) -> dict[str, int]:
         if not self.format:
             return file_sizes(state_dict)
-        return file_sizes((quantize if self.format in FORMATS else cast)(state_dict, self.format))
+        return file_sizes((quantize if self.format in FORMAT_CHOICES else cast)(state_dict, self.format))
 
     def advice(self, state_dict: StateDict) -> str:
         """The widest format in which no block would have to go."""
@@ -45,7 +45,7 @@ class SizeTarget:
             with suppress(WeightloomError):
                 if (nbytes := sum(SizeTarget(self.nbytes, name).sizes(state_dict).values())) <= self.room:
                     return (
-                        f"{'Quantize' if name in FORMATS else 'Cast'} to {name} alone would make it "
+                        f"{'Quantize' if name in FORMAT_CHOICES else 'Cast'} to {name} alone would make it "
                         f"{size_text(nbytes)}. That usually costs far less quality than pruning."
                     )
         return ""

@@ -1,24 +1,68 @@
-"""Between a tensor's values and GGUF's blocks."""
+"""GGUF's block types as formats. A block holds its scales beside its codes, so a layer has no other parts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from ...engine import Step, Workspace
+from ...engine.bits import Floats
 from ...model.dtypes import UINT8
-from ...model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
+from ...model.state_dict import StateDict
+from ...model.tensor import BlockTensor, PlainTensor, QuantizedTensor
+from ...steps.casts import count_clamped, finite_peak
 from ...steps.functions import Blockwise, Sectioned
-from ...steps.grids import Floats
-from ...steps.neighbours import SECTION, Chooser, Rounding, Section
-from ...steps.rounding import count_clamped, finite_peak
-from ...steps.snapping import divided
-from ..scales import keeps_its_grid, source_of
+from ...steps.rounding.grids import SECTION, Grid, Section, divided
+from ..format import Fit, Format, Weights
+from ..scales import keeps_its_grid
 from .layouts import Fields, pack, unpack
-from .search import HALF_LIMIT, Groups, search
+from .search import HALF_LIMIT, Groups, ratio, search
 from .types import BLOCK_TYPES, BlockType
 
 _IMPORTANCE_RANGE = (0.05, 1e6)  # times the typical one. An input that the prompts left idle still counts a little
+# For values that make no blocks of 256: a type of 32 that is at least as exact.
+SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+
+
+class BlockFormat(Format):
+    uses_importance = is_sampled = True
+    shape_rule = "whole blocks of 32 values"
+
+    def __init__(self, kind: BlockType) -> None:
+        self.name, self.kind = kind.name, kind
+
+    def fit(self, weights: Weights) -> Fit:
+        kind, source, label = self.kind, weights.source, weights.rounding.label
+        inputs = [weights.values]
+        if weights.unedited and isinstance(source, BlockTensor) and source.format == kind.name:
+            inputs += [weights.unedited, source.codes.data]
+        importance = _Importance.of(weights.importance, weights.tensor.shape)
+        function = ScaleSearch(kind, label, weights.values.origin, importance)
+        grid, blocks = _BlockGrid(kind), weights.values.numel // kind.size
+        scales = Sectioned(function, inputs, blocks, grid.scales_per_run, label, torch.float32, SECTION // kind.size)
+        return Fit(grid, scales)
+
+    def pack(self, shape: tuple[int, ...], codes: Step, fit: Fit) -> QuantizedTensor:
+        def blocks(first: int, work: Workspace, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+            fields = _as_fields(scales.numpy())
+            fields |= {"s": fields["s"].astype(np.uint8), "q": codes.numpy().view(np.uint8) + np.uint8(kind.zero)}
+            return torch.from_numpy(pack(kind.layout, fields))
+
+        kind, inputs = self.kind, [codes, fit.scales]
+        count, section = codes.numel // kind.size, SECTION // kind.size
+        together = -(-codes.unit // kind.size)  # or it would ask for other ranges of scales, and search them twice
+        data = Sectioned(blocks, inputs, count, kind.nbytes, codes.origin, torch.uint8, section, together)
+        return block_tensor(kind.name, kind.size, shape, data)
+
+    def for_layer(self, state_dict: StateDict, key: str) -> "BlockFormat | None":
+        """ComfyUI-GGUF lets a block run on into the next row. llama.cpp does not."""
+        tensor = state_dict.tensors[key]
+        values = tensor.shape[-1] if state_dict.is_from_llama_cpp else tensor.numel
+        formats = (self, BLOCK_FORMATS[SHORTER.get(self.name, self.name)])
+        return next((it for it in formats if values % it.kind.size == 0), None)
+
+
+BLOCK_FORMATS = {name: BlockFormat(kind) for name, kind in BLOCK_TYPES.items()}
 
 
 def block_tensor(name: str, block: int, shape: tuple[int, ...], data: Step) -> BlockTensor:
@@ -42,20 +86,40 @@ class _Decoded(Blockwise):
         super().__init__(values, [data], data.numel // kind.nbytes, kind.size, data.origin)
 
 
-def encode(kind: BlockType, tensor: LazyTensor, rounding: Rounding, energy: torch.Tensor | None = None) -> BlockTensor:
-    """`energy` is the mean square of the input that each value multiplies, shaped to multiply the tensor."""
-    inputs, source = [tensor.values], source_of(tensor, rounding)
-    if tensor.unedited:
-        inputs.append(tensor.unedited)
-        if isinstance(source, BlockTensor) and source.format == kind.name:
-            inputs.append(source.codes.data)
-    blocks, is_fixed = tensor.numel // kind.size, bool(tensor.unedited) or rounding.mode == "stochastic"
-    function = Packer(kind, rounding, tensor.values.origin, _Importance.of(energy, tensor.shape))
-    data = Sectioned(function, inputs, blocks, kind.nbytes, rounding.label, SECTION // kind.size, is_fixed)
-    return replace(block_tensor(kind.name, kind.size, tensor.shape, data), is_ours=True, rounded_from=tensor.exact)
+class _BlockGrid(Grid):
+    """A block's scales are `d`, `m`, all of `s`, and last a 1 if they were searched anew."""
+
+    def __init__(self, kind: BlockType) -> None:
+        self.kind, self.scales_per_run = kind, 3 + kind.multiples
+
+    @property
+    def seed(self) -> object:
+        return self.kind.name
+
+    def section(self, values: Floats, unedited: Floats | None, scales: Floats) -> Section:
+        kind, flat = self.kind, values.ravel().clip(-HALF_LIMIT, HALF_LIMIT)
+        steps, offsets = (np.repeat(it, kind.group) for it in kind.grid(_as_fields(scales)))
+        places = divided(flat - offsets, steps).clip(-kind.zero, kind.top - kind.zero)
+        return Section(flat, unedited, places, steps, offsets, is_searched=float(scales[:, -1].mean()) > 0.5)
+
+    def nearest(self, values: Floats, scales: Floats) -> Floats:
+        """By the reciprocals of the steps, which is how the search judged them."""
+        kind = self.kind
+        steps, offsets = (it.reshape(-1, 1) for it in kind.grid(_as_fields(scales)))
+        places = torch.from_numpy(values).view(-1, kind.group).clamp(-HALF_LIMIT, HALF_LIMIT)
+        if kind.has_minimum:
+            places -= torch.from_numpy(offsets)
+        places *= torch.from_numpy(ratio(np.float32(1), steps))
+        return places.round_().clamp_(-kind.zero, kind.top - kind.zero).numpy()
+
+
+def _as_fields(scales: Floats) -> Fields:
+    return {"d": scales[:, :1], "m": scales[:, 1:2], "s": scales[:, 2:-1]}
 
 
 class _Importance:
+    """How much each value's error counts, relative to a typical one."""
+
     def __init__(self, energy: torch.Tensor, width: int) -> None:
         typical = energy[energy > 0].median()
         self._levels = (energy / typical).clamp(*_IMPORTANCE_RANGE).reshape(-1).numpy()
@@ -72,51 +136,36 @@ class _Importance:
 
 
 @dataclass(frozen=True)
-class Packer:
-    """Values to the bytes of their blocks."""
+class ScaleSearch:
+    """From the values of some blocks to their scales. After a small edit of blocks, it keeps their old scales."""
 
     kind: BlockType
-    rounding: Rounding
+    label: str
     origin: str
     importance: _Importance | None
-    groups: type[Groups] = Groups
+    groups: type[Groups] = Groups  # a fused job puts its kernels here
 
-    def __call__(
-        self,
-        first: int,
-        work: Workspace,
-        given: torch.Tensor,
-        unedited: torch.Tensor | None = None,
-        old_blocks: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        kind, values, start = self.kind, given.numpy(), first * self.kind.size
+    def __call__(self, first: int, work: Workspace, given: torch.Tensor, *old: torch.Tensor) -> torch.Tensor:
+        kind, values = self.kind, given.numpy()
         if finite_peak(given.view(-1), self.origin, work) > HALF_LIMIT:  # ComfyUI-GGUF decodes in fp16
-            count_clamped(given, HALF_LIMIT, self.rounding.label, work)
+            count_clamped(given, HALF_LIMIT, self.label, work)
             values = values.clip(-HALF_LIMIT, HALF_LIMIT)
-        weights = self.importance.at(start, values.size).reshape(values.shape) if self.importance else None
-        before = None if unedited is None else unedited.numpy()
-        if before is None or old_blocks is None:
-            fields, is_searched = search(self.groups(kind, values, weights)), True
-        else:
-            fields = unpack(kind.layout, old_blocks.numpy())
-            is_searched = self._renew_drifted(fields, values, before, weights) > 0.5
-        if before is not None or self.rounding.mode == "stochastic":
-            steps, offsets = (np.repeat(it, kind.group) for it in kind.grid(fields))
-            flat = values.reshape(-1)
-            places = divided(flat - offsets, steps).clip(-kind.zero, kind.top - kind.zero)
-            section = Section(
-                start, flat, None if before is None else before.reshape(-1), places, steps, offsets, is_searched
-            )
-            numbers = Chooser(self.rounding, kind.name).numbers(section, work)
-            fields["q"] = (numbers + kind.zero).astype(np.uint8).reshape(values.shape)
-        return torch.from_numpy(pack(kind.layout, fields))
-
-    def _renew_drifted(self, fields: Fields, values: Floats, unedited: Floats, weights: Floats | None) -> float:
-        """Search anew for the blocks that an edit has moved far from their grids. Returns their share."""
-        has_drifted = ~keeps_its_grid(values - unedited, self.kind.grid(fields)[0])
+        weights = self.importance.at(first * kind.size, values.size).reshape(values.shape) if self.importance else None
+        if not old:
+            return torch.from_numpy(self._searched(values, weights))
+        unedited, blocks = (it.numpy() for it in old)
+        fields = unpack(kind.layout, blocks)
+        scales = self._as_scales(fields, is_searched=False)
+        has_drifted = ~keeps_its_grid(values - unedited, kind.grid(fields)[0])
         if has_drifted.any():
-            groups = self.groups(self.kind, values[has_drifted], None if weights is None else weights[has_drifted])
-            for name, found in search(groups).items():
-                if name in fields:
-                    fields[name][has_drifted] = found
-        return float(has_drifted.mean())
+            scales[has_drifted] = self._searched(values[has_drifted], None if weights is None else weights[has_drifted])
+        return torch.from_numpy(scales)
+
+    def _searched(self, values: Floats, weights: Floats | None) -> Floats:
+        return self._as_scales(search(self.groups(self.kind, values, weights)), is_searched=True)
+
+    def _as_scales(self, fields: Fields, is_searched: bool) -> Floats:
+        scales = np.empty((len(fields["d"]), 3 + self.kind.multiples), np.float32)
+        scales[:, :1], scales[:, 1:2], scales[:, 2:-1] = fields["d"], fields.get("m", 0), fields.get("s", 0)
+        scales[:, -1] = is_searched
+        return scales

@@ -31,7 +31,7 @@ class Half:
         fields[self.name] = data.copy().view(np.float16)
 
     def written(self, fields: Fields) -> Bytes:
-        return fields[self.name].view(np.uint8)
+        return fields[self.name].astype(np.float16).view(np.uint8)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .types import BLOCK_TYPES, BlockType
+from ..format import Format
+from .blocks import BLOCK_FORMATS, SHORTER
 
 _VALUE = re.compile(r"(attn_v|to_v|\.v|attn\.w[12]v|_attn\.v_proj)\.weight$")
 _FUSED = re.compile(r"(attn[._]qkv|attention\.qkv)\.weight$")
@@ -14,12 +15,12 @@ _DOWN = re.compile(
     re.VERBOSE,
 )
 _WORDS = re.compile(r"(^|\.)(shared|embed_tokens|token_embd|lm_head)\.weight$|^output\.weight$")
-# For values that make no blocks of 256: a type of 32 that is at least as exact.
-_SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
 
 @dataclass(frozen=True)
 class Mix:
+    """A rule that gives each layer a format."""
+
     name: str
     file_type: int  # llama.cpp's number for it
     value: str = ""  # the type of attention's v, where it is not the base type
@@ -28,15 +29,17 @@ class Mix:
     first_values: int = 0  # so many of the first v are Q5_K
 
     @property
-    def base(self) -> str:
-        return self.name if self.name in BLOCK_TYPES else self.name[:-2]
+    def base(self) -> Format:
+        return BLOCK_FORMATS[self.name if self.name in BLOCK_FORMATS else self.name[:-2]]
 
-    def types(self, keys: Sequence[str]) -> dict[str, str]:
+    def assign(self, keys: Sequence[str]) -> dict[str, Format]:
         """`keys` are in the order of their blocks."""
-        words = "Q8_0" if self.base == "Q8_0" else "Q6_K"
+        base = self.base.name
+        words = "Q8_0" if base == "Q8_0" else "Q6_K"
         roles = ((_VALUE, self.value), (_FUSED, self.fused), (_DOWN, self.down), (_WORDS, words))
-        types = {key: next((name for role, name in roles if name and role.search(key)), self.base) for key in keys}
-        return types | dict.fromkeys(list(filter(_VALUE.search, keys))[: self.first_values], "Q5_K")
+        types = {key: next((name for role, name in roles if name and role.search(key)), base) for key in keys}
+        types |= dict.fromkeys(list(filter(_VALUE.search, keys))[: self.first_values], "Q5_K")
+        return {key: BLOCK_FORMATS[name] for key, name in types.items()}
 
 
 MIXES = (
@@ -58,15 +61,10 @@ MIXES = (
 
 
 def nearest_mix(types: Mapping[str, str]) -> Mix:
-    """The one that would give most of these layers their types."""
+    """The mix that would give most of these layers their types."""
 
     def agreement(mix: Mix) -> tuple[int, int]:
-        pairs = [(wanted, types[key]) for key, wanted in mix.types(list(types)).items()]
-        return sum(found in (it, _SHORTER.get(it)) for it, found in pairs), sum(it == found for it, found in pairs)
+        pairs = [(wanted.name, types[key]) for key, wanted in mix.assign(list(types)).items()]
+        return sum(found in (it, SHORTER.get(it)) for it, found in pairs), sum(it == found for it, found in pairs)
 
     return max(MIXES, key=agreement)
-
-
-def fitting_type(name: str, values: int) -> BlockType | None:
-    kinds = (BLOCK_TYPES[it] for it in (name, _SHORTER.get(name, name)))
-    return next((it for it in kinds if values % it.size == 0), None)

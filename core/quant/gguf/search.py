@@ -10,11 +10,10 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from ...steps.grids import Floats
+from ...engine.bits import Floats
 from .layouts import Fields
 from .types import BlockType
 
-Grid = tuple[Floats, Floats]  # for each group: the step between its codes, and the value of the code for zero
 HALF_LIMIT = float(np.finfo(np.float16).max)
 _LEAST_HALF = float(np.finfo(np.float16).smallest_subnormal)
 LEAST_STEP = _LEAST_HALF / 64
@@ -40,20 +39,17 @@ _NEIGHBOURS = {3: (range(-2, 3), range(-4, 5)), 6: (range(-2, 10), range(-4, 16)
 
 
 def search(groups: "Groups") -> Fields:
+    """All the fields of each block but its codes."""
     kind = groups.kind
     steps, offsets = _free_grid(groups)
     if not kind.scale_bits:
-        fields = {"d": _half(steps).T, "m": _half(offsets).T}
-    elif kind.has_minimum:
-        fields = _scales_with_minima(groups, steps, offsets)
-    else:
-        fields = _signed_scales(groups, steps)
-    codes = groups.codes(*(np.ascontiguousarray(it.T) for it in kind.grid(fields)))
-    codes += np.float32(kind.zero)
-    return fields | {"q": codes.astype(np.uint8).transpose(2, 1, 0).reshape(-1, kind.size)}
+        return {"d": _half(steps).T, "m": _half(offsets).T}
+    return _scales_with_minima(groups, steps, offsets) if kind.has_minimum else _signed_scales(groups, steps)
 
 
 class Groups:
+    """The values of some blocks, with the two measures that a search takes of each grid that it tries."""
+
     def __init__(self, kind: BlockType, values: Floats, importance: Floats | None) -> None:
         """`values` has a row for each block, and so has `importance`, which is above zero."""
 
@@ -68,7 +64,7 @@ class Groups:
         self.sum = _total(self._weighted(self.values.copy()))
 
     def codes(self, steps: Floats, offsets: Floats) -> Floats:
-        """The nearest, counted from the code for zero. The next call overwrites them."""
+        """The nearest codes, counted from the code for zero. The next call overwrites them."""
         shifted = np.subtract(self.values, offsets, out=self._places) if self.kind.has_minimum else self.values
         np.multiply(shifted, ratio(np.float32(1), steps), out=self._places)
         codes: Floats = np.rint(self._places, out=self._codes).clip(*self.range, out=self._codes)
@@ -91,8 +87,8 @@ class Groups:
         return terms if self.weights is None else np.multiply(terms, self.weights, out=terms)
 
 
-def _free_grid(groups: Groups) -> Grid:
-    """Each group's best grid, if its step and offset could be any numbers."""
+def _free_grid(groups: Groups) -> tuple[Floats, Floats]:
+    """Each group's best step and offset, if those could be any numbers."""
     kind, low, high = groups.kind, groups.values.min(0), groups.values.max(0)
     if kind.has_minimum:
         low = np.minimum(low, 0) if kind.scale_bits else low  # `n` has no sign
@@ -109,7 +105,7 @@ def _free_grid(groups: Groups) -> Grid:
 
 
 def _fitted(groups: Groups, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
-    """The grid that least squares give for this one's codes, after its error less a constant."""
+    """Refit a grid to its own codes by least squares. Returns the error less a constant, the steps and the offsets."""
     codes, squares, products = groups.moments(steps, offsets)
     if not groups.kind.has_minimum:
         steps = ratio(products, squares)
@@ -177,7 +173,7 @@ def _least(candidates: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
 
 
 def _total(terms: Floats) -> Floats:
-    """Along the first axis, by halves. It uses the terms up."""
+    """The sum along the first axis, added by halves. It overwrites `terms`."""
     while (half := len(terms) // 2) > 1:
         terms = np.add(terms[:half], terms[half:], out=terms[:half])
     total: Floats = terms[0] + terms[1]
@@ -185,7 +181,7 @@ def _total(terms: Floats) -> Floats:
 
 
 def ratio(above: Floats | np.float32, below: Floats) -> Floats:
-    """Zero where there is next to nothing to divide by."""
+    """The quotient, or zero where there is next to nothing to divide by."""
     return above / np.where(np.abs(below) > np.float32(1e-20), below, np.float32(np.inf))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...steps.grids import Floats
+from ...engine.bits import Floats
 from .layouts import Bits, Field, Fields, Half, Signed, SixBitScales
 
 
@@ -23,7 +23,7 @@ class BlockType:
 
     @property
     def has_minimum(self) -> bool:
-        """If not, codes and scales are signed."""
+        """True if a group has an offset. If not, codes and scales are signed."""
         return _M in self.layout
 
     @property
@@ -38,8 +38,13 @@ class BlockType:
     def scale_zero(self) -> int:
         return 0 if self.has_minimum else 1 << self.scale_bits - 1
 
+    @property
+    def multiples(self) -> int:
+        """How many numbers the field `s` has."""
+        return self.size // self.group * (1 + self.has_minimum) if self.scale_bits else 0
+
     def grid(self, fields: Fields) -> tuple[Floats, Floats]:
-        """For each group, what one more of its codes is worth, and what `zero` stands for."""
+        """For each group, the step between its codes, and the value of the code `zero`."""
         d = fields["d"].astype(np.float32)
         m = fields["m"].astype(np.float32) if self.has_minimum else np.zeros_like(d)
         if not self.scale_bits:

@@ -4,11 +4,10 @@ from dataclasses import replace
 
 from ....core import Report, StateDict, WeightloomError
 from ....core.basics.wording import some
-from ....core.files.containers.gguf.writer import loaders_doubt
+from ....core.files.containers.gguf.loader import dtype_in_gguf, loaders_doubt
 from ....core.model.dtypes import BF16
 from ....core.model.loadability import comfy_warnings
 from ....core.model.tensor import BlockTensor, PlainTensor
-from ....core.quant.gguf.plain import dtype_in_gguf
 from .verdict import Check, check_text, checks_for, globs_of, ignored_layers
 
 

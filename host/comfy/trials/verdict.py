@@ -11,7 +11,6 @@ from ....core.basics.wording import counted, some
 from ....core.families import BY_ID
 from ....core.model.loadability import comfy_warnings
 from ....core.model.tensor import BlockTensor, QuantizedTensor
-from ....core.ops.quantize import is_foreign
 from ....core.quant import is_legacy
 from ..versions import READS_TAGS
 from .diffusion import try_diffusion_model
@@ -171,7 +170,7 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     if unread := [
         it.format
         for it in layers
-        if is_foreign(it) or not (READS_TAGS or (is_legacy(it.format) and quant_layout != "tagged"))
+        if it.is_foreign or not (READS_TAGS or (is_legacy(it.format) and quant_layout != "tagged"))
     ]:
         report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
         return report

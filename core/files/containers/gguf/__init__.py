@@ -1,8 +1,9 @@
 """GGUF, as llama.cpp defines it and as ComfyUI-GGUF loads it. docs/formats.md says what that loader needs."""
 
-from ....model.tensor import LazyTensor
+from ....model.tensor import BlockTensor, LazyTensor
+from ....quant.gguf.blocks import BlockFormat
 from ..container import Container
-from . import reader, writer
+from . import loader, reader, writer
 
 CONTAINER: Container[LazyTensor] = Container(
     name="gguf",
@@ -14,5 +15,8 @@ CONTAINER: Container[LazyTensor] = Container(
     place=writer.place,
     shard_name=lambda stem: (stem, ".gguf"),
     own_entries=writer.own_entries,
-    takes_shards=False,
+    holds=lambda it: isinstance(it, BlockFormat | BlockTensor),
+    nbytes=loader.bytes_in_gguf,
+    loader=loader.COMFYUI_GGUF,
+    stands_alone=True,
 )

@@ -9,17 +9,16 @@ from ....basics.wording import counted, some
 from ....model.state_dict import StateDict
 from ....model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 from ....quant.gguf.mixes import nearest_mix
-from ....quant.gguf.plain import dtype_in_gguf
-from ....steps.rounding import Round, widened
+from ....steps.casts import Round, widened
 from ..container import Metadata, Placement
 from .entries import ARCHITECTURE, FILE_TYPE, SHAPE, text, typed, value_of
 from .llama_names import llama_cpp_entries, to_llama_cpp
+from .loader import dtype_in_gguf, loaders_doubt
 from .reader import MAGIC, OF_ONE_FILE
 from .types import RECORD, RECORD_FORMAT, SIGNED_TWINS, type_number
 
 _ALIGNMENT = 32
 _AS_SAFETENSORS = "Set Save's `format` to safetensors, with no `.gguf` on its `filename`."
-_ACCEPTED_FROM_LLAMA_CPP = ("t5", "t5encoder", "llama", "qwen2vl", "qwen3", "qwen3vl")
 _PLAIN_FILE_TYPES = {"fp32": 0, "fp16": 1, "bf16": 32}
 
 
@@ -59,18 +58,6 @@ def _require_fit(state_dict: StateDict, report: Report) -> None:
             )
         if isinstance(tensor, PlainTensor) and not tensor.dtype.is_real and type_number(tensor.encoding) is None:
             raise WeightloomError(f"{key} is {tensor.encoding}, which GGUF cannot hold. {_AS_SAFETENSORS}")
-
-
-def loaders_doubt(state_dict: StateDict) -> str:
-    """Why ComfyUI-GGUF would not even try the file, if there is a reason."""
-    main = state_dict.anatomy.components[0]
-    if main.kind in ("vae", "lora") or not main.family.in_gguf:
-        what = {"vae": "a VAE", "lora": "a LoRA"}.get(main.kind, main.family)
-        return f"ComfyUI-GGUF cannot load {what}. For ComfyUI, save this as safetensors."
-    architecture = value_of(state_dict.provenance.typed_metadata, ARCHITECTURE)
-    if state_dict.is_from_llama_cpp and architecture not in _ACCEPTED_FROM_LLAMA_CPP:
-        return f"Like its source, this is a `{str(architecture)[:40]}` file, which not every ComfyUI-GGUF accepts."
-    return ""
 
 
 def _loadable(state_dict: StateDict, key: str) -> LazyTensor:

@@ -7,6 +7,7 @@ from ....model.tensor import PlainTensor
 from ...layers.join import join_layers
 from ...layers.spell import spell_out
 from ..container import Container
+from ..stock_loader import STOCK, has_separate_scales
 from . import reader, writer
 
 
@@ -32,6 +33,8 @@ CONTAINER = Container(
     spell=_spell,
     place=writer.place,
     shard_name=_shard_name,
+    holds=has_separate_scales,
+    loader=STOCK,
     holds_metadata=False,
     needs_checksums=True,
 )

@@ -10,8 +10,8 @@ from numba import carray, types
 from numpy import float32, int32
 
 from ...engine import Step, Workspace
-from ...steps.grids import Floats
-from ...steps.rounding import FLUSHED, Count, Round
+from ...engine.bits import Floats
+from ...steps.casts import FLUSHED, Count, Round
 from ...steps.scales import Peak
 from ..terms import DTYPES, Sum
 from .compiler import FLOATS, float_of, inlined, kernel, pointer
@@ -77,7 +77,7 @@ def _peak(table: Table, count: int) -> Any:
 
 
 class FusedRound(Fused):
-    """`Round`, or `ScaledCodes`."""
+    """`Round`, or `NearestFloats`."""
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
         scale, limit = 0 if isinstance(self.plain, Round) else given.whole[0].item(), torch.finfo(self.dtype).max

@@ -1,6 +1,6 @@
-"""Rounding that keeps an edit: `Snap` and its `Chooser`, in one pass over a section, or two if it needs dither."""
+"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, or two if it needs dither."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,13 +9,14 @@ from numpy import float32, int32
 from numpy.typing import NDArray
 
 from ...engine import Workspace
-from ...steps.grids import Floats
-from ...steps.neighbours import FP32_NOISE, LANES, NEAR_A_TIE, SECTION, Tally, close_calls, is_even, turned
-from ...steps.snapping import Snap
+from ...engine.bits import Floats
+from ...steps.rounding.edits import FP32_NOISE, LANES, NEAR_A_TIE, Tally, flipped, is_even, near_ties
+from ...steps.rounding.grids import SECTION, NumberGrid
+from ...steps.rounding.neighbours import NeighbourCodes
 from ..terms import DTYPES
+from .casts import store
 from .compiler import FLOATS, bits_of, float_of, inlined, kernel
 from .floats import magnitude
-from .rounding import store
 from .sums import TABLE, TILE, Fused, Given, Table, sum_into, summed
 
 _LARGEST = 1e15  # beyond it, squares overflow
@@ -26,9 +27,9 @@ _VALUES, _UNEDITED, _SCALES = range(TILE, 4 * TILE, TILE)
 
 @inlined
 def _choose(
-    room: Floats, at: int, grid: Any, dither: Any, dithers_all: bool, codes: Floats, leanings: Floats, is_dithered: bool
+    room: Floats, at: int, grid: Any, dither: Any, dithers_all: bool, codes: Floats, margins: Floats, is_dithered: bool
 ) -> tuple[int32, int32, int32, int32]:
-    """One value for each lane. All that is reused lies in `room`, at fixed distances, so the loop can be vectorised."""
+    """Round one value for each lane. All arrays lie in `room` at fixed distances, so the loop can be vectorised."""
     relative, least, limit = grid
     peak, edited, near, checksum = int32(0), int32(0), int32(0), int32(0)
     values, unedited, scales = room[_VALUES + at :], room[_UNEDITED + at :], room[_SCALES + at :]
@@ -40,31 +41,31 @@ def _choose(
         is_edited = np.abs(edit) > np.abs(value) * float32(FP32_NOISE)
         edit = edit if is_edited else float32(0)
         below = np.floor(place)
-        leaning = place - below - float32(0.5)
+        margin = place - below - float32(0.5)
         if is_dithered:
             push = (float32(dither[i]) + float32(0.5)) * float32(2**-16)
-            leaning += push if is_edited | dithers_all else float32(0)
-            chosen = below + (float32(1) if leaning > 0 else float32(0))
+            margin += push if is_edited | dithers_all else float32(0)
+            chosen = below + (float32(1) if margin > 0 else float32(0))
         else:
             chosen = np.rint(place)
             peak, checksum = max(peak, magnitude(value)), int32(checksum + bits_of(unedited[i]))
             edited, near = (
                 int32(edited + is_edited),
-                int32(near + (is_edited & (np.abs(leaning) < float32(NEAR_A_TIE)))),
+                int32(near + (is_edited & (np.abs(margin) < float32(NEAR_A_TIE)))),
             )
         error = chosen * (spacing * scale) - value
         room[_SIZE + i] += edit * edit
         room[_EXCESS + i] += error * edit
         room[_NOISE + i] += error * error
         room[_SIGNAL + i] += value * value
-        codes[i], leanings[i] = np.copysign(chosen * spacing, quotient), leaning
+        codes[i], margins[i] = np.copysign(chosen * spacing, quotient), margin
     return peak, edited, near, checksum
 
 
 @kernel(
     TABLE, TABLE, types.int64, FLOATS, types.UniTuple(types.float32, 3), types.int16[::1], types.boolean, FLOATS, FLOATS
 )
-def _snap(
+def _choose_section(
     values: Table,
     unedited: Table,
     start: int,
@@ -73,7 +74,7 @@ def _snap(
     dither: NDArray[np.int16],
     dithers_all: bool,
     codes: Floats,
-    leanings: Floats,
+    margins: Floats,
 ) -> tuple[Floats, float, int, int, int]:
     room, peak, edited, near, checksum = np.zeros(4 * TILE, float32), int32(0), 0, 0, 0
     room[_SCALES:] = scales[0]
@@ -88,9 +89,9 @@ def _snap(
         for at in range(0, count, LANES):
             lanes = slice(first + at, first + at + LANES)
             if len(dither):
-                _choose(room, at, grid, dither[lanes], dithers_all, codes[lanes], leanings[lanes], True)
+                _choose(room, at, grid, dither[lanes], dithers_all, codes[lanes], margins[lanes], True)
             else:
-                found = _choose(room, at, grid, dither, False, codes[lanes], leanings[lanes], False)
+                found = _choose(room, at, grid, dither, False, codes[lanes], margins[lanes], False)
                 peak, edited, near, checksum = (
                     max(peak, found[0]),
                     edited + found[1],
@@ -100,21 +101,24 @@ def _snap(
     return room[:_VALUES], float_of(peak), edited, near, checksum & 0xFFFFFFFF
 
 
-class FusedSnap(Fused):
-    plain: Snap
+class FusedNeighbours(Fused):
+    plain: NeighbourCodes
     temporaries = 2
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
-        snap, count, first = self.plain, given.counts[0], start - start % SECTION
-        scales = summed(given.tables[2], 0, given.counts[2], work) if snap.is_scaled else None
+        plain, count, first = self.plain, given.counts[0], start - start % SECTION
+        scales = summed(given.tables[2], 0, given.counts[2], work) if plain.is_scaled else torch.ones(1)
         is_stored_as_it_goes = self.dtype in DTYPES[1:] and count == len(out)
         codes = work.scratch(min(count, SECTION) if is_stored_as_it_goes else count)
-        leanings, tallies = work.scratch(min(count, SECTION)).numpy(), []
+        margins = work.scratch(min(count, SECTION)).numpy()
+        tallies = []
         for offset in range(0, count, SECTION):
             size = min(SECTION, count - offset)
             part = codes.numpy()[0 if is_stored_as_it_goes else offset :][:size]
-            own = None if scales is None else snap.scales(scales, first % snap.run + offset, size)
-            tallies.append(self._section(given, first, offset, own, part, leanings[:size], work))
+            own = plain.scales(scales, first % plain.run + offset, size).ravel()
+            if 1 < len(own) < size:  # the kernel takes one scale for all values, or one for each
+                own = np.repeat(own, plain.run)
+            tallies.append(self._section(given, first, offset, own, part, margins[:size], work))
             if is_stored_as_it_goes:
                 store(part, out.data_ptr(), offset, DTYPES.index(self.dtype))
         if None in tallies:
@@ -122,41 +126,34 @@ class FusedSnap(Fused):
         if not is_stored_as_it_goes:
             out.copy_(codes[start - first :][: len(out)])
         for tally in filter(None, tallies):
-            snap.chooser.record(tally, work)
+            plain.record(tally, work)
         return True
 
     def _section(
-        self,
-        given: Given,
-        first: int,
-        offset: int,
-        scales: Floats | None,
-        codes: Floats,
-        leanings: Floats,
-        work: Workspace,
+        self, given: Given, first: int, offset: int, scales: Floats, codes: Floats, margins: Floats, work: Workspace
     ) -> Tally | None:
-        snap, tables = self.plain, given.tables[:2]
-        chooser, mode = snap.chooser, snap.chooser.rounding.mode
-        grid = tuple(map(float32, (snap.grid.relative_spacing, snap.grid.least_spacing, snap.grid.limit)))
-        arguments = (*tables, offset, np.ones(1, float32) if scales is None else scales, grid)
-        lanes, peak, edited, near, checksum = _snap(*arguments, _NO_DITHER, False, codes, leanings)
+        """Fill `codes`. Returns None if the values are too large for the kernel."""
+        plain, tables, mode = self.plain, given.tables[:2], self.plain.rounding.mode
+        grid = cast(NumberGrid, plain.grid)
+        numbers = tuple(map(float32, (grid.relative_spacing, grid.least_spacing, grid.limit)))
+        arguments = (*tables, offset, scales, numbers)
+        lanes, peak, edited, near, checksum = _choose_section(*arguments, _NO_DITHER, False, codes, margins)
         if not peak <= _LARGEST:
             return None
         if mode == "stochastic" or (mode == "auto" and not is_even(edited, near)):
-            dither = chooser.random_numbers(first + offset, len(codes), checksum)
-            lanes, *_ = _snap(*arguments, dither, mode == "stochastic", codes, leanings)
+            dither = plain.random_numbers(first + offset, len(codes), checksum)
+            lanes, *_ = _choose_section(*arguments, dither, mode == "stochastic", codes, margins)
         tally = Tally(*(float(it.sum(dtype=np.float64)) for it in lanes.reshape(-1, LANES)))
-        if chooser.must_turn(tally):
-            close = close_calls(leanings)
-            values, unedited = (summed(table, offset, len(codes), work).numpy()[close] for table in tables)
-            own = scales if scales is None or len(scales) == 1 else scales[close]
-            section, spacing = snap.section(values, unedited, own, first + offset)
-            chosen = turned(section, codes[close] / spacing, leanings[close], tally)
-            codes[close] = np.copysign(chosen * spacing, section.places)
+        if plain.must_flip(tally):
+            ties = near_ties(margins)
+            values, unedited = (summed(table, offset, len(codes), work).numpy()[ties] for table in tables)
+            section = grid.section(values, unedited, scales if len(scales) == 1 else scales[ties])
+            chosen = codes[ties] / cast(Floats, section.spacing)
+            codes[ties] = section.codes(flipped(section, chosen, margins[ties], tally))
         return tally
 
     def _ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         return [(low, high) for _, low, high in self.plain.needs(start, stop)]
 
 
-fused = FusedSnap
+fused = FusedNeighbours

@@ -1,0 +1,34 @@
+"""What ComfyUI's own loaders take from a safetensors file or a pickle: codes, with their scales beside them."""
+
+from collections.abc import Collection
+
+from ...model.loadability import takes_scale
+from ...model.state_dict import StateDict
+from ...model.tensor import BlockTensor, QuantizedTensor
+from ...quant import Format
+from ...quant.gguf.blocks import BlockFormat
+from .container import Loader
+
+
+def has_separate_scales(it: Format | QuantizedTensor) -> bool:
+    return not isinstance(it, BlockFormat | BlockTensor)
+
+
+def _decodes(state_dict: StateDict, key: str) -> bool:
+    return key in state_dict.anatomy.matrices and key.endswith(".weight") and takes_scale(state_dict, key)
+
+
+def _needs(formats: Collection[Format]) -> str:
+    if all(format.is_legacy for format in formats):
+        return "any ComfyUI from 0.3.64"
+    return "a ComfyUI as new as 0.33; 0.3.64 cannot load it"
+
+
+STOCK = Loader(
+    decodes=_decodes,
+    also_by_default=lambda state_dict: [],
+    needs=_needs,
+    why_spared="whose scale ComfyUI would ignore",
+    why_none="ComfyUI would ignore a scale on every selected tensor of {}. It reads scales on the linear layers of "
+    "diffusion models and of most large text encoders.",
+)

@@ -1,0 +1,35 @@
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..engine import Step
+from ..model.tensor import PlainTensor, QuantizedTensor
+from .names import CODES, INPUT_SCALE
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    """A quantized layer as it was found in a file, before anyone knows its format."""
+
+    codes: PlainTensor
+    parts: Mapping[str, PlainTensor]  # by what follows the layer's name
+    tag: Mapping[str, Any] | None = None
+    codes_name: str = CODES
+    settings: Any = None  # `quantization_config` of the model's config.json
+    allows_fp8_products: bool = False  # in the legacy layout, a marker says so for the whole model
+
+    @property
+    def fields(self) -> Mapping[str, Any]:
+        """The fields of the tag. Some tools nest them under `params`."""
+        nested = (self.tag or {}).get("params")
+        return {**(nested if isinstance(nested, dict) else {}), **(self.tag or {})}
+
+    def has_sizes(self, sizes: Mapping[str, tuple[int, int]]) -> bool:
+        """`sizes` gives the bits and the number of elements of the codes and of each part."""
+        members = {CODES: self.codes, **self.parts}
+        return sizes == {name: (it.dtype.bits, it.numel) for name, it in members.items() if name != INPUT_SCALE}
+
+    def read_as(
+        self, name: str, shape: tuple[int, ...], decode: Callable[[QuantizedTensor], Step] | None
+    ) -> QuantizedTensor:
+        return QuantizedTensor(shape, name, self.codes, self.parts, self.tag, decode)
