@@ -8,7 +8,7 @@ import torch
 
 from support.tensors import lazy
 from weightloom import core
-from weightloom.core.engine import CHUNK, memory, stream
+from weightloom.core.engine import CHUNK, memory, run_steps
 from weightloom.core.engine.plan import inputs_first
 from weightloom.core.files.containers import DEFAULT
 from weightloom.core.fusion.rewrite import fused
@@ -35,7 +35,7 @@ def raw(tensor):
 def outcome(outputs, rewrite):
     chunks = defaultdict(list)
     try:
-        findings = stream(outputs, lambda key, start, it: chunks[key].append(raw(it)), None, 1, rewrite)
+        findings = run_steps(outputs, lambda key, start, it: chunks[key].append(raw(it)), None, 1, rewrite)
     except core.WeightloomError as error:
         return str(error)
     return {key: b"".join(it) for key, it in chunks.items()}, str(findings.report)

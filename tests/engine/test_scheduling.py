@@ -7,7 +7,7 @@ import torch
 from support import models
 from support.tensors import assert_same, lazy, written
 from weightloom import core
-from weightloom.core.engine import CHUNK, Step, memory, stream
+from weightloom.core.engine import CHUNK, Step, memory, run_steps
 from weightloom.core.engine.plan import plan
 from weightloom.core.model.dtypes import FP32
 from weightloom.core.model.tensor import PlainTensor
@@ -36,7 +36,7 @@ def state_dict_of(step):
 
 def collect(outputs, **options):
     results = {key: torch.empty(step.numel) for key, step in outputs.items()}
-    stream(outputs, lambda key, start, chunk: results[key][start : start + len(chunk)].copy_(chunk), **options)
+    run_steps(outputs, lambda key, start, chunk: results[key][start : start + len(chunk)].copy_(chunk), **options)
     return results
 
 
@@ -116,7 +116,7 @@ def test_streams_that_start_at_once_leave_the_thread_settings_alone():
 
     def start():
         together.wait()
-        stream({"a": Counting(1)}, lambda *_: in_workers.add(torch.get_num_threads()), workers=4)
+        run_steps({"a": Counting(1)}, lambda *_: in_workers.add(torch.get_num_threads()), workers=4)
         in_callers.add(torch.get_num_threads())
 
     before = torch.get_num_threads()
@@ -138,7 +138,7 @@ def test_the_process_keeps_its_thread_settings():
     torch.set_num_threads(3)
     try:
         in_worker = []
-        stream({"a": Counting(1)}, lambda *_: in_worker.append(torch.get_num_threads()))
+        run_steps({"a": Counting(1)}, lambda *_: in_worker.append(torch.get_num_threads()))
         assert (in_worker, torch.get_num_threads(), in_new_thread()) == ([1], 3, 3)
     finally:
         torch.set_num_threads(before)
@@ -154,7 +154,7 @@ def test_progress_counts_bytes_and_can_cancel():
 
     endless = Counting(10**6 * CHUNK)
     with pytest.raises(KeyboardInterrupt):
-        stream({"a": endless}, lambda *_: None, cancel)
+        run_steps({"a": endless}, lambda *_: None, cancel)
     assert endless.filled < endless.numel
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("weightloom")]
 

@@ -14,9 +14,9 @@ from support.gguf_files import entries_of, packed, stored_in, values_in, write_g
 from support.hub import downloaded
 from support.tensors import assert_same, lazy, real_values, refused
 from weightloom import core
+from weightloom.core.basics.source_file import SourceFile
 from weightloom.core.files.containers.gguf.reader import read
 from weightloom.core.files.containers.gguf.tokenizers import TOKENIZERS
-from weightloom.core.toolkit import SourceFile
 
 SIZES = {"vocab_size": 64, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}

@@ -256,7 +256,9 @@ def test_scales_in_a_second_file_are_applied_and_missed_when_it_is_not_there(tmp
     expected = {f"{name}.weight": codes[name].float() * scales[name] for name in weights}
     assert_same(real_values(loaded), expected)
     assert_same(dequantized(core.to_tensors(loaded)), expected)
-    assert not loaded.report.warnings and tmp_path / "states_fp8_map.pt" in {it.path for it in loaded.sources}
+    assert not loaded.report.warnings and tmp_path / "states_fp8_map.pt" in {
+        it.path for it in loaded.provenance.sources
+    }
 
     torch.save(dict(list(scales.items())[1:]), tmp_path / "states_fp8_map.pt")
     with refused("states_fp8_map.pt", "none for double_blocks.0.mlp.fc1"):

@@ -79,9 +79,9 @@ def test_plain_fp8_keeps_its_bits():
 def test_a_pruned_stack_stays_known_there_and_back(name, stack, theirs):
     pruned = core.prune(native(name), f"{stack}: 1")
     result = core.to_diffusers_keys(pruned)
-    assert [(it.stack, it.kept) for it in result.renumbered] == [(theirs, (1,))]
+    assert [(stack, it.kept) for stack, it in result.provenance.renumbered.items()] == [(theirs, (1,))]
     assert f"{theirs} has 1 block" in result.report.warnings[0]
-    assert core.to_comfy_keys(result).renumbered == pruned.renumbered
+    assert core.to_comfy_keys(result).provenance.renumbered == pruned.provenance.renumbered
 
 
 def test_what_cannot_be_placed_stops():

@@ -6,7 +6,7 @@ import torch
 
 from weightloom import core
 from weightloom.core.files.containers.gguf.shapes import with_comfy_shapes
-from weightloom.core.toolkit import PlainTensor
+from weightloom.core.model.tensor import PlainTensor
 
 
 def in_ggml_shape(tensor):
