@@ -6,10 +6,13 @@ from .files.listing import find_models
 from .files.load import load
 from .files.memory import hold, to_tensors
 from .files.saving.save import Saved, save
-from .measure import Profile, listening, load_profile, save_profile
 from .measure.budget import quantize_to_budget
 from .measure.compare import Comparison, compare
-from .measure.repair import recording, repair
+from .measure.listening import listening
+from .measure.profile_files import load_profile, save_profile
+from .measure.repair.repair import repair
+from .measure.repair.stepping import recording
+from .model.profile import Profile
 from .model.selector import select_keys
 from .model.state_dict import StateDict
 from .ops.cast import cast

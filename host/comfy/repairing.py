@@ -9,7 +9,7 @@ import folder_paths
 from comfy.patcher_extension import WrappersMP
 
 from ... import core
-from ...core.measure.repair import check_repairable
+from ...core.measure.repair.pairing import check_repairable
 from .loaders import load_model
 from .sampling import as_sampled, one_bar, plain_passes, replaced, sample
 

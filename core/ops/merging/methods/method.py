@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations_with_replacement
@@ -6,11 +6,10 @@ from itertools import combinations_with_replacement
 import torch
 
 from ....engine import Step
-from ....steps.functions import Chunked, Summary, Whole
+from ....steps.functions import Chunked, Function, Summary, Whole
 from ....steps.sums import WeightedSum
 from .sparsifiers import Sparsifier
 
-Function = Callable[..., torch.Tensor]
 Products = list[list[float]]  # the inner product of each tensor with each
 
 
