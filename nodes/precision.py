@@ -40,13 +40,13 @@ class Cast(Node):
 class Quantize(Node):
     TITLE = "Quantize"
     DESCRIPTION = (
-        "Makes a model half the size, or less, at a small cost in quality: for the stock loaders, or as a GGUF. "
+        "Makes a model half the size, or less, for the stock loaders or as a GGUF. Fewer bits cost more quality. "
         "Delicate layers are left as they are."
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
         "format": schema.choice(
-            "Every ComfyUI reads fp8_e4m3fn_scaled. The int8 formats are far more exact at the same size. Those that "
+            "Old ComfyUIs read fp8_e4m3fn_scaled too. The int8 formats are far more exact at the same size. Those that "
             "begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one for a small card.",
             FORMAT_CHOICES,
         ),
@@ -74,11 +74,10 @@ class QuantizeToBudget(Node):
         "rounding": _ROUNDING,
     }
 
-    def run(self, formats: str, **inputs: Any) -> core.StateDict:
+    def run(self, **inputs: Any) -> core.StateDict:
         with host.current().progress(self.label) as progress:
-            names = formats.replace(",", " ").split()
             return core.quantize_to_budget(
-                formats=names, **inputs, added_bytes=_SMALL_WORKFLOW_BYTES, label=self.label, progress=progress
+                **inputs, added_bytes=_SMALL_WORKFLOW_BYTES, label=self.label, progress=progress
             )
 
     def plan(self, **inputs: Any) -> core.StateDict:

@@ -1,4 +1,4 @@
-"""Whether a run is fused."""
+"""Decides whether a run uses the fused kernels, and says once if numba is missing or broken."""
 
 import os
 import sys
@@ -14,7 +14,7 @@ from ..basics.wording import require_choice
 from ..engine import Entry, Figure, Findings, Progress, Step
 from ..engine.plan import inputs_first
 from ..engine.worker import Consume
-from .rewrite import fused, saving
+from .rewrite import fused, time_saved
 
 SETTING = "WEIGHTLOOM_KERNELS"
 _WORTH_IT = 1e9  # nanoseconds saved: about what it takes to import numba and load the compiled kernels
@@ -46,7 +46,7 @@ def stream(
 
 
 def _is_large(outputs: Mapping[str, Step]) -> bool:
-    return sum(map(saving, inputs_first(list(outputs.values())))) >= _WORTH_IT
+    return sum(map(time_saved, inputs_first(list(outputs.values())))) >= _WORTH_IT
 
 
 @dataclass(frozen=True)

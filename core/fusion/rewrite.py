@@ -31,14 +31,15 @@ def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:
             operands = [inlined.get(it) or Sum.of(twins[it]) for it in step.inputs]
             if is_sum(step):
                 operands = [as_sum(twin, operands)]
-                if readers[step] == 1 or operands[0].bytes_a_value <= 4:  # no more to hold than the result would be
+                if readers[step] == 1 or operands[0].bytes_per_value <= 4:  # no more to hold than the result would be
                     inlined[step] = operands[0]
             twin = import_module(f".kernels.{name}", __package__).fused(twin, operands)
         twins[step] = twin
     return {key: twins[step] for key, step in outputs.items()}
 
 
-def saving(step: Step) -> float:
+def time_saved(step: Step) -> float:
+    """Roughly how many nanoseconds a kernel would save on this step."""
     name = _kernels_for(step)
     return _SAVINGS[name] * sum(it.numel for it in step.inputs) if name else 0
 

@@ -33,7 +33,7 @@ class Sum:
         return cls((Term(step if step.dtype in DTYPES else widened(step)),))
 
     @property
-    def bytes_a_value(self) -> int:
+    def bytes_per_value(self) -> int:
         return sum(term.stored.dtype.itemsize for term in self.terms)
 
     @property
@@ -50,7 +50,7 @@ def is_sum(step: Step) -> bool:
 
 
 def as_sum(step: Step, operands: Sequence[Sum]) -> Sum:
-    """`operands` are the step's inputs as sums. It takes their terms in wherever the roundings stay the same."""
+    """The step as a sum. It takes in the terms of `operands`, its inputs, wherever the roundings stay the same."""
     terms = operands[0].terms
     if isinstance(step, MultiplyByScales):
         has_room = operands[0].is_one_unweighted and not terms[0].scale

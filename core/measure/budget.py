@@ -44,8 +44,9 @@ def quantize_to_budget(
 
     `added_bytes` are kept free for what will join the file's metadata, on top of the usual share for a recipe.
     """
-    limit, report = parse_size(budget.strip().removeprefix("fit "), "`budget`"), Report()
-    menu = Menu(state_dict, formats)
+    report = Report()
+    limit = parse_size(budget.strip().removeprefix("fit "), "`budget`")
+    menu = Menu(state_dict, formats.replace(",", " ").split() if isinstance(formats, str) else formats)
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)

@@ -30,7 +30,7 @@ def maker_of(stored: StoredLayer) -> str:
 
 
 def as_opaque(stored: StoredLayer) -> QuantizedTensor:
-    """Unless we know its format's packing, or its tag gives its shape, a code may hold any number of values."""
+    """A layer that we cannot decode. Its true shape is known only from its tag, or from its format's packing."""
     layer = stored.read_as(maker_of(stored) or _name(stored), stored.codes.shape, None)
     match stored.fields.get("orig_shape"), layer.shape:
         case [int() as rows, int() as columns], _ if min(rows, columns) > 0 and rows * columns <= 8 * layer.nbytes:

@@ -18,12 +18,12 @@ _CURRENT_NAME = {old: new for new, old in LEGACY_PARTS.items()}
 
 
 def times_scales(tensor: QuantizedTensor, part: str = SCALE, tile: tuple[int, int] = (1, 1)) -> Step:
-    """`tile` is the rows and columns that share a scale, where there are several."""
+    """Decode codes times scales. `tile` is the rows and columns that share a scale, where there are several."""
     return MultiplyByScales(widened(tensor.codes.data), tensor.parts[part].values, math.prod(tensor.shape[1:]), tile)
 
 
 def extra_fields(stored: StoredLayer) -> list[str]:
-    """Those of the tag that may make the layer more than codes times a scale."""
+    """The fields of the tag that may make the layer more than codes times a scale."""
     return [field for field, value in stored.fields.items() if value and field not in _HARMLESS_FIELDS]
 
 
@@ -53,7 +53,7 @@ def recognise_scaled(stored: StoredLayer) -> LazyTensor | None:
 
 
 def _implied_tag(stored: StoredLayer, kind: str) -> dict[str, Any] | None:
-    """For a layer that has no tag, but that ComfyUI could load with one."""
+    """The tag for a layer that has none, if ComfyUI could load it with one."""
     dtype = stored.codes.dtype
     comfy_can_load = dtype in TAG_FORMATS and (kind == "scaled" or (kind == "per_row" and dtype is INT8))
     if stored.settings is not None or not comfy_can_load:

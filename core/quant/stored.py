@@ -25,7 +25,7 @@ class StoredLayer:
         return {**(nested if isinstance(nested, dict) else {}), **(self.tag or {})}
 
     def has_sizes(self, sizes: Mapping[str, tuple[int, int]]) -> bool:
-        """`sizes` gives the bits and the number of elements of the codes and of each part."""
+        """True if the layer has just these members. `sizes` gives the bits and the number of elements of each."""
         members = {CODES: self.codes, **self.parts}
         return sizes == {name: (it.dtype.bits, it.numel) for name, it in members.items() if name != INPUT_SCALE}
 

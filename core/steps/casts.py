@@ -73,7 +73,7 @@ def finite_peak(values: torch.Tensor, origin: str, work: Workspace) -> float:
 
 
 def count_clamped(values: torch.Tensor, limit: float, origin: str, work: Workspace) -> None:
-    """An outlier may lose a little. If the layer as a whole would be another, the run stops."""
+    """Count the values beyond the limit. An outlier may lose a little, but a loss that changes the layer raises."""
     sizes = values.double().abs_()
     excess = (sizes - limit).clamp_(min=0)
     loss = float(excess.norm() / sizes.norm())

@@ -13,7 +13,7 @@ Function = Callable[..., torch.Tensor]
 
 
 class Chunked(Step):
-    """The function sees the same flat range of each input, then each whole input."""
+    """Works value by value. The function sees the same flat range of each input, then each whole input."""
 
     temporaries = 4
 
@@ -26,7 +26,7 @@ class Chunked(Step):
 
 
 class RowWise(Step):
-    """The function sees a slice of row numbers, those rows of the input, then each whole input."""
+    """Works on whole rows. The function sees a slice of row numbers, those rows of the input, then each whole input."""
 
     temporaries = 8
 
@@ -154,7 +154,7 @@ class Summary(Step):
 
 
 class Whole(Step):
-    """The function sees all of every input, flat. `copies` is how many temporaries of the largest it makes."""
+    """Works on whole tensors, which the function sees flat. `copies` is how many temporaries of the largest it makes."""
 
     is_whole = True
 

@@ -42,6 +42,8 @@ class Transposed(Step):
 
 
 class Viewed(Step):
+    """The same bits as another type of their width."""
+
     is_arithmetic = False
 
     def __init__(self, stored: Step, dtype: torch.dtype) -> None:

@@ -9,7 +9,7 @@ from .casts import finite_peak
 
 
 class Peak(Step):
-    """The largest magnitude."""
+    """The largest magnitude in a tensor."""
 
     is_summary = stops_non_finite = True
     hides_non_finite = False

@@ -19,7 +19,8 @@ class Scratch:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder or tempfile.gettempdir()
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-        self._lock, self._end = threading.Lock(), 0
+        self._lock = threading.Lock()
+        self._end = 0
         self._places: dict[Hashable, tuple[int, int]] = {}  # offset and room
         self._likes: dict[Hashable, torch.Tensor] = {}
         weakref.finalize(self, self._file.close)

@@ -7,7 +7,7 @@ from .casts import Widen, widen
 
 
 class WeightedSum(Step):
-    """Products and sums are rounded separately, with no fused multiply-add, so every machine agrees."""
+    """A sum of steps times weights. Each product and sum is rounded alone, never fused, so every machine agrees."""
 
     def __init__(self, terms: Sequence[tuple[Step, float]], origin: str) -> None:
         # Widening each input here, into one buffer, keeps a sum of many in the cache.

@@ -1,4 +1,4 @@
-"""Keeping the largest entries. Floats sort as their bits do, so a count finds half of the threshold's bits."""
+"""Keeping the largest entries, by a radix select: floats sort as their bits do, so two histograms find the threshold."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,14 @@ BINS = 1 << 16
 
 
 def largest(values: Step, count: int, origin: str) -> Step:
-    """Exactly `count` entries, and zeros. Among equals, the earliest stay."""
+    """Keep the `count` entries of the largest magnitude, and zero the rest. Among equals, the earliest stay."""
     upper = _Bin(UpperCounts(values, origin), count)
     threshold = _Bin(LowerCounts(values, upper), count, upper)
     return Trimmed(values, threshold, TiesEnd(values, threshold))
 
 
 class UpperCounts(Step):
-    """How many magnitudes have each upper half."""
+    """A histogram of the magnitudes by their top 16 bits: the first pass."""
 
     is_summary = True
     temporaries = 3
@@ -36,7 +36,7 @@ class UpperCounts(Step):
 
 
 class LowerCounts(Step):
-    """Of those with the threshold's upper half, how many have each lower half."""
+    """A histogram of the low 16 bits of the magnitudes that share the threshold's top 16: the second pass."""
 
     is_summary = True
 
@@ -83,6 +83,8 @@ class TiesEnd(Step):
 
 
 class Trimmed(Step):
+    """The values, with zeros for those below the threshold and for the ties that have no place."""
+
     def __init__(self, values: Step, threshold: Step, ties_end: Step) -> None:
         super().__init__(values.numel, torch.float32, threshold.origin, [values], [threshold, ties_end])
 

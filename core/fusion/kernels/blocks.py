@@ -21,7 +21,7 @@ _WIDTH = 64  # groups at a time
 
 @inlined
 def _total(terms: Floats, out: Floats) -> None:
-    """By halves, as the plain search adds them."""
+    """Add up the terms by halves, in the order of the plain search."""
     count = len(terms)
     while count > _WIDTH:
         count //= 2
@@ -95,7 +95,7 @@ class FusedGroups(Groups):
 
 
 def fused(plain: Any, operands: Sequence[Sum]) -> Step:
-    """The rewrite gives each step as a copy of its own, which may be changed."""
+    """Give the search its kernels. `plain` is the rewrite's own copy of the step, so it may be changed."""
     plain.function = replace(plain.function, groups=FusedGroups)
     step: Step = plain
     return step

@@ -38,7 +38,7 @@ def _store(tile: Floats, address: int, start: int, kind: int, stored: Any) -> tu
 
 @kernel(FLOATS, types.int64, types.int64, types.int64)
 def store(tile: Floats, address: int, start: int, kind: int) -> tuple[int32, int32]:
-    """Returns the bits of the largest magnitude, and how many values became zero."""
+    """Round a tile into memory. Returns the bits of the largest magnitude, and how many values became zero."""
     if kind == BF16:
         found = _store(tile, address, start, BF16, np.int16)
     elif kind == FP16:
@@ -52,7 +52,7 @@ def store(tile: Floats, address: int, start: int, kind: int) -> tuple[int32, int
 
 @kernel(TABLE, types.int64, types.int64, types.int64, types.float32, types.float32)
 def _round(table: Table, count: int, address: int, kind: int, scale: float32, limit: float32) -> tuple[float, int]:
-    """With a scale above zero, the values are divided by it and clamped first."""
+    """Round a sum into memory. With a scale above zero, the values are divided by it and clamped first."""
     buffer, peak, flushed = np.empty(TILE, float32), int32(0), 0
     for start in range(0, count, TILE):
         tile = buffer[: count - start]
@@ -77,7 +77,7 @@ def _peak(table: Table, count: int) -> Any:
 
 
 class FusedRound(Fused):
-    """`Round`, or `NearestFloats`."""
+    """The fused twin of both `Round` and `NearestFloats`."""
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
         scale, limit = 0 if isinstance(self.plain, Round) else given.whole[0].item(), torch.finfo(self.dtype).max

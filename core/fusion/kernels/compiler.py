@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 from .seals import remove_damaged, seal
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}  # and no fastmath, which would change the rounding
-_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("steps/*.py")])
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("steps/**/*.py")])
 # numba's cache sees neither a change in what a kernel calls, nor that ComfyUI imports the pack under another name.
 _VERSION = zlib.crc32(b"".join([__name__.encode(), *(path.read_bytes() for path in _SOURCES)]))
 
@@ -22,7 +22,7 @@ Kernel = Callable[..., Any]
 
 
 def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
-    """Compiles at once, so that a failure shows before any step relies on it."""
+    """Compile a function at once, so that a failure shows before any step relies on it."""
 
     def compiled(function: Kernel) -> Kernel:
         function.__qualname__ += f"_{_VERSION:x}"
@@ -42,7 +42,7 @@ def kernel(*arguments: Any) -> Callable[[Kernel], Kernel]:
 
 
 def inlined(function: Kernel) -> Kernel:
-    """A part of kernels. The constants that it is called with shape its code."""
+    """Mark a function that kernels inline. The constants that it is called with shape its code."""
     result: Kernel = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
     return result
 

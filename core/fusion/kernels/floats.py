@@ -11,12 +11,13 @@ _EXPONENT = 0x7F800000
 
 @inlined
 def magnitude(value: float32) -> int32:
-    """Bits that sort as the magnitudes do, with inf and NaN on top."""
+    """The bits of the absolute value. They sort as the magnitudes do, with inf and NaN on top."""
     return int32(bits_of(value) & 0x7FFFFFFF)
 
 
 @inlined
 def decoded(code: int, width: int, mantissa: int, first_non_finite: int) -> float32:
+    """The value of a float's code. `width` and `mantissa` count its bits."""
     bias = (1 << width - mantissa - 2) - 1
     unsigned = int32(code & (1 << width - 1) - 1)
     moved = int32(unsigned << 23 - mantissa)

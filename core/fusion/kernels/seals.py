@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def remove_damaged(files: Iterable[Path]) -> None:
-    """numba compiles again whatever it misses."""
+    """Delete the files whose checksum is wrong or missing. numba then compiles them again."""
     for file in files:
         try:
             is_sound = _seal_of(file).read_bytes() == _checksum(file)

@@ -101,7 +101,7 @@ class Fused(Step):
             self.plain.fill(out, start, [*sums, *rest], work)
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
-        """Returns false to leave the range to the plain step."""
+        """Fill the range with the kernel, or return False to leave it to the plain step."""
         raise NotImplementedError
 
     def _ranges(self, start: int, stop: int) -> list[tuple[int, int]]:

@@ -67,7 +67,7 @@ def _trim(table: Table, start: int, dropped: int32, out: Floats) -> None:
 
 @kernel(TABLE, INTEGERS, FLOATS, types.boolean, FLOATS)
 def _vote(rows: Table, bounds: NDArray[np.int64], weights: Floats, average: bool, out: Floats) -> None:
-    """The table of each delta lies between two of the `bounds`."""
+    """TIES's vote on the sign of each value. The table of each delta lies between two of the `bounds`."""
     deltas, sums, divisors = np.empty((len(weights), TILE), float32), np.empty(TILE, float32), np.empty(TILE, float32)
     for start in range(0, len(out), TILE):
         total = out[start : start + TILE]

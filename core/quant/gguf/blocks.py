@@ -66,7 +66,7 @@ BLOCK_FORMATS = {name: BlockFormat(kind) for name, kind in BLOCK_TYPES.items()}
 
 
 def block_tensor(name: str, block: int, shape: tuple[int, ...], data: Step) -> BlockTensor:
-    """`data` is its bytes. A type that we do not know can still be copied."""
+    """A layer from the bytes of its blocks. A type that we do not know can still be copied."""
     decode = _decode if name in BLOCK_TYPES else None
     return BlockTensor(shape, name, PlainTensor((data.numel,), UINT8, data), decode=decode, block=block)
 

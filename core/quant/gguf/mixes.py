@@ -33,7 +33,7 @@ class Mix:
         return BLOCK_FORMATS[self.name if self.name in BLOCK_FORMATS else self.name[:-2]]
 
     def assign(self, keys: Sequence[str]) -> dict[str, Format]:
-        """`keys` are in the order of their blocks."""
+        """The format of each layer. `keys` are in the order of their blocks."""
         base = self.base.name
         words = "Q8_0" if base == "Q8_0" else "Q6_K"
         roles = ((_VALUE, self.value), (_FUSED, self.fused), (_DOWN, self.down), (_WORDS, words))
