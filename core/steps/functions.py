@@ -154,7 +154,7 @@ class Summary(Step):
 
 
 class Whole(Step):
-    """Works on whole tensors, which the function sees flat. `copies` is how many temporaries of the largest it makes."""
+    """Works on whole tensors, which the function sees flat. It makes `copies` temporaries of the largest."""
 
     is_whole = True
 

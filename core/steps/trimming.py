@@ -1,4 +1,4 @@
-"""Keeping the largest entries, by a radix select: floats sort as their bits do, so two histograms find the threshold."""
+"""Keeping the largest entries, by a radix select: floats sort as their bits do, so two histograms suffice."""
 
 from collections.abc import Sequence
 
