@@ -5,7 +5,7 @@ from support import models
 from support.layouts import sparse_layout
 from support.tensors import lazy, real_values, refused
 from weightloom import core
-from weightloom.core.ratios.curves import PRESETS, sample
+from weightloom.core.ratios.curves import PRESETS, sample_curve
 
 WAN = lazy(models.wan())
 
@@ -86,7 +86,7 @@ def test_a_curve_runs_through_double_then_single_blocks_and_spares_side_branches
 )
 def test_presets_have_supermergers_values_at_25_blocks(name, points):
     assert len(PRESETS) == 38
-    assert {index: sample(PRESETS[name], 25)[index] for index in points} == pytest.approx(points, abs=1e-6)
+    assert {index: sample_curve(PRESETS[name], 25)[index] for index in points} == pytest.approx(points, abs=1e-6)
 
 
 SD15 = {
