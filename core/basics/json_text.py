@@ -10,7 +10,7 @@ Json = dict[str, Any]
 
 
 def parse_object(data: bytes | str, where: object, most_bytes: int = limits.JSON_BYTES) -> dict[str, Any]:
-    """A JSON object, in UTF-8, -16 or -32, with or without a byte order mark."""
+    """Parse a JSON object in UTF-8, -16 or -32, with or without a byte order mark."""
     limits.enforce(len(data), most_bytes, "bytes of JSON", where)
     try:
         text = data if isinstance(data, str) else data.decode(json.detect_encoding(data))
@@ -25,8 +25,9 @@ def parse_object(data: bytes | str, where: object, most_bytes: int = limits.JSON
         raise WeightloomError(f"{where} should hold a JSON object, in braces. Check that it is the right file.")
     level: list[Any] = [value]
     for _ in range(limits.NESTING):
-        children = (child for item in level for child in (item.values() if isinstance(item, dict) else item))
-        if not (level := [child for child in children if isinstance(child, dict | list)]):
+        contents = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for children in contents for child in children if isinstance(child, dict | list)]
+        if not level:
             return value
     raise _too_deep(where)
 

@@ -25,7 +25,7 @@ RULE_CHARACTERS = 200_000
 
 
 def unpacked_bytes(file_size: int) -> int:
-    """Compression, ties and expanded views let a pickle stand for more bytes than it has."""
+    """The most bytes that a pickle may unpack to. Compression, ties and expanded views let that exceed its size."""
     return 2**28 + 16 * file_size
 
 

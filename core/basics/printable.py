@@ -4,7 +4,7 @@ import unicodedata
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelled out."""
+    """Escape control characters, so that the text prints as one line."""
     if text.isprintable():
         return text
     return text.translate({ord(char): ascii(char)[1:-1] for char in set(text) if not _is_harmless(char)})

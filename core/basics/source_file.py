@@ -25,8 +25,8 @@ class SourceFile:
     size: int
     modified_ns: int
     samples: int = 0  # a checksum, which shows a file overwritten in place
-    swaps: int = 0  # shows another file moved here, however alike
-    name: str = field(default="", compare=False)  # of a file with weights, as a workflow would name it
+    swaps: int = 0  # how often another file was moved to this path, however alike the two were
+    name: str = field(default="", compare=False)  # what a workflow would call it, if it holds weights
 
     @classmethod
     def at(cls, path: Path) -> "SourceFile":
@@ -64,7 +64,7 @@ class SourceFile:
                 out = out[count:]
 
     def read(self, offset: int = 0, count: int | None = None) -> bytes:
-        """At most `count` bytes: fewer at the end of the file."""
+        """Read up to `count` bytes, or to the end of the file."""
         rest = max(0, self.size - offset)
         data = bytearray(rest if count is None else min(count, rest))
         with self.open() as file:
@@ -83,7 +83,7 @@ class SourceFile:
 
 
 def _sample(file: FileIO, size: int) -> int:
-    """A checksum of evenly spaced pieces and of the end. It covers a small file wholly."""
+    """Checksum evenly spaced pieces of a file and its end. A small file is covered completely."""
     stride = max(_SAMPLE_BYTES, size // _SAMPLES)
     checksum = 0
     for offset in (*range(0, size, stride), max(0, size - _SAMPLE_BYTES)):
@@ -130,7 +130,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def explained(error: Exception, remedy: str) -> str:
-    """The system's words for the cause, then the remedy: the one given, unless the cause has its own."""
+    """Word an OS error and a remedy for it. Too many open files has a remedy of its own."""
     if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):
         remedy = "Restart ComfyUI, or close other programs."
     return f"{getattr(error, 'strerror', None) or error}. {remedy}"

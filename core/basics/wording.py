@@ -23,6 +23,11 @@ def shape_text(shape: Sequence[int]) -> str:
     return str(list(shape))
 
 
+def spread_text(values: Collection[float]) -> str:
+    low, high = min(values, default=0), max(values, default=0)
+    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -33,7 +38,7 @@ def some(names: Collection[str], most: int = 3) -> str:
 
 
 def ranges_text(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 4 as `0-2,4`."""
+    """Write numbers as ranges: 0, 1, 2, 4 becomes `0-2,4`."""
     runs: list[list[int]] = []
     for number in numbers:
         if runs and runs[-1][1] == number - 1:
@@ -44,7 +49,7 @@ def ranges_text(numbers: Iterable[int]) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """A close comparison takes cubic time, so it is kept for the few names with most letters in common."""
+    """A "Did you mean" hint, or "". Close matching takes cubic time, so it sees only the most similar names."""
     name = name[:_COMPARED_CHARACTERS]
     matcher = SequenceMatcher(b=name)
 
@@ -63,7 +68,7 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 
 def parse_size(text: str, what: str) -> int:
-    """`5GB` is decimal and `500MiB` binary. A bare number or a comma could mean several things, so both are refused."""
+    """Parse `5GB` (decimal) or `500MiB` (binary) into bytes. A bare number or a comma is ambiguous, and refused."""
     match = _SIZE.fullmatch(text.strip())
     nbytes = match and float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index((match[2] or " ").lower())
     if not nbytes or nbytes < 1:
