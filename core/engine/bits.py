@@ -1,4 +1,4 @@
-"""Looking at a chunk's bits, which is quick for every float type and works where torch's fp8 cannot."""
+"""Integer views of a chunk, which are quick for every float type and work where torch lacks fp8 operations."""
 
 import math
 from functools import cache
@@ -28,7 +28,7 @@ def as_integers(chunk: torch.Tensor) -> torch.Tensor:
 
 
 def as_array(chunk: torch.Tensor) -> NDArray[Any]:
-    """The chunk's memory as signed integers. Chunks are reused, so the array is kept on the chunk."""
+    """View a chunk as a numpy array of signed integers. Chunks are reused, so the view is cached on the chunk."""
     kept: dict[str, NDArray[Any]] = vars(chunk)
     if "as_array" not in kept:
         kept["as_array"] = as_integers(chunk).numpy()

@@ -13,12 +13,12 @@ Entry = tuple[Any, ...]  # what one call of `Workspace.add` gave
 
 @dataclass(frozen=True)
 class Figure:
-    """Equal figures share their entries."""
+    """A statistic that steps gather during a run. Figures that compare equal share their entries."""
 
     origin: str
 
     def describe(self, report: Report, entries: Sequence[Entry]) -> None:
-        """By default it stays out of the report, and is for the sink to read."""
+        """Add the figure to the report. By default it adds nothing, and the sink reads the entries itself."""
 
 
 class Findings:
@@ -36,5 +36,5 @@ class Findings:
 
 
 def totals(entries: Sequence[Entry]) -> tuple[float, ...]:
-    """Exact sums, so that it does not matter which worker came first."""
+    """Sum each column of the entries exactly, so that the order of the workers does not matter."""
     return tuple(map(math.fsum, zip(*entries, strict=True)))

@@ -1,4 +1,4 @@
-"""Memory that is used again and again: touching fresh pages costs more than the arithmetic."""
+"""Reusable buffers. Touching fresh pages costs more than the arithmetic."""
 
 import threading
 from collections import defaultdict
@@ -28,13 +28,13 @@ def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has no class for it on the CPU, only its allocator's words."""
+    """torch has no exception class for a failed CPU allocation, so this goes by the message."""
     words = ("DefaultCPUAllocator", "bad_alloc", "bad allocation", "out of memory")
     return isinstance(error, MemoryError) or any(word in str(error) for word in words)
 
 
 class Buffer:
-    """Memory for one chunk. It remembers its views: every torch call, however small, hands the GIL over."""
+    """Memory for one chunk. It caches its views, since every torch call, however small, releases the GIL."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -56,7 +56,7 @@ class ChunkPool:
         self._free: dict[int, list[Buffer]] = defaultdict(list)
 
     def lend(self, numel: int, dtype: torch.dtype) -> tuple[torch.Tensor, Buffer]:
-        """A chunk, and the buffer to give back when done with it."""
+        """Return a chunk, and the buffer to give back when done with it."""
         size = max(1, -(-numel * dtype.itemsize // _UNIT)) * _UNIT
         free = self._free[size]
         buffer = free.pop() if free else Buffer(size)
@@ -67,7 +67,7 @@ class ChunkPool:
 
 
 class Budget:
-    """Blocks for held results, shared by the workers. A job that is larger than the budget runs alone."""
+    """Lends the workers memory for held results, up to a limit. A job that is larger than the limit runs alone."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -20,7 +20,7 @@ class Job:
     offsets: dict[Step, int]  # where each held result lies in the job's block of memory
     held_bytes: int
     has_arithmetic: bool
-    checks_itself: bool  # NaN or inf in any source would stop it, so the sources need no look of their own
+    checks_itself: bool  # NaN or inf in any source would stop it, so the sources need no separate check
 
 
 def group(outputs: Mapping[str, Step]) -> list[list[str]]:
@@ -50,11 +50,12 @@ def group(outputs: Mapping[str, Step]) -> list[list[str]]:
 
 
 def plan(outputs: Iterable[Step]) -> Job:
-    """What several passes need is held if it fits. If not, each pass reads or computes it again."""
-    outputs, limit = list(outputs), memory.MOST_HELD
+    """Plan a job. A result that several passes need is held if it fits, and else is read or computed in each."""
+    outputs = list(outputs)
+    limit = memory.MOST_HELD
     choices: list[Callable[[Step], bool]] = [
         lambda step: True,
-        lambda step: bool(step.parents),  # the system still has what was just read
+        lambda step: bool(step.parents),  # a file that was just read is still in the page cache
         lambda step: step.nbytes <= limit // 2,
         lambda step: step.nbytes <= limit // 16,
     ]
@@ -99,7 +100,7 @@ def _plan(outputs: list[Step], may_hold: Callable[[Step], bool]) -> Job:
 
 
 def inputs_first(outputs: list[Step]) -> list[Step]:
-    """Depth first and deepest branch first, which keeps few chunks alive. No recursion: chains can be long."""
+    """Sort steps topologically, deepest branch first to keep few chunks alive. Chains are too long for recursion."""
     order: list[Step] = []
     seen: set[Step] = set()
     pending = [(step, False) for step in reversed(outputs)]

@@ -70,7 +70,7 @@ def run_steps(
 
 
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
-    """Roughly the most that `run_steps` would have in use at once."""
+    """Estimate the peak memory of `run_steps`, in bytes."""
     jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
     count = workers or _worker_count(outputs)
     held = sorted((job.held_bytes for job in jobs), reverse=True)[:count]
@@ -79,7 +79,7 @@ def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> 
 
 
 def _use_one_thread() -> None:
-    """Torch sets a thread's own count and the default of later threads in one call, so another thread undoes that."""
+    """Limit torch to one thread in this worker. That also sets the default, which a helper thread restores."""
     with _THREAD_COUNT:
         restore = threading.Thread(target=torch.set_num_threads, args=[torch.get_num_threads()])
         torch.set_num_threads(1)
@@ -88,6 +88,6 @@ def _use_one_thread() -> None:
 
 
 def _worker_count(outputs: Mapping[str, Step]) -> int:
-    """A copy is bound by the disk, which more threads would only make seek."""
+    """A plain copy gets fewer workers: it is bound by the disk, which more threads would only make seek."""
     is_copy = not any(step.parents for step in outputs.values())
     return min(os.cpu_count() or 1, _MOST_COPIERS if is_copy else _MOST_WORKERS)

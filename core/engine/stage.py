@@ -7,16 +7,16 @@ from functools import cached_property
 
 from .step import CHUNK, Span, Step
 
-Program = list[tuple[Span, Sequence[Span]]]  # each range to compute, and those that it is made from
+Program = list[tuple[Span, Sequence[Span]]]  # each range to compute, with the input ranges that it needs
 _WIDEST = 2 * CHUNK
 
 
 @dataclass(eq=False)
 class Stage:
-    """Results of one length that are made side by side, chunk by chunk."""
+    """One pass of a job, which computes results of the same length side by side, chunk by chunk."""
 
     results: list[Step]
-    steps: list[Step] = field(default_factory=list)  # those that it computes, inputs first
+    steps: list[Step] = field(default_factory=list)  # all the steps to compute, inputs first
 
     @property
     def length(self) -> int:
@@ -24,7 +24,7 @@ class Stage:
 
     @cached_property
     def stride(self) -> int:
-        """A chunk, or less where each result comes from many values, as a row's scale does."""
+        """The elements to compute at a time: a chunk, or fewer where each comes from many, as a row's scale does."""
         if any(step.is_whole for step in self.steps):
             return max(self.length, 1)
         stride = CHUNK
@@ -34,7 +34,7 @@ class Stage:
         return stride
 
     def trace(self, start: int, stop: int) -> tuple[Program, dict[Span, int]]:
-        """Work back from the results: each range to compute, once and inputs first, and how many read it."""
+        """List the ranges to compute for a range of the results, inputs first, and count the readers of each."""
         readers: dict[Span, int] = {}
         asked: dict[Step, list[Span]] = defaultdict(list)
 
@@ -55,16 +55,19 @@ class Stage:
         return program[::-1], readers
 
     def chunk_bytes(self) -> int:
-        """Roughly the most that one of its ranges keeps in use, besides what is held."""
+        """Estimate the peak memory of computing one stride, besides the held results."""
+        if not self.length:
+            return 0
         program, readers = self.trace(0, min(self.stride, self.length))
         alive: dict[Span, int] = {}
         most = 0
-        for span, needs in program if self.length else ():
+        for span, needs in program:
             step, low, high = span
             if not step.is_whole:
-                alive[span] = (high - low) * step.dtype.itemsize * (not step.is_summary)
+                alive[span] = 0 if step.is_summary else (high - low) * step.dtype.itemsize
                 widest = max(stop - start for _, start, stop in (span, *needs))
-                most = max(most, sum(alive.values()) + 4 * widest * step.temporaries * step.is_arithmetic)
+                temporary = 4 * widest * step.temporaries if step.is_arithmetic else 0
+                most = max(most, sum(alive.values()) + temporary)
             for need in needs:
                 readers[need] -= 1
                 if not readers[need]:

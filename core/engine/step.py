@@ -47,11 +47,11 @@ class Step:
 
     @property
     def length(self) -> int:
-        """Of what `fill` goes through."""
+        """The number of elements that `fill` iterates over: for a summary, those of its input."""
         return self.inputs[0].numel if self.is_summary else self.numel
 
     def fed_by(self, parents: Sequence["Step"]) -> "Step":
-        """This step with other parents, which give the same values."""
+        """Copy this step with other parents, which must give the same values."""
         twin = copy.copy(self)
         twin.parents = tuple(parents)
         twin.inputs, twin.whole_inputs = twin.parents[: len(self.inputs)], twin.parents[len(self.inputs) :]

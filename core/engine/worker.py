@@ -17,7 +17,7 @@ from .step import Span, Step
 from .workspace import Workspace
 
 Consume = Callable[[str, int, torch.Tensor], None]  # key, first element, chunk (valid during the call)
-Rewrite = Callable[[Mapping[str, Step]], Mapping[str, Step]]  # to other steps that give the same bytes
+Rewrite = Callable[[Mapping[str, Step]], Mapping[str, Step]]  # swaps in other steps that give the same bytes
 
 
 class _CopiedNonFinite(Figure):
@@ -34,8 +34,8 @@ class Worker:
         self._consume = consume
         self._budget = budget
         self._held: dict[Step, torch.Tensor] = {}
-        self._filled: Counter[Step] = Counter()  # values, in this job
-        self._repeated: set[Step] = set()  # an earlier stage made all of these, and has told their figures
+        self._filled: Counter[Step] = Counter()  # the elements that each step has computed in this job
+        self._repeated: set[Step] = set()  # steps whose figures an earlier stage has already recorded
         self._has_arithmetic = self._checks_sources = False
 
     def run(self, outputs: Mapping[str, Step], rewrite: Rewrite) -> None:
@@ -49,7 +49,7 @@ class Worker:
         try:
             self._run(job, keys, checks_sources=not job.checks_itself)
         except NonFinite:
-            if job.checks_itself:  # once more and with care, in case an input is to blame
+            if job.checks_itself:  # run again with the sources checked, in case an input is to blame
                 self._run(plan(outputs.values()), defaultdict(list), checks_sources=True)
             raise
 
@@ -92,7 +92,7 @@ class Worker:
     def _pull(
         self, stage: Stage, start: int, stop: int, destination: torch.Tensor | None
     ) -> tuple[list[torch.Tensor], list[Buffer]]:
-        """One range of each of the stage's results, and the buffers that they lie in."""
+        """Compute one range of each of the stage's results. Return the chunks, and the buffers to give back."""
         program, readers = stage.trace(start, stop)
         chunks: dict[Span, torch.Tensor] = {}
         buffers: dict[Span, Buffer] = {}

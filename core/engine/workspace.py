@@ -29,13 +29,13 @@ class Workspace:
         self._closers = ExitStack()
 
     def scratch(self, numel: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """A chunk-sized buffer that lasts until `fill` returns."""
+        """Borrow a buffer until `fill` returns."""
         chunk, buffer = self.pool.lend(numel, dtype)
         self._scratch.append(buffer)
         return chunk
 
     def file(self, source: SourceFile) -> FileIO:
-        """The source, which stays open for later jobs: checking it at each opening costs more than a small tensor."""
+        """Open a source, and keep it open for later jobs: the check at each opening costs more than a small tensor."""
         if source not in self._files:
             if len(self._files) == _MOST_OPEN:
                 self.close_files()
@@ -43,7 +43,7 @@ class Workspace:
         return self._files[source]
 
     def add(self, figure: Figure, *entry: object) -> None:
-        """Record what only the data shows."""
+        """Record an entry of a figure, unless this step is being computed a second time."""
         if not self.is_repeating:
             self.figures.append((figure, entry))
 
@@ -56,6 +56,6 @@ class Workspace:
             self.pool.give_back(self._scratch.pop())
 
     def close_files(self) -> None:
-        """Raises if one of them has changed."""
+        """Close the sources, and raise if one of them has changed."""
         self._files.clear()
         self._closers.close()
