@@ -9,19 +9,7 @@ from .spellings.table import Shapes
 
 __all__ = ["BY_ID", "CONVERTIBLE", "FAMILIES", "Family", "InComfy", "Shapes", "detect_family", "matching_families"]
 
-_MODULES = (
-    unet,
-    flux,
-    lumina,
-    images,
-    wan,
-    hunyuan,
-    videos,
-    others,
-    text,
-    vae,
-    lora,
-)
+_MODULES = (unet, flux, lumina, images, wan, hunyuan, videos, others, text, vae, lora)
 FAMILIES: tuple[Family, ...] = tuple(family for module in _MODULES for family in module.FAMILIES)
 BY_ID = {family.id: family for family in FAMILIES}
 CONVERTIBLE = tuple(sorted({family.name for family in FAMILIES if family.is_convertible}))
@@ -37,7 +25,7 @@ def detect_family(shapes: Shapes, kind: str | None) -> Family:
 
 
 def matching_families(shapes: Shapes, kind: str | None) -> list[Family]:
-    """Those that have its marks and know its parts, less any that another wins over. Two are a fault of the data."""
+    """The families whose marks and parts fit, less any that another wins over. Two mean a fault in the data."""
     names = "\n".join({_NUMBER.sub("N", f".^.{key}.") for key in shapes})
 
     def occurs(mark: str) -> bool:
@@ -55,7 +43,8 @@ def matching_families(shapes: Shapes, kind: str | None) -> list[Family]:
             and all(_fits(shapes[key], sizes) for key, sizes in family.fixed_shapes.items() if key in shapes)
         )
 
-    for wanted in [kind] if kind else _KINDS:
+    kinds = [kind] if kind else _KINDS
+    for wanted in kinds:
         marked = [family for family in FAMILIES if family.kind == wanted and is_marked(family)]
         layers = layers_in_blocks(shapes if marked else ())
         if found := [family for family in marked if accounts_for(family, layers)]:

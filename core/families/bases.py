@@ -14,7 +14,7 @@ class Base:
     depths: Mapping[str, int]
     words: str = ""  # the segments of its layers' names that its family's tables do not spell out
     shapes: Shapes = field(default_factory=dict)  # what a table that depends on the model must see of it
-    loads_diffusers_names: bool = True  # ComfyUI's LoRA loader does
+    loads_diffusers_names: bool = True  # ComfyUI's LoRA loader accepts diffusers' names for this base
     lacks: str = ""  # segments in its family's tables that none of its layers have
     # False if its files differ in which layers are fused. Only a LoRA's own names then load on all of them.
     is_respelled: bool = True
@@ -75,6 +75,7 @@ _FIBO2 = (
     "attention qkv out feed_forward w13 w1 w2 w3 adaLN_modulation cross_attention to_q to_kv to_out noise_refiner "
     "perceiver self_attention ffn x_embedder t_embedder mlp final_layer linear"
 )
+_MINIMAX_H3 = "token_refiner attn qkv_proj out_proj mlp fc1 fc2 adaln_proj linear"
 _MODULATIONS = "img_mod txt_mod modulation norm1 norm1_context"  # of each block
 # Convert LoRA lists the families in this order, so new ones go at the end.
 BASES = (
@@ -105,13 +106,7 @@ BASES = (
     Base("ltxv", "LTXV 2B", 2048, {"transformer_blocks": 28}, _LTX),
     Base("ltxv", "LTXV 13B", 4096, {"transformer_blocks": 48}, _LTX),
     Base("ltx2", "LTX-2", 4096, {"transformer_blocks": 48}, _LTX2),
-    Base(
-        "minimax_h3",
-        "MiniMax H3",
-        5376,
-        {"blocks": 50},
-        "token_refiner attn qkv_proj out_proj mlp fc1 fc2 adaln_proj linear",
-    ),
+    Base("minimax_h3", "MiniMax H3", 5376, {"blocks": 50}, _MINIMAX_H3),
     Base("qwen_image21", "Qwen-Image 2.1", 4096, {"transformer_blocks": 32}, _QWEN21, is_respelled=False),
     Base("flux3", "Flux 3", 3072, {"txt_mode_blocks": 5, "single_blocks": 28}, _FLUX3, is_respelled=False),
     Base("moss_image", "MOSS-Image", 3072, {"layers": 42}, _MOSS, is_respelled=False),

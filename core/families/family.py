@@ -1,4 +1,4 @@
-"""The shape of what we know about an architecture. Only what keys cannot tell belongs here."""
+"""The fields that describe an architecture. Only what keys cannot tell belongs here."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -33,7 +33,7 @@ class BlockList:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Layers are named by runs of whole segments, such as `attn.gate`, without the component's prefix."""
+    """One architecture. Layers are named by runs of whole segments, such as `attn.gate`, without any prefix."""
 
     id: str
     name: str
@@ -62,9 +62,7 @@ class Family:
 
     spelling: Spelling | SpellingRule | None = None  # between diffusers' names and ComfyUI's
     lora_spellings: tuple[Spelling, ...] = ()  # further tables, for the names in LoRAs only
-    renamed_on_load: Mapping[str, str] = field(
-        default_factory=dict
-    )  # parts of its maker's names, and ComfyUI's for them
+    renamed_on_load: Mapping[str, str] = field(default_factory=dict)  # from pieces of its maker's names to ComfyUI's
     lora_root: str = ""  # a part of the model within which some trainers name its layers
     diffusers_names: bool = False
     in_comfy: InComfy = InComfy.LOADS
@@ -85,7 +83,7 @@ class Family:
     tokenizer: str = ""  # the key under which its file must hold one
     clip_type: str = "stable_diffusion"  # a `type` with which ComfyUI loads it alone; empty if there is none
     tied: Mapping[str, str] = field(default_factory=dict)  # the end of a key that some files repeat, and its original
-    in_checkpoints: Mapping[str, str] = field(default_factory=dict)  # starts of keys that are others there
+    in_checkpoints: Mapping[str, str] = field(default_factory=dict)  # starts of keys that a checkpoint renames
 
     @property
     def is_known(self) -> bool:
@@ -93,7 +91,7 @@ class Family:
 
     @property
     def is_convertible(self) -> bool:
-        """To Comfy Keys can give it ComfyUI's names."""
+        """True if To Comfy Keys can give it ComfyUI's names."""
         return self.diffusers_names and self.spelling is not None
 
     def is_a(self, id: str) -> bool:
@@ -114,14 +112,14 @@ class Family:
         return not _names_any(key, self.no_packing)
 
     def takes_blocks(self, key: str) -> bool:
-        """A text encoder's `no_scales` are embeddings and its head, which ComfyUI-GGUF decodes."""
+        """True if ComfyUI-GGUF decodes this layer. It does decode a text encoder's `no_scales`: embeddings and head."""
         return not _names_any(key, self.no_blocks + (() if self.kind == "text" else self.no_scales))
 
     def stack(self, name: str) -> StackFacts:
         return facts_for(name, self.stacks, self.counted if self.is_known else "*")
 
     def variant(self, id: str, name: str, *marks: str, **changes: Any) -> "Family":
-        """This family with further marks."""
+        """Derive a family that has further marks, and wins over this one."""
         changes["wins_over"] = (*self.wins_over, *changes.get("wins_over", ()))
         changes["shapes"] = {**self.shapes, **changes.get("shapes", {})}
         return replace(
@@ -129,7 +127,7 @@ class Family:
         )
 
     def in_diffusers(self, in_comfy: InComfy, *marks: str, **changes: Any) -> "Family":
-        """This family under diffusers' names. Give again whatever names a layer or a stack otherwise there."""
+        """Derive this family under diffusers' names. `changes` must restate any layer or stack that they rename."""
         rivals = [name for rival in self.wins_over + self.variant_of for name in (rival, f"{rival}.diffusers")]
         changes["wins_over"] = (*rivals, *changes.get("wins_over", ()))
         usual: dict[str, Any] = {
@@ -146,7 +144,7 @@ class Family:
 
 
 def encoders(*ids: str, under: str = "text_encoders.", **renamed: str) -> dict[str, str]:
-    """The usual places in a checkpoint. Each is called by its family's id, or by the name given for that id."""
+    """The usual prefixes of text encoders in a checkpoint, by family id. `renamed` gives an id another name there."""
     return {id: f"{under}{name}.transformer." for id, name in ({id: id for id in ids} | renamed).items()}
 
 

@@ -17,10 +17,10 @@ _IN_A_BLOCK = re.compile(r"\.N\.(?!N(\.|$))|blocks\.N$")
 
 @dataclass(frozen=True)
 class _Parts:
-    """Segments of keys, with spaces between them."""
+    """The segments of keys that a family's blocks may have, separated by spaces."""
 
-    within: str  # what is looked into: mostly stacks
-    modules: str  # what is known with all that it holds
+    within: str  # segments, mostly stacks, whose children are checked in turn
+    modules: str  # segments that are accepted with everything under them
 
 
 _NORMS = "norm norm1 norm2 norm3"

@@ -9,7 +9,7 @@ _VAE = Family("vae", "VAE", ("^decoder.conv_in|^decoder.conv1|^decoder.conv_out"
 
 
 def _vae(latents: str, name: str, *marks: str, id: str = "", **facts: Any) -> Family:
-    """Each has marks of its own, since not all have a `decoder.conv_in`."""
+    """Derive a VAE family. Its marks replace the generic ones, since not all VAEs have a `decoder.conv_in`."""
     return replace(
         _VAE, id=f"{id or latents}_vae", name=name, marks=marks, variant_of=("vae",), latents=latents, **facts
     )

@@ -34,7 +34,7 @@ _CONTEXT_MODULATION = re.compile(r"\w+\.([0-9]+)\.(context_block\.adaLN_modulati
 
 
 def spelling(shapes: Shapes) -> Spelling:
-    """The last block modulates its context by just a scale and a shift, and those two change places."""
+    """Build SD3's table. The last block modulates its context by only a scale and a shift, which swap places."""
     modules, swapped = dict(_MODULES), ["final_layer.adaLN_modulation.1"]
     for key, shape in shapes.items():
         if (match := _CONTEXT_MODULATION.fullmatch(key)) and len(shape) == 2 and shape[0] == 2 * shape[1]:

@@ -1,4 +1,4 @@
-"""The shape of a table between diffusers' names and ComfyUI's, and helpers for writing one."""
+"""The type of a table between diffusers' names and ComfyUI's, and helpers for writing one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,12 +22,12 @@ SpellingRule = Callable[[Shapes], Spelling]
 
 
 def same(*names: str) -> dict[str, Sequence[str]]:
-    """Modules that both spellings call alike."""
+    """Table entries for modules that have the same name in both spellings."""
     return {name: name for name in names}
 
 
 def within(native: str, diffusers: str, modules: Mapping[str, Sequence[str]]) -> dict[str, Sequence[str]]:
-    """The same table, one level down."""
+    """Nest a table under a parent module, whose name is given in both spellings."""
     return {
         f"{native}.{target}": tuple(f"{diffusers}.{name}" for name in ([names] if isinstance(names, str) else names))
         for target, names in modules.items()

@@ -25,15 +25,15 @@ FLUX = (flux2.SPELLING, flux.SPELLING, _only_qkv("linear1_qkv", 4), _only_qkv("q
 
 
 def _with_gated_mlp(mlp_share: int) -> tuple[Spelling, ...]:
-    """Flux's names, where `linear1` has more rows than they cover."""
+    """Flux's tables for a model with a gated MLP, whose `linear1` has more rows than Flux's names cover."""
     pieces = (*flux.SPELLING.modules[_LINEAR1], "single_transformer_blocks.N.mlp")
     shares = {_LINEAR1: (1, 1, 1, 4, mlp_share - 4)}
-    return Spelling({**flux.SPELLING.modules, _LINEAR1: pieces}, flux.SWAPPED, shares), _only_qkv(
-        "linear1_qkv", mlp_share
-    )
+    whole = Spelling({**flux.SPELLING.modules, _LINEAR1: pieces}, flux.SWAPPED, shares)
+    return whole, _only_qkv("linear1_qkv", mlp_share)
 
 
-FLUX2, OVIS = _with_gated_mlp(6), (*_with_gated_mlp(8), flux2.SPELLING)
+FLUX2 = _with_gated_mlp(6)
+OVIS = (*_with_gated_mlp(8), flux2.SPELLING)
 UNET = tuple(
     Spelling(within("label_emb.0", name, {"0": "linear_1", "2": "linear_2"}))
     for name in ("add_embedding", "class_embedding")
@@ -110,7 +110,7 @@ KREA2 = (_krea("to_out.0"), _krea("to_out"))
 
 
 def _fused(stacks: str, layer: str, *pieces: str) -> tuple[Spelling, ...]:
-    """A layer that some files of a model fuse and others do not. Its LoRAs name the pieces."""
+    """Tables for a layer that only some files of a model fuse. Its LoRAs name the pieces."""
     return tuple(Spelling(within(f"{stack}.N", f"{stack}.N", {layer: pieces})) for stack in stacks.split())
 
 

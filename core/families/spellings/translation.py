@@ -49,7 +49,7 @@ class Translation:
         }
 
     def place(self, key: str) -> Place | None:
-        """From diffusers' name to ComfyUI's."""
+        """Translate one of diffusers' names to its place under ComfyUI's."""
         place, block, rest = _longest_entry(self._places, key)
         if place is None:
             return None
@@ -58,7 +58,7 @@ class Translation:
         return Place(_filled(place.name, block, rest), place.position, place.shares, place.swaps_halves)
 
     def pieces(self, name: str, rows: int) -> list[Piece]:
-        """From ComfyUI's name of a key or a module to diffusers' one or several."""
+        """Translate ComfyUI's name of a key or a module to diffusers' one or several."""
         entry, block, rest = _longest_entry(self._sources, name)
         if entry is None:
             return []
@@ -78,9 +78,8 @@ class Translation:
     @property
     def words(self) -> tuple[set[str], set[str]]:
         """The segments of ComfyUI's names, and of diffusers'."""
-        native, other = (
-            {word for name in names for word in name.split(".")} for names in (self._sources, self._places)
-        )
+        native = {word for name in self._sources for word in name.split(".")}
+        other = {word for name in self._places for word in name.split(".")}
         return native, other
 
     def _shares(self, target: str) -> tuple[int, ...]:
