@@ -6,6 +6,7 @@ from itertools import groupby
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
+from ..basics.wording import spread_text
 from ..model.lora_outline import outline_of
 from ..model.state_dict import StateDict
 from .block_weights import BlockWeights
@@ -23,7 +24,7 @@ def per_key(
     keys: Collection[str] | None = None,
     quietly: bool = False,
 ) -> dict[str, float]:
-    """The value for each of `keys`, by default all weights. It goes into the report under `name`."""
+    """Resolve a weight for each of `keys`, by default all learned ones, and report it under `name`."""
     keys = state_dict.anatomy.learned if keys is None else keys
     if isinstance(weight, BlockWeights):
         resolved = weight.resolve(state_dict, report)
@@ -40,8 +41,8 @@ def per_key(
 def report_weights(
     values: Mapping[str, float], state_dict: StateDict, name: str, report: Report, suffix: str = ""
 ) -> None:
-    """One row, and where the values differ, a line of detail for each run of blocks."""
-    report.add(name, _spread(values.values()) + suffix)
+    """Report the range of the values, and where they differ, a line of detail for each run of equal blocks."""
+    report.add(name, spread_text(values.values()) + suffix)
     if len(set(values.values())) <= 1:
         return
     if state_dict.anatomy.of_kind("lora"):
@@ -52,15 +53,10 @@ def report_weights(
     for key, value in values.items():
         place = anatomy.block_of.get(key) or f"{anatomy.component_of[key].kind}, outside blocks"
         groups.setdefault(str(place), []).append(value)
-    spreads = [(place, _spread(found)) for place, found in groups.items() if found]
+    spreads = [(place, spread_text(found)) for place, found in groups.items() if found]
     lines = []
     for (_, spread), run in groupby(spreads, key=lambda item: (item[0].rstrip("0123456789"), item[1])):
         first, *rest = (place for place, _ in run)
         lines.append((f"{first}-{rest[-1].rpartition('.')[2]}" if rest else first, spread))
     width = max(len(place) for place, _ in lines)
     report.detail += [name, *(f"  {place:<{width}}  {spread}" for place, spread in lines)]
-
-
-def _spread(values: Collection[float]) -> str:
-    low, high = min(values, default=0), max(values, default=0)
-    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"

@@ -21,7 +21,7 @@ def curve_view(weights: BlockWeights, state_dict: StateDict | None) -> dict[str,
 
 
 def _bars(values: dict[str, float], state_dict: StateDict) -> Iterator[dict[str, Any]]:
-    """One for each block and for the layers at either end, with the selector that sets it."""
+    """A bar for each block and for the layers at either end, with the selector that sets it."""
     anatomy = state_dict.anatomy
     if not anatomy.blocks:
         return

@@ -32,7 +32,7 @@ class BlockWeights:
         return {key: values[name] for name, key in outline.lora_keys.items()}
 
     def on_outline(self, lora: StateDict, outline: Outline, report: Report | None = None) -> dict[str, float]:
-        """The model's names come first, so that curves run over all its blocks. The LoRA's own work too."""
+        """Resolve a LoRA's weights. Selectors try the base's names first, so that curves span all its blocks."""
 
         def select(selector: str) -> list[str]:
             with suppress(WeightloomError):

@@ -7,7 +7,7 @@ Curve = Callable[[float], float]
 
 
 def ramp(points: Sequence[float]) -> Curve:
-    """Straight lines through evenly spaced points."""
+    """A piecewise linear curve through evenly spaced points."""
 
     def curve(x: float) -> float:
         position = x * (len(points) - 1)
@@ -22,7 +22,7 @@ def sample_curve(curve: Curve, count: int) -> list[float]:
 
 
 def _steps(*runs: tuple[int, int, float]) -> Curve:
-    """Values on ranges of 25 positions, and 0 elsewhere."""
+    """A step curve over 25 positions, from runs of (first, last, value). It is 0 elsewhere."""
     return lambda x: next((value for low, high, value in runs if low <= round(24 * x) <= high), 0.0)
 
 
@@ -30,8 +30,8 @@ def _smooth(x: float) -> float:
     return x * x * (3 - 2 * x)
 
 
-def _bounced(x: float) -> float:
-    """Up to 1, down to 0, up again."""
+def _triangle(x: float) -> float:
+    """A triangle wave between 0 and 1, with a period of 2."""
     return 1 - abs(x % 2 - 1)
 
 
@@ -45,8 +45,8 @@ def _reversed(curve: Curve) -> Curve:
 
 def _smooth_steps(times: int) -> dict[str, Curve]:
     curves: dict[str, Curve] = {
-        f"SMOOTHSTEP*{times}": lambda x: _bounced(times * _smooth(x)),
-        f"SMOOTHSTEP/{times}": lambda x: _smooth(_bounced(times * x)),
+        f"SMOOTHSTEP*{times}": lambda x: _triangle(times * _smooth(x)),
+        f"SMOOTHSTEP/{times}": lambda x: _smooth(_triangle(times * x)),
     }
     return curves | {f"R_{name}": _reversed(curve) for name, curve in curves.items()}
 

@@ -12,23 +12,26 @@ Slots = list[Sequence[str]]  # the keys that each number applies to
 
 
 def trunk_slots(state_dict: StateDict) -> Slots:
-    """One for each main block."""
+    """The keys of each main block."""
     return [keys_with_ends(state_dict, block) for block in state_dict.anatomy.trunk]
 
 
 def conventions(state_dict: StateDict) -> dict[int, tuple[str, Slots]]:
-    """By the length of the list: its name and its slots."""
-    trunk, texts = trunk_slots(state_dict), state_dict.anatomy.of_kind("text")
+    """The list conventions that fit the model, by their length: each one's name and slots."""
+    trunk = trunk_slots(state_dict)
 
     def expanded(slot: Slot) -> Slots:
         if isinstance(slot, slice):
             return trunk[slot]
         if isinstance(slot, str):
+            texts = state_dict.anatomy.of_kind("text")
             return [[key for text in texts if not slot or text.family.is_a(slot) for key in text.keys]]
         return [_outside(state_dict, slot)]
 
     found = {len(trunk): ("one number a block", trunk)}
-    for block_list in _main(state_dict).family.block_lists if trunk else ():
+    if not trunk:
+        return found
+    for block_list in _main(state_dict).family.block_lists:
         if block_list.depth in (None, len(trunk)):
             slots = [keys for slot in block_list.slots for keys in expanded(slot)]
             found[len(slots)] = (block_list.name, slots)

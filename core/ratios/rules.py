@@ -29,7 +29,7 @@ class _Statement:
     value_lines: list[str]
 
     def continues_with(self, line: str) -> bool:
-        """A pasted list may run over several lines."""
+        """True if the line continues this statement's value, as a pasted list of several lines does."""
         first, last = self.value_lines[0], self.value_lines[-1]
         is_bare_list = self.selector is None and (len(self.value_lines) > 1 or _STARTS_A_NUMBER.match(first))
         return bool((is_bare_list or last.endswith((",", "["))) and _STARTS_A_NUMBER.match(line))
@@ -60,7 +60,7 @@ def line_error(line: int, problem: str) -> WeightloomError:
 
 
 def _assignments(number: int, line: str) -> Iterator[_Statement]:
-    """`a = 1; b = 2` on one line."""
+    """Split a line such as `a = 1; b = 2` into its statements."""
     selector, *middles, last = line.split("=")
     pairs = []
     for middle in middles:
@@ -69,7 +69,8 @@ def _assignments(number: int, line: str) -> Iterator[_Statement]:
             raise line_error(number, f"it is unclear where one rule ends in `{line}`. Write each on a line of its own.")
         pairs.append((selector, value))
         selector = rest[0]
-    for selector, value in (*pairs, (selector, last)):  # noqa: B020
+    pairs.append((selector, last))
+    for selector, value in pairs:
         if not selector.strip():
             raise line_error(number, "nothing stands before `=`. Write `*` for every tensor.")
         yield _Statement(number, selector.strip(), [value.strip()])
