@@ -39,10 +39,10 @@ class Adapter:
     module: ModuleName
     parts: Mapping[str, LazyTensor]
     is_for_bias: bool = False
-    scale: float = 1.0  # of its change, beyond what its own alpha says
+    scale: float = 1.0  # multiplies its change, on top of its own alpha
     is_peft: bool = False  # its factors are called `lora_A` and `lora_B`
-    keys: tuple[str, ...] = ()  # that it was made from
-    is_lycoris: bool = False  # it is known to be, so its OFT and its DoRA go by that trainer's formulas
+    keys: tuple[str, ...] = ()  # the LoRA's keys that it was made from
+    is_lycoris: bool = False  # trained by LyCORIS, so its OFT and its DoRA follow that trainer's formulas
     settings: Mapping[str, Any] = field(default_factory=dict)  # further arguments of its kind's function
 
     @cached_property
@@ -54,21 +54,23 @@ class Adapter:
 
     @property
     def kind_name(self) -> str:
-        return "DoRA" if self.parts.keys() & _DORA else self.kind.name if self.kind else "unknown"
+        if self.parts.keys() & _DORA:
+            return "DoRA"
+        return self.kind.name if self.kind else "unknown"
 
     @property
     def is_plain(self) -> bool:
-        """Two factors, and perhaps an alpha."""
+        """True for an ordinary LoRA: two factors, and perhaps an alpha."""
         return self.parts.keys() - {"alpha"} == {"up", "down"}
 
     @property
     def lengths(self) -> LazyTensor | None:
-        """DoRA's."""
+        """The magnitude vector, if this is a DoRA."""
         return self.parts.get("magnitude") or self.parts.get("dora_scale")
 
     @property
     def needs_base(self) -> bool:
-        """What it adds depends on the weight."""
+        """True if its change depends on the base weight."""
         return bool(self.parts.keys() & BESIDE_FACTORS or (self.kind and self.kind.needs_base))
 
     @property
@@ -78,7 +80,7 @@ class Adapter:
 
     @cached_property
     def shape(self) -> tuple[int, ...] | None:
-        """Of its change, though LyCORIS flattens kernels. None if its parts do not fit, or only the base can tell."""
+        """The shape of its change, with LyCORIS's kernels flat. None if the parts misfit or only the base can tell."""
         if "alpha" in self.parts and self.parts["alpha"].numel != 1:
             return None
         if {"up", "down"} <= self.parts.keys() and "mid" not in self.parts:  # meta tensors are slow
@@ -95,22 +97,23 @@ class Adapter:
 
     @cached_property
     def steps(self) -> list[Step]:
-        """Its parts in fp32. An alpha may be an integer."""
+        """The steps that give its parts in fp32, even an alpha that is stored as an integer."""
         return [widened(it.data) if isinstance(it, PlainTensor) else it.values for it in self.parts.values()]
 
     def shaped(self, flats: Sequence[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Its parts by name, from what `steps` gave."""
+        """Give the flat results of `steps` their parts' names and shapes."""
         return {name: flat.view(part.shape) for (name, part), flat in zip(self.parts.items(), flats, strict=True)}
 
     @property
     def delta(self) -> Callable[..., torch.Tensor]:
         assert self.kind
-        has_limit = self.is_lycoris and "oft_blocks" in self.parts
-        return partial(self.kind.delta, **self.settings, **{"is_limit_per_row": True} if has_limit else {})
+        if self.is_lycoris and "oft_blocks" in self.parts:
+            return partial(self.kind.delta, **self.settings, is_limit_per_row=True)
+        return partial(self.kind.delta, **self.settings)
 
 
 def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
-    """The adapters, and the keys that give a part of one a second time."""
+    """Group a LoRA's tensors into adapters. Also return the keys that duplicate a part."""
     groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     doubled = []
     for key in lora.tensors:
@@ -134,12 +137,12 @@ def read_lora(lora: StateDict) -> tuple[list[Adapter], list[str]]:
 
 
 def extra_keys(lora: StateDict) -> list[str]:
-    """Those that belong to no adapter that we or the stock loader know, such as bundled embeddings."""
+    """The keys that belong to no adapter known to us or to the stock loader, such as bundled embeddings."""
     return [key for key in lora.tensors if not split_part(key)]
 
 
 def unread_parts(lora: StateDict, adapters: Iterable[Adapter]) -> list[str]:
-    """Those of `extra_keys` that lie within an adapter's module: without them, its change would be another."""
+    """The extra keys that lie within an adapter's module. Ignoring them would give a wrong change."""
     modules = {adapter.module.spelled for adapter in adapters}
     return [key for key in extra_keys(lora) if modules.intersection(key.rsplit(".", count)[0] for count in (1, 2, 3))]
 

@@ -16,14 +16,14 @@ Shape = tuple[int, ...]
 
 
 def change_of(adapter: Adapter, label: str, strength: float = 1.0) -> Step:
-    """What an adapter that needs no base adds."""
+    """The change that an adapter adds to a weight, for the kinds that need no base."""
     if adapter.shape and adapter.kind and adapter.kind.takes_rows:
         return _ByRows(adapter, adapter.shape, adapter.scale * strength, label)
     return WeightedSum([(adapter.parts["diff"].values, adapter.scale * strength)], label)
 
 
 def applied(adapter: Adapter, weight: Step, shape: Shape, strength: float, label: str) -> Step:
-    """With the change added. DoRA then sets the length of each row or column. A replacement has no strength."""
+    """The weight plus the adapter's change. DoRA then rescales each row or column. A replacement ignores strength."""
     if "set_weight" in adapter.parts:
         return adapter.parts["set_weight"].values
     share = 1.0 if adapter.lengths else strength
@@ -70,7 +70,8 @@ class _ByRows(Step):
         self._adapter, self._width, self._scale = adapter, math.prod(shape[1:]), scale
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        parts, rows = self._adapter.shaped(given), slice(start // self._width, -(-(start + len(out)) // self._width))
+        parts = self._adapter.shaped(given)
+        rows = slice(start // self._width, -(-(start + len(out)) // self._width))
         if "up" in parts:  # the small factor takes the scale
             change = self._adapter.delta(parts | {"up": parts["up"][rows] * self._scale})
         else:

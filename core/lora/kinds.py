@@ -15,7 +15,7 @@ _ALL = slice(None)
 
 
 def _product(parts: Parts, name: str, core: str, rows: slice | torch.Tensor = _ALL) -> torch.Tensor:
-    """Two factors, with a convolution's kernel between them if there is one (Tucker)."""
+    """Multiply two factors, with a convolution's Tucker core between them if there is one."""
     a, b = parts[f"{name}_a"], parts[f"{name}_b"]
     return torch.einsum("ijkl,jr,ip->prkl", parts[core], b, a[:, rows]) if core in parts else a[rows] @ b.flatten(1)
 
@@ -37,10 +37,10 @@ def loha(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
 
 
 def lokr(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
-    """Alpha counts only if a side is itself factored."""
+    """The Kronecker product of two matrices. Alpha counts only if one of them is itself factored."""
     outer = parts["lokr_w1"] if "lokr_w1" in parts else _product(parts, "lokr_w1", "")
     ranks = [len(parts[name]) for name in ("lokr_w2_b", "lokr_w1_b") if name in parts]
-    height = len(parts["lokr_w2"]) if "lokr_w2" in parts else parts["lokr_w2_a"].shape["lokr_t2" in parts]
+    height = len(parts["lokr_w2"]) if "lokr_w2" in parts else parts["lokr_w2_a"].shape[1 if "lokr_t2" in parts else 0]
     numbers = torch.arange(*rows.indices(len(outer) * height), device=outer.device)
     own = numbers % height
     inner = parts["lokr_w2"][own] if "lokr_w2" in parts else _product(parts, "lokr_w2", "lokr_t2", own)
@@ -65,35 +65,35 @@ def glora(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
 
 
 def oft(parts: Parts, rows: slice = _ALL, is_limit_per_row: bool = False) -> torch.Tensor:
-    """It turns groups of rows. As in ComfyUI, the strength counts here and once more when this is added."""
-    turns, base = _rotations(parts, rows, is_limit_per_row), parts["base"]
-    groups = base.reshape(*turns.shape[:2], math.prod(base.shape[1:]))
-    turned = _rescaled(parts, (turns.mT @ groups).reshape(base.shape), rows)
-    return _with_dora(parts) * parts["strength"] * (turned - base)
+    """Rotate blocks of rows. As in ComfyUI, the strength counts here and once more when the change is added."""
+    rotations, base = _rotations(parts, rows, is_limit_per_row), parts["base"]
+    groups = base.reshape(*rotations.shape[:2], math.prod(base.shape[1:]))
+    rotated = _rescaled(parts, (rotations.mT @ groups).reshape(base.shape), rows)
+    return _dora_factor(parts) * parts["strength"] * (rotated - base)
 
 
 def boft(parts: Parts, rows: slice = _ALL, is_limit_per_row: bool = False) -> torch.Tensor:
-    """Stages of OFT, each among rows that lie twice as far apart. The strength counts twice, as in `oft`."""
+    """Butterfly OFT: each stage rotates rows that lie twice as far apart. The strength counts twice, as in `oft`."""
     base, stages = parts["base"], _rotations(parts, rows, is_limit_per_row)
-    turned, size = base.flatten(1).clone(), stages.shape[-1]
-    for stage, turns in enumerate(stages):
+    rotated, size = base.flatten(1).clone(), stages.shape[-1]
+    for stage, rotations in enumerate(stages):
         order = torch.arange(len(base), device=base.device).view(-1, 2, size // 2 << stage).mT.flatten()
-        eased = torch.lerp(torch.eye(size, device=base.device), turns, parts["strength"])
-        turned[order] = (eased @ turned[order].view(len(turns), size, -1)).flatten(0, 1)
-    return _with_dora(parts) * (_rescaled(parts, turned.view(base.shape), rows) - base)
+        eased = torch.lerp(torch.eye(size, device=base.device), rotations, parts["strength"])
+        rotated[order] = (eased @ rotated[order].view(len(rotations), size, -1)).flatten(0, 1)
+    return _dora_factor(parts) * (_rescaled(parts, rotated.view(base.shape), rows) - base)
 
 
-def _rescaled(parts: Parts, turned: torch.Tensor, rows: slice) -> torch.Tensor:
+def _rescaled(parts: Parts, rotated: torch.Tensor, rows: slice) -> torch.Tensor:
     if "rescale" not in parts:
-        return turned
-    is_by_row = parts["rescale"].ndim == turned.ndim and len(parts["rescale"]) > 1
-    return turned * (parts["rescale"][rows] if is_by_row else parts["rescale"])
+        return rotated
+    is_by_row = parts["rescale"].ndim == rotated.ndim and len(parts["rescale"]) > 1
+    return rotated * (parts["rescale"][rows] if is_by_row else parts["rescale"])
 
 
 def peft_oft(
     parts: Parts, rows: slice = _ALL, terms: int | None = 5, halves_last_term: bool = True, limit: float | None = None
 ) -> torch.Tensor:
-    """It turns groups of columns. The file has the upper triangle of a skew matrix for each group, or one for all.
+    """Rotate blocks of columns. The file has the upper triangle of a skew matrix for each block, or one for all.
 
     The rotation is that many `terms` of Neumann's series for Cayley's transform, or with None the transform itself.
     """
@@ -106,24 +106,26 @@ def peft_oft(
     if limit is not None:
         skew = skew * (limit / len(skew) ** 0.5 / skew.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)).clamp(max=1)
     if terms is None:
-        turns = torch.linalg.solve(identity + skew, identity - skew, left=False) - identity
+        rotations = torch.linalg.solve(identity + skew, identity - skew, left=False) - identity
     else:
         count = max(terms, 4) if halves_last_term and terms > 2 else terms
         weights = {power: 1 if halves_last_term and power == count - 1 > 2 else 2 for power in range(1, count)}
-        turns = sum((weight * torch.linalg.matrix_power(skew, power) for power, weight in weights.items()), 0 * skew)
+        rotations = sum(
+            (weight * torch.linalg.matrix_power(skew, power) for power, weight in weights.items()), 0 * skew
+        )
     groups = base.reshape(len(base), -1, size).transpose(0, 1)
-    change: torch.Tensor = groups @ turns.mT
+    change: torch.Tensor = groups @ rotations.mT
     return change.transpose(0, 1).reshape(base.shape)
 
 
 def peft_ia3(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
-    """A column of factors scales the outputs, with their bias. A row scales the inputs."""
+    """PEFT's IA3. A column of factors scales the outputs and their bias, and a row scales the inputs."""
     factors = parts["ia3_l"] - 1
     return _along(parts["base"], factors.flatten(), rows, is_for_inputs=len(factors) == 1)
 
 
 def lycoris_ia3(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
-    """It stores its factors less 1."""
+    """LyCORIS's IA3, which stores its factors minus 1."""
     base, factors, flag = parts["base"], parts["weight"].flatten(), parts["on_input"]
     fits_inputs = base.shape[1:2] == factors.shape
     return _along(base, factors, rows, is_for_inputs=fits_inputs and (flag.is_meta or bool(flag.any())))
@@ -136,7 +138,7 @@ def _along(base: torch.Tensor, factors: torch.Tensor, rows: slice, is_for_inputs
 
 
 def rows_together(parts: Parts) -> int:
-    """How many rows of the base have a say in each other's change."""
+    """The number of consecutive rows of the base that an adapter mixes, and that must be computed together."""
     if "oft_blocks" not in parts:
         return 1
     blocks = parts["oft_blocks"]
@@ -144,7 +146,7 @@ def rows_together(parts: Parts) -> int:
 
 
 def _rotations(parts: Parts, rows: slice, is_limit_per_row: bool) -> torch.Tensor:
-    """Cayley's transform. Here `alpha` is the most that the norm of all the skew matrices may be."""
+    """The Cayley transform of OFT's blocks. Here `alpha` limits the joint norm of the skew matrices."""
     blocks = parts["oft_blocks"]
     own = blocks if rows == _ALL else blocks[..., rows.start // blocks.shape[-1] : rows.stop // blocks.shape[-1], :, :]
     skew = own - own.mT
@@ -156,8 +158,8 @@ def _rotations(parts: Parts, rows: slice, is_limit_per_row: bool) -> torch.Tenso
     return rotations
 
 
-def _with_dora(parts: Parts) -> torch.Tensor | float:
-    """ComfyUI then takes that limit for a scale as well."""
+def _dora_factor(parts: Parts) -> torch.Tensor | float:
+    """The extra factor of an OFT with DoRA, where ComfyUI uses the norm limit `alpha` as a scale too."""
     return parts.get("alpha", torch.zeros(())).reshape(()) if "dora_scale" in parts else 1.0
 
 
@@ -168,7 +170,7 @@ def replacement(parts: Parts) -> torch.Tensor:
 @dataclass(frozen=True)
 class Kind:
     name: str
-    sign: str  # the start of a part's name that gives it away
+    sign: str  # the start of a part's name that identifies this kind
     delta: Callable[..., torch.Tensor]
     takes_rows: bool = False
     needs_base: bool = False

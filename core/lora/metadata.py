@@ -22,16 +22,17 @@ def trigger_words(metadata: Mapping[str, str]) -> list[str]:
 
 
 def common_tags(metadata: Mapping[str, str], count: int) -> list[str]:
-    """Of the training captions. The trigger word is usually the first."""
+    """The most frequent tags in the training captions. The trigger word is usually the first."""
     tags: Counter[str] = Counter()
     for dataset in _object(metadata, _TAGS).values():
-        for tag, uses in dataset.items() if isinstance(dataset, dict) else ():
-            tags[tag.strip()] += uses if isinstance(uses, int) else 0
+        if isinstance(dataset, dict):
+            for tag, uses in dataset.items():
+                tags[tag.strip()] += uses if isinstance(uses, int) else 0
     return [tag for tag, _ in tags.most_common(count)]
 
 
 def joint_metadata(sources: Sequence[Mapping[str, str]], adapters: Sequence[Adapter]) -> dict[str, str]:
-    """The first's, with every one's trigger words and training notes. Rank and alpha describe `adapters`."""
+    """The first source's metadata with the trigger words and training notes of all, and `adapters`' rank and alpha."""
     notes = {name: it for source in reversed(sources) for name, it in source.items() if _is_training_note(name)}
     metadata = {name: it for name, it in (notes | dict(sources[0])).items() if name not in _OUTDATED}
     if len(sources) > 1:
@@ -41,8 +42,8 @@ def joint_metadata(sources: Sequence[Mapping[str, str]], adapters: Sequence[Adap
             metadata[name] = json.dumps(_side_by_side([_object(source, name) for source in sources]))
 
     factored = [adapter for adapter in adapters if adapter.rank]
-    ranks, own_alphas = {it.rank for it in factored}, sum("alpha" in it.parts for it in factored)
-    if ranks:
+    own_alphas = sum("alpha" in it.parts for it in factored)
+    if ranks := {it.rank for it in factored}:
         rank = str(ranks.pop()) if len(ranks) == 1 else "Dynamic"  # kohya's word for several
         is_untouched = len(sources) == 1 and own_alphas == len(factored)
         if not (is_untouched and "ss_network_dim" in metadata):
@@ -55,12 +56,12 @@ def joint_metadata(sources: Sequence[Mapping[str, str]], adapters: Sequence[Adap
 
 
 def _is_training_note(name: str) -> bool:
-    """A title, an author, a licence or a comment speaks of one LoRA alone."""
+    """True for kohya's entries, except the name and the comment, which describe one LoRA alone."""
     return name.startswith("ss_") and name not in ("ss_output_name", "ss_training_comment")
 
 
 def _side_by_side(tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Most people call their dataset the same."""
+    """Join tables of datasets, and number the names that repeat, as they often do."""
     joint: dict[str, Any] = {}
     for number, table in enumerate(tables, 1):
         joint |= {f"{name} ({number})" if name in joint else name: it for name, it in table.items()}

@@ -10,14 +10,11 @@ from .targets import Target, targets_in, text_encoders
 def lora_modules(state_dict: StateDict) -> Iterator[tuple[str, Target]]:
     """Every module under the name that the stock LoRA loader knows it by."""
     for component in state_dict.anatomy.of_kind("diffusion"):
-        family = component.family
         for target in _first_per_key(state_dict, component):
-            name = (
-                f"lora_unet_{target.module.replace('.', '_')}"
-                if family.diffusers_names
-                else f"diffusion_model.{target.module}"
-            )
-            yield name, target
+            if component.family.diffusers_names:
+                yield f"lora_unet_{target.module.replace('.', '_')}", target
+            else:
+                yield f"diffusion_model.{target.module}", target
     for number, component in enumerate(text_encoders(state_dict), 1):
         if not component.family.is_a("clip"):
             for target in _first_per_key(state_dict, component):

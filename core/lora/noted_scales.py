@@ -21,7 +21,7 @@ _DIFFUSERS_PREFIXES = ("transformer.", "unet.", "text_encoder.", "text_encoder_2
 
 
 def noted_configs(lora: StateDict) -> Iterator[tuple[str, PeftConfig]]:
-    """Each with the start of the modules that it is for. Alphas among the tensors, or beside them, overrule these."""
+    """The configs in the metadata, each with its modules' prefix. Alpha tensors or a config file overrule them."""
     if config_of(lora) or any(key.endswith(".alpha") for key in lora.tensors):
         return
     if DIFFUSERS_ENTRY in lora.metadata:
@@ -33,13 +33,13 @@ def noted_configs(lora: StateDict) -> Iterator[tuple[str, PeftConfig]]:
             own = {name.removeprefix(prefix): it for name, it in fields.items() if name.startswith(prefix)}
             yield prefix, PeftConfig(own, f"The metadata of {lora.name}")
         return
-    for text in [lora.metadata[name] for name in ALPHA_ENTRIES if name in lora.metadata][:1]:
+    if text := next((lora.metadata[name] for name in ALPHA_ENTRIES if name in lora.metadata), None):
         with suppress(ValueError):  # such as "Dynamic"
             yield "", PeftConfig({"lora_alpha": float(text)}, f"The metadata of {lora.name}")
 
 
 def noted_scales(lora: StateDict, adapters: Sequence[Adapter]) -> dict[str, float]:
-    """For each key of an adapter, how many times stronger the note means it than its tensors say."""
+    """For each key of an adapter, the factor by which the metadata makes it stronger than its tensors say."""
     return {
         key: config.scale(adapter.module.spelled.removeprefix(prefix), adapter.rank)
         for prefix, config in noted_configs(lora)
@@ -54,7 +54,8 @@ def noting(source: StateDict, scaled: Sequence[tuple[Adapter, float]]) -> dict[s
     scaled = [(adapter, scale) for adapter, scale in scaled if has_scale(adapter)]
     if all(scale == 1 for _, scale in scaled):
         return {}
-    configs, alphas = dict(noted_configs(source)), {scale * (it.rank or 0) for it, scale in scaled}
+    configs = dict(noted_configs(source))
+    alphas = {scale * (it.rank or 0) for it, scale in scaled}
     if DIFFUSERS_ENTRY not in source.metadata and len(alphas) == 1:
         return dict.fromkeys(source.metadata.keys() & ALPHA_ENTRIES, f"{alphas.pop():.9g}")
     groups: dict[str, dict[str, tuple[int, float]]] = defaultdict(dict)

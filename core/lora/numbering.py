@@ -18,7 +18,7 @@ from .targets import Targets
 def renumbered_for(
     model: StateDict, lora: StateDict, adapters: list[Adapter], targets: Targets, is_forced: bool, report: Report
 ) -> list[Adapter]:
-    """The adapters under the model's block numbers. With `is_forced`, numbers that are unclear stand as they are."""
+    """Give the adapters the model's block numbers. With `is_forced`, ambiguous numbers stay as they are."""
     if not (model.provenance.renumbered or lora.provenance.renumbered):
         return adapters
     for name in lora_stacks(it.module.spelled for it in adapters):
@@ -54,7 +54,7 @@ def renumbered_for(
 
 
 def _is_pruned_alike(stack: Stack, ours: Renumbering | None, theirs: Renumbering, adapters: list[Adapter]) -> bool:
-    """For a LoRA that Repair or Extract made on a pruned model. Repair's also makes up for the blocks after its own."""
+    """True if the model was pruned like the one that the LoRA was made on. Repair's LoRA needs an exact match."""
     if ours is None:  # a pickle has no place for the record
         return stack.depth == len(theirs.kept)
     is_repair = any("diff" in it.parts and len(it.shape or ()) == 2 for it in adapters)
@@ -75,10 +75,10 @@ def _map_to_model(
 
 
 def _counterpart(model: StateDict, places: dict[str, slice], targets: Targets) -> Stack | None:
-    """The model's stack that a LoRA's stands for, whatever each is called. Every stack has a block 0."""
+    """Find the model's stack for one of a LoRA's, by looking up block 0, which every stack has."""
     for module, place in places.items():
-        for target in targets.find(ModuleName.of(with_number(module, place, 0)), is_bias=False)[:1]:
-            holding = [stack for stack in model.anatomy.stacks if target.key in stack.blocks.get(0, ())]
+        if found := targets.find(ModuleName.of(with_number(module, place, 0)), is_bias=False):
+            holding = [stack for stack in model.anatomy.stacks if found[0].key in stack.blocks.get(0, ())]
             depth = len(lora_stacks([module[: place.stop + 1]]))  # 1 for an outer stack, 2 for one inside it
             if holding:
                 return holding[min(depth, len(holding)) - 1]

@@ -21,7 +21,7 @@ from .peft_config import PeftConfig
 
 
 def config_of(lora: StateDict) -> PeftConfig | None:
-    """A file with alphas of its own was converted, so a config that still lies beside it no longer counts."""
+    """The LoRA's PEFT config, if it applies. A file with its own alphas was converted, so its config does not."""
     if PEFT_CONFIG not in lora.side_files or any(key.endswith(".alpha") for key in lora.tensors):
         return None
     where = f"{PEFT_CONFIG} of {lora.name}"
@@ -43,7 +43,7 @@ def require_readable(lora: StateDict) -> None:
 
 
 def _shows_an_adapter(key: str) -> bool:
-    """Under PEFT's prefix, any tensor called `weight` looks like a replacement, and proves nothing."""
+    """True if the key proves an adapter. Under PEFT's prefix, any plain `weight` looks like a replacement."""
     found = split_part(key)
     return found is not None and (found[1] not in ("set_weight", "set_bias") or key.endswith((".set_weight", ".scale")))
 
@@ -57,12 +57,12 @@ def changed_base(lora: StateDict, config: PeftConfig, override: str) -> Weightlo
 
 
 def as_peft_merges(lora: StateDict, adapters: list[Adapter], config: PeftConfig | None) -> list[Adapter]:
-    """With the config's scales and settings, and with the parts that only PEFT has turned into common ones."""
-    adapters = list(map(_with_embedding_turned, adapters))
+    """Apply the config's scales and settings, and convert the parts that only PEFT has into common ones."""
+    adapters = list(map(_with_embedding_transposed, adapters))
     if config is None:
-        for adapter in (it for it in adapters if "lora_E" in it.parts or _is_convolution_ia3(it)):
+        if unreadable := next((it for it in adapters if "lora_E" in it.parts or _is_convolution_ia3(it)), None):
             raise WeightloomError(
-                f"{lora.name} is {'an AdaLoRA' if 'lora_E' in adapter.parts else 'an IA3'}, which cannot be read "
+                f"{lora.name} is {'an AdaLoRA' if 'lora_E' in unreadable.parts else 'an IA3'}, which cannot be read "
                 f"without its {PEFT_CONFIG}. Put the two files in a folder of their own."
             )
         return adapters
@@ -91,7 +91,7 @@ def name_of(adapter: Adapter) -> str:
 
 def config_after_renaming(lora: StateDict, config: PeftConfig, new_modules: Mapping[str, str]) -> bytes:
     """The config of the modules that are left, each under its new name."""
-    adapters = [it for it in map(_with_embedding_turned, read_lora(lora)[0]) if it.module.spelled in new_modules]
+    adapters = [it for it in map(_with_embedding_transposed, read_lora(lora)[0]) if it.module.spelled in new_modules]
     adapters = [it for it in adapters if not it.is_for_bias and "set_weight" not in it.parts]
     new = {name_of(it): new_modules[it.module.spelled].removeprefix(PEFT) for it in adapters}
     fields = config.targeting(list(new.values()))
@@ -106,12 +106,12 @@ def config_after_renaming(lora: StateDict, config: PeftConfig, new_modules: Mapp
 
 
 def _is_convolution_ia3(adapter: Adapter) -> bool:
-    """Its shape does not tell whether it scales inputs or outputs."""
+    """True for an IA3 of a convolution, whose shape does not tell whether it scales inputs or outputs."""
     return "ia3_l" in adapter.parts and len(adapter.parts["ia3_l"].shape) > 2
 
 
-def _with_embedding_turned(adapter: Adapter) -> Adapter:
-    """An embedding's factors make the transpose of its change, and its DoRA sets the lengths of columns."""
+def _with_embedding_transposed(adapter: Adapter) -> Adapter:
+    """Transpose an embedding's factors into ordinary ones. Its DoRA sets the lengths of columns."""
     parts = dict(adapter.parts)
     if not all(name in parts and len(parts[name].shape) == 2 for name in ("lora_embedding_A", "lora_embedding_B")):
         return adapter
@@ -122,7 +122,7 @@ def _with_embedding_turned(adapter: Adapter) -> Adapter:
 
 
 def _with_singular_values(adapter: Adapter) -> Adapter:
-    """AdaLoRA has one between its factors for each rank. They go into the second factor."""
+    """Fold AdaLoRA's singular values, one for each rank, into the `down` factor."""
     parts = dict(adapter.parts)
     if "lora_E" not in parts or parts["lora_E"].numel != adapter.rank:
         return adapter

@@ -21,7 +21,7 @@ _MOST_TERMS = 64
 
 @dataclass(frozen=True)
 class PeftConfig:
-    """Modules go by the names that PEFT's model has for them, without the prefix of their keys."""
+    """A parsed PEFT config. It names modules as PEFT's model does, without the prefix of their keys."""
 
     fields: Mapping[str, Any]
     where: str
@@ -36,16 +36,17 @@ class PeftConfig:
 
     @property
     def base_change(self) -> str:
-        """The method, if training began by taking a part out of the base model."""
+        """The initialization method, such as PiSSA, if it changed the base model before training. Otherwise ""."""
         method = str(self.fields.get("init_lora_weights")).lower()[:40]
         return method if method.startswith(_CHANGES_THE_BASE) else ""
 
     def require_plain_settings(self) -> None:
-        for name in filter(self.fields.get, _UNREAD_SETTINGS):
-            raise self._unreadable(f"sets {name}")
+        for name in _UNREAD_SETTINGS:
+            if self.fields.get(name):
+                raise self._unreadable(f"sets {name}")
 
     def rank(self, module: str, stored_rank: int | None) -> int:
-        """What the alpha is divided by. A LoKr need not show it, and AdaLoRA drops ranks as it trains."""
+        """The rank that divides the alpha. A LoKr's tensors need not show it, and AdaLoRA drops ranks as it trains."""
         if stored_rank and self.type != "ADALORA":
             return stored_rank
         rank = self.fields.get("init_r") if self.type == "ADALORA" else self._for_module("rank_pattern", "r", module)
@@ -77,14 +78,14 @@ class PeftConfig:
         return settings | ({"limit": limit} if limit is not None else {})
 
     def is_feedforward(self, module: str) -> bool:
-        """IA3 scales the inputs of such a layer, and the outputs of any other."""
+        """True for a feed-forward layer. IA3 scales the inputs of those, and the outputs of all others."""
         names = self.fields.get("feedforward_modules") or []
         if not isinstance(names, list):
             raise self._unreadable("has a regular expression in feedforward_modules")
         return any(_matches(str(name), module) for name in names)
 
     def for_modules(self, ranks_and_scales: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
-        """The fields, stated anew for exactly these modules."""
+        """The config's fields, rewritten for exactly these modules, ranks and scales."""
         ranks = {module: rank for module, (rank, _) in ranks_and_scales.items()}
         alphas = {module: round(rank * scale, 9) for module, (rank, scale) in ranks_and_scales.items()}
         fields = self.targeting(list(ranks)) | ({"use_rslora": False} if "use_rslora" in self.fields else {})
@@ -95,7 +96,7 @@ class PeftConfig:
         return fields
 
     def targeting(self, modules: list[str]) -> dict[str, Any]:
-        """The fields, with a list of modules in place of any other way to choose them."""
+        """The config's fields, with this list of modules in place of any other way to choose them."""
         choices = ("layers_to_transform", "layers_pattern", "exclude_modules")
         return {**self.fields, "target_modules": sorted(modules)} | dict.fromkeys(self.fields.keys() & choices)
 
@@ -105,7 +106,7 @@ class PeftConfig:
 
     def _for_module(self, patterns_field: str, default_field: str, module: str) -> Any:
         patterns = self.fields.get(patterns_field) or {}
-        if not isinstance(patterns, dict) or not all(map(_LITERAL.fullmatch, patterns)):  # they are a stranger's
+        if not isinstance(patterns, dict) or not all(map(_LITERAL.fullmatch, patterns)):  # a regex could hang
             raise self._unreadable(f"has a regular expression in {patterns_field}")
         values = (value for pattern, value in patterns.items() if _matches(pattern, module))
         return next(values, self.fields.get(default_field))

@@ -1,4 +1,4 @@
-"""Keeping a LoRA's strength where it is stated outside its tensors, by module names, and names or files change."""
+"""Keeps a LoRA's strength when its modules are renamed or its config is left behind."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ from .trainers import read_as_trained
 
 
 def self_contained(lora: StateDict, report: Report) -> StateDict:
-    """A PEFT folder's adapter with its strength in its tensors, so that it needs no config. All else is unchanged."""
+    """Move a PEFT adapter's strength from its config into its tensors. Any other state dict is returned as it is."""
     if PEFT_CONFIG not in lora.side_files or not lora.anatomy.of_kind("lora"):
         return lora
     side_files = {name: file for name, file in lora.side_files.items() if name != PEFT_CONFIG}
@@ -38,7 +38,7 @@ def self_contained(lora: StateDict, report: Report) -> StateDict:
 
 
 def require_no_settings(lora: StateDict, adapters: list[Adapter]) -> None:
-    for adapter in (it for it in adapters if it.settings):
+    if adapter := next((it for it in adapters if it.settings), None):
         raise WeightloomError(
             f"{lora.name} is {adapter.kind_name} with settings that only its {PEFT_CONFIG} can hold. Bake it into its "
             "model, then use Extract LoRA."
@@ -46,7 +46,7 @@ def require_no_settings(lora: StateDict, adapters: list[Adapter]) -> None:
 
 
 def after_renaming(lora: StateDict, result: StateDict, new_keys: Mapping[str, str]) -> StateDict:
-    """`result`, with the config and the metadata speaking of the modules under their new names."""
+    """Update the config and the metadata of `result` to the modules' new names."""
     if not lora.anatomy.of_kind("lora"):
         return result
     found = ((split_part(old), split_part(new)) for old, new in new_keys.items())
@@ -67,7 +67,7 @@ def after_renaming(lora: StateDict, result: StateDict, new_keys: Mapping[str, st
 
 
 def _with_scale_as_alpha(adapter: Adapter) -> Adapter:
-    """That leaves the factors their bits. A LoKr of two whole matrices and a bias have no use for an alpha."""
+    """Store the scale as an alpha, so the factors keep their bits. A bias or an unfactored LoKr is scaled instead."""
     if not adapter.rank:
         return with_scale_in_a_part(adapter, "Save")
     alpha = PlainTensor.of(torch.tensor(adapter.scale * adapter.rank), f"the alpha of {adapter.module.spelled}")

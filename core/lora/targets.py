@@ -16,7 +16,7 @@ _LEAF = re.compile(r"[._](weight|bias)$|((?<=[._]norm)|(?<=norms\.[0-9]))\.scale
 
 @dataclass(frozen=True)
 class Target:
-    """Some rows of a tensor: all of them, unless it fuses several modules."""
+    """The rows of a tensor that a LoRA's module changes: all of them, unless the tensor fuses several modules."""
 
     module: str  # its name, without the component's prefix
     key: str
@@ -36,7 +36,7 @@ class Target:
 
 
 def targets_in(state_dict: StateDict, component: Component) -> Iterator[Target]:
-    """Each tensor under the name that ComfyUI gives it, then under all others."""
+    """A target for each name of each tensor, with ComfyUI's name first."""
     family = component.family
     shapes = {component.standalone(key): state_dict.tensors[key].shape for key in component.keys}
     spellings = () if family.diffusers_names else (family.spelling, *family.lora_spellings)
@@ -47,10 +47,10 @@ def targets_in(state_dict: StateDict, component: Component) -> Iterator[Target]:
         if name == "text_projection":  # OpenCLIP multiplies from the other side
             yield Target(module, key, 0, tensor.shape[::-1], is_transposed=True)
             continue
-        aliases = dict.fromkeys(
-            [loaded, module, loaded.removeprefix(family.lora_root), *[name] * name.endswith(".scale")]
-        )
-        pieces = [Piece(alias, range(tensor.rows)) for alias in aliases]
+        aliases = [loaded, module, loaded.removeprefix(family.lora_root)]
+        if name.endswith(".scale"):
+            aliases.append(name)
+        pieces = [Piece(alias, range(tensor.rows)) for alias in dict.fromkeys(aliases)]
         pieces += [piece for translation in translations for piece in translation.pieces(loaded, tensor.rows)]
         for piece in (*pieces, *_as_comfy_builds_it(module, tensor.rows)):
             shape = (len(piece.rows), *tensor.shape[1:]) if tensor.shape else ()
@@ -58,7 +58,7 @@ def targets_in(state_dict: StateDict, component: Component) -> Iterator[Target]:
 
 
 def _as_comfy_builds_it(module: str, rows: int) -> list[Piece]:
-    """It splits the fused projection of torch's attention as it loads."""
+    """The q, k and v pieces into which ComfyUI splits torch's fused `in_proj` as it loads."""
     if not module.endswith(".in_proj") or rows % 3:
         return []
     thirds = [range(n * rows // 3, (n + 1) * rows // 3) for n in range(3)]
@@ -84,7 +84,7 @@ class Targets:
                 name = without_wrappers(target.module.replace(".", "_").replace("_processor_", "_"), "_")
                 self._targets.setdefault((component, name, target.is_bias), target)
 
-        # Such as LTX-2's projection of the text, which belongs to none of those. It goes by its whole key.
+        # A layer of another component, such as LTX-2's text projection, goes by its whole key.
         others = (key for it in state_dict.anatomy.components if it.kind in ("other", "vae") for key in it.keys)
         whole = (Target(_LEAF.sub("", key), key, 0, state_dict.tensors[key].shape) for key in others)
         learned = state_dict.anatomy.learned
@@ -95,7 +95,7 @@ class Targets:
         return module.text_encoder is None or bool(self._texts)
 
     def find(self, module: ModuleName, is_bias: bool) -> list[Target]:
-        """The likeliest first. Trainers number text encoders in different ways, so the shape has the last word."""
+        """A module's possible targets, likeliest first. Trainers number text encoders differently, so shapes decide."""
         components = (self._models or self._texts) if module.text_encoder is None else self._texts
         number = module.text_encoder or 1
         named = [it for it in components if it.prefix and module.spelled.startswith(it.prefix)]
@@ -104,11 +104,12 @@ class Targets:
         ordered = [*named, *components[number - 1 : number], *components]
         places = ((component, module.layer, is_bias) for component in ordered)
         found = [self._targets[place] for place in places if place in self._targets]
-        return found or [it for it in [self._outside.get((module.canonical, is_bias))] if it]
+        outside = self._outside.get((module.canonical, is_bias))
+        return found or ([outside] if outside else [])
 
 
 def text_encoders(state_dict: StateDict) -> list[Component]:
-    """In the order in which trainers count them: CLIP-L, CLIP-G, then the rest."""
+    """The text encoders in the order in which trainers count them: CLIP-L, CLIP-G, then the rest."""
 
     def rank(component: Component) -> tuple[bool, int]:
         return not component.family.is_a("clip"), sum(state_dict.tensors[key].numel for key in component.keys)

@@ -1,7 +1,7 @@
 """What a LoRA means beyond its tensors.
 
 Where the stock loader reads all of a file's tensors, we read it alike. Where it has no reading, or skips a part, we
-follow the trainer. So we do where the file names a trainer whose formula the loader misses.
+follow the trainer. We also do where the file names a trainer whose formula the loader misses.
 """
 
 from dataclasses import replace
@@ -10,6 +10,7 @@ import torch
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
+from ..basics.wording import spread_text
 from ..model.config import PEFT_CONFIG
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
@@ -23,7 +24,7 @@ _HEAD = 128  # rows, in MiniMax H3
 
 
 def read_as_trained(lora: StateDict, report: Report, for_diffusers: bool = False) -> tuple[list[Adapter], list[str]]:
-    """As `read_lora`. diffusers, unlike the stock loader, reads its own metadata."""
+    """Read a LoRA as its trainer meant it. `for_diffusers` also applies the alpha in diffusers' metadata."""
     require_readable(lora)
     adapters, doubled = read_lora(lora)
     _require_real_numbers(lora, adapters)
@@ -33,9 +34,10 @@ def read_as_trained(lora: StateDict, report: Report, for_diffusers: bool = False
     config = config_of(lora)
     adapters = as_peft_merges(lora, adapters, config)
     if config and (scales := {it.scale for it in adapters if has_scale(it)}):
-        report.add("Alpha", f"{_spread(scales)} times, from {PEFT_CONFIG}")
-    for _, noted in (it for it in noted_configs(lora) if it[1].base_change):
-        raise changed_base(lora, noted, f"remove `{DIFFUSERS_ENTRY}` with Metadata")
+        report.add("Alpha", f"{spread_text(scales)} times, from {PEFT_CONFIG}")
+    for _, noted in noted_configs(lora):
+        if noted.base_change:
+            raise changed_base(lora, noted, f"remove `{DIFFUSERS_ENTRY}` with Metadata")
     if for_diffusers and DIFFUSERS_ENTRY in lora.metadata:
         noted_for = noted_scales(lora, adapters)
         adapters = [replace(it, scale=noted_for.get(it.keys[0], it.scale)) for it in adapters]
@@ -63,21 +65,15 @@ def _warn_of_noted_scales(lora: StateDict, adapters: list[Adapter], report: Repo
         report.warn(f"{unused} Its trainer may have meant another strength.")
         return
     if scales - {1.0}:
-        remedy = (
-            "Multiply the strength, or its weight in Merge LoRAs, by that"
-            if len(scales) == 1
-            else "Convert LoRA to `diffusers` follows it"
-        )
-        report.warn(f"{unused} Its trainer meant it {_spread(scales)} times as strong. {remedy}.")
-
-
-def _spread(scales: set[float]) -> str:
-    low, high = min(scales, default=1), max(scales, default=1)
-    return f"{low:.4g}" if low == high else f"{low:.4g} to {high:.4g}"
+        if len(scales) == 1:
+            remedy = "Multiply the strength, or its weight in Merge LoRAs, by that"
+        else:
+            remedy = "Convert LoRA to `diffusers` follows it"
+        report.warn(f"{unused} Its trainer meant it {spread_text(scales)} times as strong. {remedy}.")
 
 
 def _with_lycoris_marked(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
-    """ComfyUI leaves an OFT with a limit next to no rotation, and takes a DoRA's lengths before the change."""
+    """Mark the adapters that need LyCORIS's formulas: ComfyUI differs on OFT's limit and on DoRA's lengths."""
     is_theirs = lora.metadata.get(TRAINER, "").startswith(("lycoris", "networks.oft"))
 
     def differs(adapter: Adapter) -> bool:
@@ -91,7 +87,7 @@ def _with_lycoris_marked(lora: StateDict, adapters: list[Adapter], report: Repor
 
 
 def _with_heads_in_order(lora: StateDict, adapters: list[Adapter], report: Report) -> list[Adapter]:
-    """DiffSynth trains MiniMax H3 with q, k and v interleaved head by head. Only it writes `.default.` there."""
+    """Undo DiffSynth's per-head interleaving of q, k and v in MiniMax H3. Only DiffSynth writes `.default.` there."""
     interleaved = [
         it
         for it in adapters
@@ -108,10 +104,10 @@ def _with_heads_in_order(lora: StateDict, adapters: list[Adapter], report: Repor
         )
     report.add("Followed", "DiffSynth's order of the rows of qkv_proj")
     modules = {it.module for it in interleaved}
-    return [_by_projection(it) if it.module in modules and it.is_plain else it for it in adapters]
+    return [_deinterleaved(it) if it.module in modules and it.is_plain else it for it in adapters]
 
 
-def _by_projection(adapter: Adapter) -> Adapter:
+def _deinterleaved(adapter: Adapter) -> Adapter:
     up = adapter.parts["up"]
 
     def regrouped(flat: torch.Tensor) -> torch.Tensor:
@@ -122,7 +118,7 @@ def _by_projection(adapter: Adapter) -> Adapter:
 
 
 def _widening(adapter: Adapter) -> Adapter:
-    """Black Forest Labs' control LoRAs give `img_in` more inputs, and only ComfyUI's own spelling says so."""
+    """Add the `reshape_weight` that Black Forest Labs' control LoRAs lack, though they give `img_in` more inputs."""
     if adapter.module.spelled != "img_in" or not (adapter.is_plain and adapter.shape):
         return adapter
     shape = PlainTensor.of(torch.tensor(adapter.shape), "the shape of img_in")
@@ -130,7 +126,7 @@ def _widening(adapter: Adapter) -> Adapter:
 
 
 def _without_unread_alpha(adapter: Adapter) -> Adapter:
-    """A LoKr of two whole matrices has no use for one, and LyCORIS then often stores infinity."""
+    """Drop the alpha of an unfactored LoKr. It is unused, and LyCORIS often stores infinity there."""
     if not {"lokr_w1", "lokr_w2"} <= adapter.parts.keys():
         return adapter
     return replace(adapter, parts={name: part for name, part in adapter.parts.items() if name != "alpha"})
