@@ -40,7 +40,7 @@ class MappedRange:
 
 
 def open_frozen(source: SourceFile) -> FileIO | None:
-    """The file, which no program can change unnoticed while it is open. None if that cannot be had."""
+    """Open a file so that no program can change it unnoticed. None if the system cannot promise that."""
     try:
         return _open_without_writers(source.path)
     except OSError:  # such as a network drive, another user's file, or one that is open for writing
@@ -66,10 +66,10 @@ elif sys.platform == "linux":
     import fcntl
 
     def _open_without_writers(path: Path) -> FileIO:
-        """With a lease: whoever opens the file for writing waits for us, for 45 seconds by default."""
+        """Open with a read lease, so that a writer must wait for us, for 45 seconds by default."""
         file = FileIO(path)
         try:
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored. The usual signal would end us
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # ignored by default, where SIGIO would kill us
             fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
         except OSError:
             file.close()
@@ -77,7 +77,7 @@ elif sys.platform == "linux":
         return file
 
     def keep_frozen(file: FileIO, source: SourceFile, mapped: MappedRange, folder: Path, lost: OnLoss) -> Release:
-        """Returns the function that ends it, which must be called before the mapping goes."""
+        """Watch the lease in a thread. Call the returned function to stop it, before the file is unmapped."""
         ended, moving = threading.Event(), threading.RLock()
 
         def move_to_a_copy(deadline: float) -> None:
@@ -121,11 +121,11 @@ elif sys.platform == "linux":
         return end
 
     def _patience() -> int:
-        """In seconds."""
+        """The seconds for which the system holds a writer back."""
         return int(Path("/proc/sys/fs/lease-break-time").read_text())
 
     def _move(mapped: MappedRange, size: int, copy: int | None) -> None:
-        """The same addresses then show the copy. With none they show zeros, since a file cut short would end us."""
+        """Map the copy at the same addresses. With no copy, map zeros: reading a truncated file would crash us."""
         flags = mmap.MAP_PRIVATE | _MAP_FIXED | _MAP_NORESERVE | (mmap.MAP_ANONYMOUS if copy is None else 0)
         protection = mmap.PROT_READ | (mmap.PROT_WRITE if mapped.is_writable else 0)
         remap = ctypes.CDLL(None, use_errno=True).mmap

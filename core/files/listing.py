@@ -39,7 +39,7 @@ def models_among(folder: Path, files: Iterable[str]) -> list[str]:
 
 
 def originals(models: list[str]) -> list[str]:
-    """A GGUF beside another model is taken for a copy of it, so the folder still stands for that one."""
+    """Leave out GGUFs that lie beside another model. They count as its copies, so the folder stands for that one."""
     return [name for name in models if not stands_alone(name)] or models
 
 

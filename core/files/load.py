@@ -78,7 +78,8 @@ def find_entry(given: str | os.PathLike[str]) -> Path:
     path = Path(os.path.abspath(given))
     if not os.path.isdir(path):
         return path
-    here = models_among(path, next(os.walk(path), ("", [], []))[2])
+    _, _, files = next(os.walk(path), ("", [], []))
+    here = models_among(path, files)
     models = originals(here if not all(map(stands_alone, here)) else find_models(path))
     if len(models) != 1:
         for index in filter(is_index, models):  # a damaged index looks like a model apart from its shards

@@ -1,4 +1,4 @@
-"""Into tensors that are backed by files, and so cost no RAM.
+"""Turns state dicts into torch tensors that are backed by files, and so cost no RAM.
 
 Unchanged ones are mapped where they lie. The others are streamed into a temporary file, which has no name that could
 outlive the process, is never flushed, and goes with its last tensor.
@@ -47,7 +47,7 @@ class MappedFile:
 
 
 def map_privately(file: IO[bytes], path: Path | None, places: Places) -> MappedFile:
-    """The tensors may be overwritten, and the file stays as it is."""
+    """Map a file copy-on-write, so that writing to its tensors leaves the file as it is."""
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
     tensors = {
         key: torch.frombuffer(mapping, dtype=it.dtype.carrier, count=it.numel, offset=offset).view(it.shape)
@@ -66,7 +66,7 @@ class Mapper:
     temporary_files: "weakref.WeakSet[_Keeper]" = field(default_factory=weakref.WeakSet)  # those still in use
 
     def tensors(self, state_dicts: Sequence[StateDict], report: Report, progress: Progress) -> list[TorchTensors]:
-        """What Save would write for each."""
+        """For each state dict, the tensors that Save would write."""
         wanted = {(n, key): it for n, model in enumerate(state_dicts) for key, it in spelled_for_torch(model, report)}
         found = {key: torch.empty(it.shape, dtype=it.dtype.carrier) for key, it in wanted.items() if not it.numel}
         sources = [source for source in _by_source(wanted).items() if self.may_map(source[0])]
@@ -81,11 +81,10 @@ class Mapper:
     def _from_source(
         self, source: SourceFile, wanted: Mapping[int, tuple[Key, PlainTensor]]
     ) -> dict[Key, torch.Tensor]:
-        """Nothing, if it cannot be mapped safely: then its tensors are copied like computed ones."""
+        """Map unchanged tensors where they lie. If that is unsafe, return none: they are copied like computed ones."""
         contents = read_file(source)
-        if contents.container != safetensors.CONTAINER.name or any(
-            it.dtype.is_rare for it in contents.tensors.values()
-        ):
+        is_safetensors = contents.container == safetensors.CONTAINER.name
+        if not is_safetensors or any(it.dtype.is_rare for it in contents.tensors.values()):
             return {}
         places = {key: (it.data.offset, it) for key, it in contents.tensors.items()}
         if (file := open_frozen(source)) is None:
@@ -136,7 +135,7 @@ class Mapper:
 
 
 class _Keeper:
-    """It lives as long as any of a file's tensors, and then calls `release`, while the mapping is still there."""
+    """Lives as long as any of a file's tensors, and then calls `release` before the file is unmapped."""
 
     def __init__(self, mapped: MappedFile, release: Release) -> None:
         weakref.finalize(self, lambda mapping: release(), mapped.mapping)
@@ -146,7 +145,7 @@ class _Keeper:
 
 
 def _by_source(tensors: Mapping[Key, PlainTensor]) -> dict[SourceFile, dict[int, tuple[Key, PlainTensor]]]:
-    """The unchanged tensors by their offsets. Of two at one place, the second must be a copy."""
+    """Group the unchanged tensors by file and offset. Of two at one offset, the second is left to be copied."""
     found: dict[SourceFile, dict[int, tuple[Key, PlainTensor]]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if isinstance(step := tensor.stored, FileRange) and step.numel and step.offset % step.dtype.itemsize == 0:

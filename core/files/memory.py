@@ -1,4 +1,4 @@
-"""Into RAM."""
+"""Computes a state dict into RAM."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -11,7 +11,7 @@ _MOST_BYTES = 200  # leaves room for a number and an extension
 
 
 def relative_parts(name: str, what: str, folder: str) -> list[str]:
-    """The steps of a path that stays inside its folder on every system. Either slash separates them."""
+    """Split a path at either slash, and refuse one that would leave its folder on any system."""
     parts = [part for part in re.split(r"[/\\]", name) if part not in ("", ".")]
     # Windows ignores trailing dots and spaces, so `.. ` climbs as well.
     if name.startswith(("/", "\\")) or any(_DRIVE.match(part) or not part.strip(". ") for part in parts):
@@ -22,7 +22,7 @@ def relative_parts(name: str, what: str, folder: str) -> list[str]:
 
 
 def require_portable(parts: list[str], what: str) -> None:
-    """A shared workflow should save on every system."""
+    """Refuse names that some system forbids, so that a shared workflow saves everywhere."""
     for part in parts:
         if _NOT_ON_WINDOWS.search(part) or len(part.encode()) > _MOST_BYTES:
             raise WeightloomError(

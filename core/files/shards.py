@@ -54,7 +54,7 @@ def is_index(name: str) -> bool:
 
 
 def stem_of(name: str) -> str:
-    """`model`, for `model.fp16-00001-of-00003.safetensors` and for every other name of that model."""
+    """A model's name without shard number, variant or extension: `model` for `model.fp16-00001-of-00003.bin`."""
     series = Series.of(name)
     stem = series.before[:-1] if series else _INDEX.sub("", name) if is_index(name) else name.rpartition(".")[0]
     return re.sub(r"\.(fp16|bf16|fp32|non_ema|ema)$", "", stem) or "model"

@@ -35,7 +35,7 @@ _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".tm
 
 
 def find_side_files(entry: Path, owns_folder: bool = True) -> dict[str, SourceFile]:
-    """Nothing, unless the folder is this model's own. Without a config, only well-known names."""
+    """Find a model's side files: none unless the folder is its own, and only well-known names without a config."""
     folder = entry.parent
     _, _, names = next(os.walk(folder), ("", [], []))
     if not owns_folder:  # PEFT's two files belong together wherever they are put, and the config has the strength
@@ -53,7 +53,7 @@ def find_side_files(entry: Path, owns_folder: bool = True) -> dict[str, SourceFi
                 subfolders.clear()
                 continue
             subfolders[:] = [name for name in subfolders if not (current / name).is_symlink()]
-            paths += [current / name for name in files if _travels(name)]
+            paths += [current / name for name in files if _is_side_file(name)]
             limits.enforce(len(paths), limits.SIDE_FILES, "files beside the model", folder)
     return {path.relative_to(folder).as_posix(): SourceFile.at(path) for path in sorted(paths) if path.is_file()}
 
@@ -62,5 +62,5 @@ def _holds_weights(name: str) -> bool:
     return is_weights(name) or name.lower().endswith(_OTHER_WEIGHTS)
 
 
-def _travels(name: str) -> bool:
+def _is_side_file(name: str) -> bool:
     return not (name.startswith(".") or _holds_weights(name) or name.lower().endswith(_UNFINISHED))

@@ -1,1 +1,1 @@
-"""A model as a wire carries it: promised tensors, and what their names and shapes tell."""
+"""The state dict, its lazy tensors, and what their names and shapes tell about the model."""

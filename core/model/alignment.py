@@ -1,4 +1,4 @@
-"""Lining up two models key by key. If either was pruned, like blocks meet, or none do."""
+"""Lines up two models key by key. After pruning, blocks are paired by their original numbers or not at all."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,11 +17,11 @@ _FORGET = f"send the pruned model through Metadata, with `{ENTRY}` in `remove`"
 
 @dataclass(frozen=True)
 class BlockPairs:
-    """How the blocks of a stack meet those of its counterpart in another model."""
+    """How the blocks of a stack pair up with those of its counterpart in another model."""
 
     blocks: BlockMap | None = None  # from theirs to ours; None if equal numbers belong together
     history: str = ""  # how either was pruned
-    fault: str = ""  # why it cannot be known, with a remedy
+    fault: str = ""  # why the pairs cannot be known, with a remedy
 
     @property
     def followed(self) -> str:
@@ -29,14 +29,14 @@ class BlockPairs:
 
 
 class Alignment:
-    """The other model's tensor for each key of the first, whatever their prefixes, spellings and pruning."""
+    """Finds the other model's tensor for each key of the first, whatever their prefixes, spellings and pruning."""
 
     def __init__(self, first: StateDict, other: StateDict, names: tuple[str, str]) -> None:
         """`names` are what messages call the two."""
         self._first, self._other = first, other
         self.components = pair_components(first, other)
         self.matches = match_keys(first, other, self.components)  # for each key of the first, its name in the other
-        self.report = Report()  # it has a row for each stack whose blocks were paired anew
+        self.report = Report()  # a row for each stack whose blocks were paired by their original numbers
         self._faults: dict[str, str] = {}  # by the first's keys whose partners cannot be known
         for ours in first.anatomy.stacks:
             if (theirs := _counterpart(ours, other, self.matches)) is None:
@@ -45,7 +45,7 @@ class Alignment:
             if pairs.fault:
                 self._faults |= dict.fromkeys(first.anatomy.numbers[ours.name], pairs.fault)
             elif pairs.blocks:
-                _pair_anew(self.matches, ours, theirs, pairs.blocks.old_numbers, other)
+                _rematch_blocks(self.matches, ours, theirs, pairs.blocks.old_numbers, other)
                 self.report.add("Followed", pairs.followed)
 
     def partner(self, key: str) -> LazyTensor:
@@ -56,7 +56,7 @@ class Alignment:
         return self.matches.get(key) in self._other.anatomy.learned
 
     def shapes_fit(self, key: str) -> bool:
-        """True if the two differ at most in sizes of 1, as a linear layer and a 1x1 convolution do."""
+        """True if the key's shape and its partner's differ only in sizes of 1, as a linear layer and a 1x1 conv do."""
         ours, theirs = self._first.tensors[key], self.partner(key)
         return [size for size in ours.shape if size != 1] == [size for size in theirs.shape if size != 1]
 
@@ -67,8 +67,9 @@ class Alignment:
 
     def require_known_blocks(self, keys: list[str], title: str) -> None:
         """Stop if any of these keys is in a stack whose blocks cannot be paired. `title` names the other model."""
-        for key in filter(self._faults.__contains__, keys):
-            raise WeightloomError(f"{title} does not line up with {self._first.name}: {self._faults[key]}")
+        for key in keys:
+            if key in self._faults:
+                raise WeightloomError(f"{title} does not line up with {self._first.name}: {self._faults[key]}")
 
 
 def pair_blocks(first: StateDict, ours: Stack, other: StateDict, theirs: Stack, names: tuple[str, str]) -> BlockPairs:
@@ -79,9 +80,8 @@ def pair_blocks(first: StateDict, ours: Stack, other: StateDict, theirs: Stack, 
         for stack, record in zip((ours, theirs), records, strict=True)
     )
     if our_past.depth == their_past.depth:
-        return BlockPairs(
-            None if our_past.kept == their_past.kept else BlockMap.between(their_past.kept, our_past.kept), pruned
-        )
+        blocks = None if our_past.kept == their_past.kept else BlockMap.between(their_past.kept, our_past.kept)
+        return BlockPairs(blocks, pruned)
     if are_misaligned(*records, ours.blocks.keys() & theirs.blocks.keys()):
         return BlockPairs(
             fault=f"{pruned}, and nothing tells which of its blocks belong with the other model's. Start from the "
@@ -114,13 +114,15 @@ def _may_be_pruned(first: StateDict, ours: Stack, other: StateDict, theirs: Stac
 
 def _counterpart(ours: Stack, other: StateDict, matches: dict[str, str]) -> Stack | None:
     for block, keys in ours.blocks.items():
-        for key in filter(matches.__contains__, keys):
+        if key := next((key for key in keys if key in matches), None):
             holding = [it for it in other.anatomy.stacks if matches[key] in it.blocks.get(block, ())]
             return next((it for it in holding if it.inner(matches[key]).count(".") == ours.inner(key).count(".")), None)
     return next((it for it in other.anatomy.stacks if it.name == ours.name), None)
 
 
-def _pair_anew(matches: dict[str, str], ours: Stack, theirs: Stack, pairs: Mapping[int, int], other: StateDict) -> None:
+def _rematch_blocks(
+    matches: dict[str, str], ours: Stack, theirs: Stack, pairs: Mapping[int, int], other: StateDict
+) -> None:
     block_of = {key: block for block, keys in ours.blocks.items() for key in keys}
     spelling = {ours.inner(key): theirs.inner(matches.pop(key)) for key in block_of if key in matches}
     for key, block in block_of.items():

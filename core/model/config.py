@@ -10,7 +10,7 @@ CONFIG, PEFT_CONFIG = "config.json", "adapter_config.json"
 
 
 def read_config(state_dict: StateDict) -> dict[str, Any]:
-    """A fresh copy to edit; empty if the model has none."""
+    """Parse the config into a fresh dict, which is empty if the model has none."""
     if CONFIG not in state_dict.side_files:
         return {}
     return parse_object(state_dict.side_file(CONFIG), f"{CONFIG} of {state_dict.name}")

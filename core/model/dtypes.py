@@ -16,12 +16,12 @@ class DType:
 
     @property
     def torch_dtype(self) -> torch.dtype | None:
-        """None where this torch lacks the type."""
+        """The torch dtype, or None where this version of torch lacks it."""
         return getattr(torch, self.torch_name, None)
 
     @property
     def carrier(self) -> torch.dtype:
-        """What chunks of it travel as. Types that we can only copy may travel as bytes."""
+        """The torch dtype of its chunks. A type that torch lacks, or of under 8 bits, travels as bytes."""
         return self.torch_dtype if self.torch_dtype is not None and self.bits >= 8 else torch.uint8
 
     def nbytes(self, numel: int) -> int:

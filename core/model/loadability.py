@@ -39,7 +39,7 @@ def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
     if family.in_comfy is InComfy.FAILS:
         yield f"ComfyUI cannot load {family.name} under diffusers names.{_conversion(family)}"
     if ruined := ruined_layers(state_dict, component):
-        yield ruin(state_dict, ruined)
+        yield ruin_message(state_dict, ruined)
     if family.tokenizer and family.tokenizer not in map(component.standalone, component.keys):
         yield (
             f"{family} lacks its tokenizer, which ComfyUI expects as `{family.tokenizer}` among the weights. Use a "
@@ -68,7 +68,7 @@ def takes_packing(state_dict: StateDict, key: str) -> bool:
 
 
 def takes_blocks(state_dict: StateDict, key: str) -> bool:
-    """ComfyUI-GGUF decodes only the weights of linear layers, embeddings and 2-D convolutions. bf16 needs decoding."""
+    """True if ComfyUI-GGUF decodes this key: only linear, embedding and 2-D conv weights. bf16 needs decoding too."""
     component, tensor = state_dict.anatomy.component_of[key], state_dict.tensors[key]
     family = component.family
     is_decoded = (
@@ -81,7 +81,7 @@ def takes_blocks(state_dict: StateDict, key: str) -> bool:
 
 
 def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
-    """The quantized layers that make ComfyUI load something else than their values."""
+    """The quantized layers that ComfyUI would load with wrong values."""
 
     def is_loaded(key: str, tensor: QuantizedTensor) -> bool:
         if isinstance(tensor, BlockTensor):
@@ -101,10 +101,10 @@ def require_no_new_ruin(result: StateDict, *sources: StateDict) -> None:
     if layers := ruined(result):
         before = {source.tensors[key] for source in sources for key in ruined(source)}
         if new := [key for key in layers if result.tensors[key] not in before]:
-            raise WeightloomError(ruin(result, new))
+            raise WeightloomError(ruin_message(result, new))
 
 
-def ruin(state_dict: StateDict, layers: list[str]) -> str:
+def ruin_message(state_dict: StateDict, layers: list[str]) -> str:
     family = state_dict.anatomy.component_of[layers[0]].family
     if isinstance(state_dict.tensors[layers[0]], BlockTensor):
         remedy = _conversion(family) or " Cast those with `dequantize`."
@@ -119,9 +119,10 @@ def ruin(state_dict: StateDict, layers: list[str]) -> str:
 
 
 def checkpoint_faults(state_dict: StateDict) -> Iterator[str]:
-    """A VAE or a text encoder that belongs to another family, or that ComfyUI would not look for."""
+    """Warnings about a VAE or text encoder that is for another family, or that ComfyUI would not look for."""
     anatomy = state_dict.anatomy
-    for model in (component.family for component in anatomy.of_kind("diffusion")[:1]):
+    if models := anatomy.of_kind("diffusion"):
+        model = models[0].family
         if model.in_comfy is InComfy.CONVERTS and (anatomy.of_kind("vae") or anatomy.of_kind("text")):
             yield f"Load Checkpoint finds no VAE or text encoder beside {model}.{_conversion(model)}"
         for vae in (it.family for it in anatomy.of_kind("vae") if it.prefix == model.vae_prefix):
@@ -150,7 +151,7 @@ def warn_if_unknown(state_dict: StateDict, components: set[Component], what: str
 
 
 def skipped_by_the_loader(lora: StateDict) -> str:
-    """What ComfyUI's LoRA loader leaves out of an adapter under any name."""
+    """A warning about what ComfyUI's LoRA loader skips however the adapter is spelled, or ""."""
     if kind := unread_kind(lora.tensors):
         return f"This is an adapter of the kind {kind}, which neither ComfyUI nor Weightloom can apply."
     parts = {found[1] for key in lora.tensors if (found := split_part(key))}

@@ -19,7 +19,7 @@ _ABSENT = PlainTensor.of(torch.zeros(1), "a block that the LoRA does not change"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Outline(StateDict):
-    """It has a key for each of the LoRA's, under the model's names, and one for each block of the model."""
+    """A stand-in model with each of a LoRA's keys under the base's names, and a placeholder in every block."""
 
     components: list[Component] = field(default_factory=list)
     lora_keys: Mapping[str, str] = field(default_factory=dict)
@@ -33,11 +33,11 @@ def outline_of(lora: StateDict) -> Outline:
     reading = next(iter(lora.anatomy.lora_readings), None)
     family = reading.base.family if reading else detect_family({}, "diffusion")
     groups: dict[tuple[str, Family], dict[str, LazyTensor]] = defaultdict(dict)
-    for stack, depth in reading.base.depths.items() if reading and reading.has_its_width else ():
-        pruned = (
-            len(it.kept) for name, it in lora.provenance.renumbered.items() if native_stacks(lora).get(name) == stack
-        )
-        groups["", family] |= {f"{stack}.{block}.absent.part": _ABSENT for block in range(next(pruned, depth))}
+    if reading and reading.has_its_width:
+        records = lora.provenance.renumbered
+        for stack, depth in reading.base.depths.items():
+            pruned = (len(it.kept) for name, it in records.items() if native_stacks(lora).get(name) == stack)
+            groups["", family] |= {f"{stack}.{block}.absent.part": _ABSENT for block in range(next(pruned, depth))}
     lora_keys = {}
     for serial, (key, tensor) in enumerate(lora.tensors.items()):
         module = ModuleName.of((split_part(key) or [key])[0])
@@ -45,16 +45,17 @@ def outline_of(lora: StateDict) -> Outline:
         prefix = f"text_encoder_{module.encoder}." if module.encoder else ""
         owner = BY_ID["t5" if module.encoder == 3 else "clip"] if module.encoder else family
         name = f"{prefix}{place.name if place else with_dotted_numbers(module.spelled)}.part{serial}"
-        groups[prefix, owner][name], lora_keys[name] = tensor, key
+        groups[prefix, owner][name] = tensor
+        lora_keys[name] = key
     components = [Component(it.kind, prefix, it, tuple(keys)) for (prefix, it), keys in groups.items()]
     tensors = {name: tensor for group in groups.values() for name, tensor in group.items()}
     return Outline(tensors, provenance=Provenance(lora.name), components=components, lora_keys=lora_keys)
 
 
 def native_stacks(lora: StateDict) -> dict[str, str]:
-    """What the model calls those of the LoRA's stacks that it numbers alike."""
+    """The base model's name for each of the LoRA's stacks, where both number the blocks alike."""
     names = {}
-    for reading in lora.anatomy.lora_readings[:1]:
+    if reading := next(iter(lora.anatomy.lora_readings), None):
         for stack, numbers in lora.anatomy.numbers.items():
             key, number = next(iter(numbers.items()))
             place = reading.places.get(ModuleName.of((split_part(key) or [key])[0]).layer)

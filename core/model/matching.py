@@ -7,13 +7,13 @@ from .state_dict import StateDict
 
 
 def plain_name(component: Component, key: str) -> str:
-    """A key without what tools disagree on. ComfyUI saves Flux's `norm.scale` as `norm.weight`."""
+    """Normalize a key for matching. Tools differ in wrappers, and ComfyUI saves `norm.scale` as `norm.weight`."""
     name = without_wrappers(current_name(component.bare(key)))
     return name.removesuffix("scale") + "weight" if name.endswith("norm.scale") else name
 
 
 def pair_components(first: StateDict, other: StateDict) -> dict[Component, Component]:
-    """Each component of `first` with the one of its kind in `other` that is most like it."""
+    """Pair each component of `first` with the most similar one of its kind in `other`."""
 
     def shapes(state_dict: StateDict) -> dict[Component, dict[str, tuple[int, ...]]]:
         return {
@@ -45,7 +45,8 @@ def match_keys(first: StateDict, other: StateDict, pairs: dict[Component, Compon
                 matches[key] = unmatched.pop(name)
     for component in first.anatomy.components:
         for copy, original in component.family.tied.items():
-            for key in (key for key in component.keys if key.endswith(copy) and key not in matches):
-                if (shared := key.removesuffix(copy) + original) in matches:
+            for key in component.keys:
+                shared = key.removesuffix(copy) + original
+                if key.endswith(copy) and key not in matches and shared in matches:
                     matches[key] = matches[shared]
     return matches

@@ -22,24 +22,22 @@ def is_for_text(term: str) -> bool:
 
 
 def by_nickname(state_dict: StateDict, term: str) -> set[str]:
-    """A text encoder also answers to its family, in any letter case."""
+    """The keys that a nickname selects. A text encoder's family is a nickname too, in any letter case."""
     name = term.lower().replace("-", "_")
     if match := _BLOCKS.fullmatch("M00" if name == "mid" else term):
-        return _in_blocks(
-            state_dict, term, match[1].upper().removesuffix("ID"), int(match[2]), int(match[3] or match[2])
-        )
-    encoders = (
-        it
-        for it in state_dict.anatomy.of_kind("text")
-        if is_for_text(term) or it.family.is_a(_ENCODERS.get(name, name))
-    )
+        letters = match[1].upper().removesuffix("ID")
+        return _in_blocks(state_dict, term, letters, int(match[2]), int(match[3] or match[2]))
+    family = _ENCODERS.get(name, name)
+    encoders = (it for it in state_dict.anatomy.of_kind("text") if is_for_text(term) or it.family.is_a(family))
     return {key for encoder in encoders for key in encoder.keys}
 
 
 def keys_with_ends(state_dict: StateDict, block: Block) -> list[str]:
-    """A UNet's first block counts with its time embedding, and its last with its output layer."""
-    trunk, model = state_dict.anatomy.trunk, block.stack.component
-    starts = model.family.with_first_block * (block is trunk[0]) + model.family.with_last_block * (block is trunk[-1])
+    """A block's keys, plus a UNet's time embedding for its first block and its output layer for its last."""
+    model = block.stack.component
+    starts = model.family.with_first_block if block is state_dict.anatomy.trunk[0] else ()
+    if block is state_dict.anatomy.trunk[-1]:
+        starts += model.family.with_last_block
     return [*block.keys, *(key for key in model.keys if starts and model.bare(key).startswith(starts))]
 
 

@@ -36,13 +36,13 @@ def checkpoint_prefix(key: str) -> tuple[str, str]:
 
 
 def lone_model_prefix(weights: Collection[str]) -> str:
-    """A wrapper counts as a prefix only if every weight has it, but for those of a conditioner beside the model."""
+    """The wrapper that every weight has as its prefix, or "". A conditioner beside the model does not count."""
     weights = [key for key in weights if not key.startswith("conditioner.")] or weights
     return next((wrapper for wrapper in _AROUND_A_MODEL if all(key.startswith(wrapper) for key in weights)), "")
 
 
 def encoder_prefix(prefix: str, keys: Collection[str]) -> str:
-    """In a checkpoint, most keys of a text encoder have a wrapper after its prefix."""
+    """Extend a text encoder's prefix in a checkpoint by the wrapper that most of its keys have next."""
     longer = (prefix + wrapper for wrapper in _AROUND_AN_ENCODER)
     if any(key.startswith(f"{prefix}model.layers.") for key in keys):  # a language model's own name
         return prefix
@@ -50,7 +50,7 @@ def encoder_prefix(prefix: str, keys: Collection[str]) -> str:
 
 
 def tokenizer_prefix(encoder: str) -> str:
-    """ComfyUI looks for a tokenizer beside the encoders, and only for mT5's with its own."""
+    """Where ComfyUI looks for an encoder's tokenizer: beside all encoders, or for mT5 under its own name."""
     return encoder.removesuffix("transformer.") if ".mt5xl." in encoder else encoder.partition(".")[0] + "."
 
 
@@ -68,5 +68,5 @@ def trainer_prefix(module: str) -> tuple[int, int | None]:
 
 
 def without_wrappers(name: str, separator: str = ".") -> str:
-    """For comparing names. kohya's separator is `_`."""
+    """Strip leading wrappers such as `model.`, so that names compare equal. kohya's separator is `_`."""
     return _WRAPPED[separator].sub("", name)

@@ -24,7 +24,7 @@ _BLOCK_NUMBER = re.compile(r"(0|[1-9][0-9]{0,5})(?![^.])")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Profile:
-    """Sums with their counts, so that profiles add up. Names are without any prefix."""
+    """Activation statistics from Calibrate, as sums and counts so that profiles add up. Names have no prefix."""
 
     shapes: Shapes  # of the linear weights inside blocks: what a model is recognised by
     influence: Mapping[str, tuple[float, int]]  # by block: 1 - cosine of its input and output
@@ -37,14 +37,14 @@ class Profile:
         return Profile(self.shapes, influence, energy, self.provenance.joined(other.provenance))
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
-        """The mean, for each block of the stack that was measured."""
-        influence = self._for(state_dict).influence
+        """The mean influence of each measured block of a stack."""
+        influence = self._fitted_to(state_dict).influence
         sums = {block: influence.get(plain_name(stack.component, f"{stack.name}.{block}")) for block in stack.blocks}
         return {block: found[0] / found[1] for block, found in sums.items() if found}
 
     def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
         """Each layer's mean squared inputs. One that was not measured counts as a typical one of its kind."""
-        means = {name: total / count for name, (total, count) in self._for(state_dict).energy.items()}
+        means = {name: total / count for name, (total, count) in self._fitted_to(state_dict).energy.items()}
         names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
         if unmeasured := [key for key in keys if names[key] not in means]:
             report.warn(
@@ -64,20 +64,18 @@ class Profile:
         }
 
     def check(self, state_dict: StateDict) -> None:
-        """Fine-tunes, merges and pruned copies of the measured model pass: only names and shapes are compared."""
-        self._for(state_dict)
+        """Raise unless the profile fits the model. Only names and shapes count: fine-tunes and pruned copies pass."""
+        self._fitted_to(state_dict)
 
-    def _for(self, state_dict: StateDict) -> "Profile":
-        """Under the numbers that Prune has since given the blocks."""
-        profile, records = self, state_dict.provenance.renumbered
+    def _fitted_to(self, state_dict: StateDict) -> "Profile":
+        """Renumber the profile's blocks as Prune has the model's, and check that it then fits."""
+        profile = self
+        records = state_dict.provenance.renumbered
         for stack in (it for it in state_dict.anatomy.stacks if it.name in records):
             start = plain_name(stack.component, f"{stack.name}.")
-            depth = len(
-                {name.removeprefix(start).partition(".")[0] for name in profile.shapes if name.startswith(start)}
-            )
-            if stack.component is state_dict.anatomy.blocks[0].stack.component and (
-                blocks := records[stack.name].map_from(depth)
-            ):
+            numbers = {name.removeprefix(start).partition(".")[0] for name in profile.shapes if name.startswith(start)}
+            is_main = stack.component is state_dict.anatomy.blocks[0].stack.component
+            if is_main and (blocks := records[stack.name].map_from(len(numbers))):
                 profile = replace(
                     profile,
                     shapes=_renumbered(profile.shapes, start, blocks),
@@ -108,7 +106,7 @@ class Profile:
 
 
 def linear_shapes(state_dict: StateDict) -> Shapes:
-    """Of the main component."""
+    """The shapes of the linear weights in the main component's blocks."""
     anatomy = state_dict.anatomy
     main = [block for block in anatomy.blocks if block.stack.component is anatomy.blocks[0].stack.component]
     return {
@@ -120,7 +118,7 @@ def linear_shapes(state_dict: StateDict) -> Shapes:
 
 
 def _renumbered(named: Mapping[str, T], start: str, blocks: BlockMap) -> dict[str, T]:
-    """`start` is what stands before the block number. A name with no such number after it is dropped."""
+    """Renumber the names that begin with `start`. One with no block number after `start` is dropped."""
     result = {}
     for name, value in named.items():
         if not name.startswith(start):

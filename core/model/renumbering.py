@@ -1,4 +1,4 @@
-"""Blocks are paired by number, so whatever pairs them must know which ones Prune kept."""
+"""The record of which blocks Prune kept. Merges and LoRAs pair blocks by number, so they need it."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -23,7 +23,7 @@ class Renumbering:
     before: tuple[tuple[int, ...], ...] = field(default=(), compare=False)  # `kept` after earlier Prunes; not saved
 
     def map_from(self, depth: int) -> BlockMap | None:
-        """The map to today's numbers from those that the stack had when it was that deep, if it ever was."""
+        """The map to the current block numbers from the time when the stack had this depth, if it ever did."""
         then = next((it for it in (range(self.depth), *self.before) if len(it) == depth), None)
         return None if then is None else BlockMap.between(then, self.kept)
 
@@ -55,7 +55,7 @@ def history(stack: str, sides: Mapping[str, Renumbering | None]) -> str:
 
 
 def carried(records: Records, old: Anatomy, new: Anatomy, new_keys: Mapping[str, str]) -> Records:
-    """The records under the names that their stacks have once keys have changed. A stack that is gone has none."""
+    """Move the records to the names that their stacks have after keys changed. A stack that is gone loses its own."""
     result = {}
     for stack, record in records.items():
         members = {new_keys[key]: block for key, block in old.numbers.get(stack, {}).items() if key in new_keys}
@@ -74,7 +74,7 @@ def as_metadata(records: Records) -> dict[str, str]:
 
 
 def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> Records:
-    """The weights are sound without it, so a record that cannot be used is only warned of."""
+    """Parse the saved records. The weights are sound without them, so an unusable one is only a warning."""
     try:
         entry = parse_object(text, where)
     except WeightloomError:

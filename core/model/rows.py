@@ -1,4 +1,4 @@
-"""Joining, cutting and turning rows. Plain tensors and GGUF's blocks keep their bits; others give their real values."""
+"""Joins, cuts and reorders rows. Plain tensors and GGUF's blocks keep their bits; other formats are decoded."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -31,18 +31,18 @@ def part(tensor: LazyTensor, rows: range) -> LazyTensor:
     return _moved([tensor], (len(rows), *tensor.shape[1:]), cut)
 
 
-def dealt(tensor: LazyTensor, groups: int, piles: int) -> LazyTensor:
-    """Within each group, the rows are dealt out in turn to piles, which then follow one another."""
+def deinterleaved(tensor: LazyTensor, groups: int, stride: int) -> LazyTensor:
+    """Within each group of rows, put every `stride`-th row together: with 2, the even rows and then the odd ones."""
 
-    def deal(steps: Sequence[Step]) -> Step:
+    def arrange(steps: Sequence[Step]) -> Step:
         step, width = steps[0], steps[0].numel // tensor.rows
 
-        def turn(runs: torch.Tensor) -> torch.Tensor:
-            return runs.view(len(runs), -1, piles, width).transpose(1, 2)
+        def transpose(runs: torch.Tensor) -> torch.Tensor:
+            return runs.view(len(runs), -1, stride, width).transpose(1, 2)
 
-        return Blockwise(turn, [step], groups, step.numel // groups, step.origin, step.dtype)
+        return Blockwise(transpose, [step], groups, step.numel // groups, step.origin, step.dtype)
 
-    return _moved([tensor], tensor.shape, deal)
+    return _moved([tensor], tensor.shape, arrange)
 
 
 def transposed(matrix: LazyTensor) -> PlainTensor:

@@ -24,12 +24,12 @@ def select_keys(state_dict: StateDict, keys: str, default: str = "*") -> list[st
     if listed := _NUMBER_LIST.search(keys):  # on its own, `2` would also pick `ffn.2`
         raise WeightloomError(f"After the comma in `{listed[0]}`, name the stack again, as in `blocks.0, blocks.2`.")
     chosen: set[str] = set()
-    taken_away: set[str] = set()
+    excluded: set[str] = set()
     for terms in dict.fromkeys(map(tuple, alternatives)):
         wanted = [_matches(state_dict, term) for term in terms if not term.startswith("!")]
-        unwanted = set().union(*(_taken_away(state_dict, term[1:]) for term in terms if term.startswith("!")))
+        unwanted = set().union(*(_excluded_by(state_dict, term[1:]) for term in terms if term.startswith("!")))
         if not wanted:
-            taken_away |= unwanted
+            excluded |= unwanted
         elif picked := set.intersection(*wanted) - unwanted:
             chosen |= picked
         else:
@@ -39,14 +39,14 @@ def select_keys(state_dict: StateDict, keys: str, default: str = "*") -> list[st
             )
     if not chosen:
         chosen = set(state_dict.tensors if default == "*" else select_keys(state_dict, default))
-    selected = [key for key in state_dict.tensors if key in chosen and key not in taken_away]
+    selected = [key for key in state_dict.tensors if key in chosen and key not in excluded]
     if not selected:
         raise WeightloomError(f"`{keys.strip()}` leaves no key of {state_dict.name}. Take less away.")
     return selected
 
 
 def select_weights(state_dict: StateDict, keys: str, default: str = "*") -> list[str]:
-    """The learned tensors among the selected ones."""
+    """The selected keys that hold learned values."""
     weights = [key for key in select_keys(state_dict, keys, default) if key in state_dict.anatomy.learned]
     if not weights:
         raise WeightloomError(
@@ -56,15 +56,15 @@ def select_weights(state_dict: StateDict, keys: str, default: str = "*") -> list
     return weights
 
 
-def _taken_away(state_dict: StateDict, term: str) -> set[str]:
-    """Few files have an EMA copy, and a workflow that drops it is for the others too."""
+def _excluded_by(state_dict: StateDict, term: str) -> set[str]:
+    """The keys that a `!` term excludes. `model_ema` may match none, so that one workflow fits files without it."""
     if term.rstrip(".*") == "model_ema":
         return _by_name(state_dict, term)
     return _matches(state_dict, term)
 
 
 def _matches(state_dict: StateDict, term: str) -> set[str]:
-    """A LoRA answers to its own names, and else to its model's."""
+    """The keys that one term matches. On a LoRA, its own names are tried first and then its base model's."""
     limits.enforce(len(term), limits.KEY_LENGTH, "characters in a term", "`keys`")
     try:
         return _own_matches(state_dict, term)

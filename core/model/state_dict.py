@@ -42,7 +42,7 @@ class HasProvenance(Protocol):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class StateDict:
-    """Promised tensors with their metadata and side files: what a wire carries.
+    """Lazy tensors with their metadata and side files: the value that passes between nodes.
 
     It is not a Mapping on purpose: ComfyUI walks the values of those on every run.
     """
@@ -88,7 +88,7 @@ class StateDict:
 
     @property
     def is_from_llama_cpp(self) -> bool:
-        """True for a language model from llama.cpp's tools, which goes back into a GGUF as it came."""
+        """True for a language model from llama.cpp's tools, which is saved to GGUF under llama.cpp's names again."""
         entries = self.provenance.typed_metadata
         return "general.architecture" in entries and any(name.endswith(".block_count") for name in entries)
 
@@ -114,7 +114,7 @@ class StateDict:
     def rearranged(
         self, report: Report, tensors: Mapping[str, LazyTensor], *others: "StateDict", **changes: Any
     ) -> "StateDict":
-        """As `edited`, for an operation that moves or drops the tensors of its inputs. Pruned stacks stay known."""
+        """Like `edited`, for an operation that moves or drops tensors. It carries the records of pruning over."""
         place = {tensor: key for key, tensor in tensors.items()}
         new_keys = {
             source: {key: place[tensor] for key, tensor in source.tensors.items() if tensor in place}
@@ -137,7 +137,7 @@ class StateDict:
         return replace(self, provenance=replace(self.provenance, **changes))
 
     def outline(self) -> "StateDict":
-        """The same names, shapes and types with nothing behind them. It keeps no model in memory."""
+        """A copy with the same names, shapes and types but no data, which keeps no model in memory."""
 
         def hollow(step: Step) -> Step:
             return Step(step.numel, step.dtype, step.origin)
@@ -146,7 +146,7 @@ class StateDict:
         return replace(self, tensors=tensors)
 
     def _comfy_cache_tensors(self) -> list[torch.Tensor]:
-        """What it holds in RAM. ComfyUI's cache asks for this by name, to choose what to drop when RAM runs short."""
+        """The tensors held in RAM. ComfyUI's cache calls this by name, to choose what to drop when RAM runs short."""
         steps = (step for tensor in self.tensors.values() for step in tensor.data_steps.values())
         return [step.flat for step in steps if isinstance(step, InMemory)]
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..basics.errors import WeightloomError
+from ..basics.wording import shape_text
 from ..engine import Step
 from ..steps.casts import widened
 from ..steps.pieces import Viewed
@@ -37,7 +38,7 @@ class LazyTensor(ABC):
 
     @property
     def shape_text(self) -> str:
-        return str(list(self.shape))
+        return shape_text(self.shape)
 
     def require_shape(self) -> None:
         """Raise if `shape` may not be that of its values, before anything is concluded from a difference."""
@@ -80,7 +81,7 @@ class LazyTensor(ABC):
 
     @abstractmethod
     def with_values(self, values: Step, nearest: "LazyTensor | None" = None) -> "PlainTensor":
-        """A result in this tensor's place, fp32 until something stores it. It is an edit of `nearest`, or of this."""
+        """Wrap new values for this tensor, in fp32 until stored. They count as an edit of `nearest`, or of this."""
 
     @abstractmethod
     def map_data(self, change: Callable[[Step], Step]) -> "LazyTensor":
@@ -95,7 +96,7 @@ class PlainTensor(LazyTensor):
     dtype: DType
     data: Step
     is_rounded: bool = True  # if not, `data` is an fp32 result that has yet to be rounded to `dtype`
-    has_grown: bool = False  # it takes the place of a tensor of 8 bits or fewer
+    has_grown: bool = False  # it replaces a tensor of 8 bits or fewer, and so is larger
     made_from: LazyTensor | None = None  # see `narrow_source`
     is_edited: bool = False  # by arithmetic, since `made_from`
 
@@ -140,13 +141,13 @@ class PlainTensor(LazyTensor):
 
     @cached_property
     def stored(self) -> Step:
-        """Its bits as a file holds them."""
+        """The step that gives its bits as a file holds them."""
         if self.is_rounded:
             return self.data
         return rounded_to(self.dtype.carrier, self.data, self.unedited, Rounding("auto", "", self.data.origin))
 
     def viewed_as(self, dtype: DType) -> "PlainTensor":
-        """The same bits, in another type of their width."""
+        """Reinterpret the bits as another dtype of the same width."""
         return PlainTensor(self.shape, dtype, Viewed(self.stored, dtype.carrier))
 
     def with_values(self, values: Step, nearest: LazyTensor | None = None) -> "PlainTensor":
@@ -159,7 +160,7 @@ class PlainTensor(LazyTensor):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor(LazyTensor):
-    """A layer's codes with all that belongs to them. No operation sees a part on its own."""
+    """A layer's codes together with their scales and other parts. No operation sees a part on its own."""
 
     format: str
     codes: PlainTensor
@@ -211,7 +212,7 @@ class QuantizedTensor(LazyTensor):
 class BlockTensor(QuantizedTensor):
     """Runs of values, each packed with its scales into one block of bytes. Only GGUF holds these."""
 
-    block: int = 1  # values in each
+    block: int = 1  # values in each block
     file_type: int | None = None  # llama.cpp's number for the mix of the file that it was read from
 
     @property
@@ -225,7 +226,7 @@ class BlockTensor(QuantizedTensor):
 
 
 def nearest_of(first: LazyTensor, others: Iterable[tuple[LazyTensor, float]]) -> LazyTensor:
-    """What a sum of `first` and differences is an edit of. A difference that is added almost whole may cancel it."""
+    """The tensor that a sum of `first` and weighted differences edits. A weight near 1 may cancel `first`."""
     narrow = [(tensor, weight) for tensor, weight in others if tensor.narrow_source and weight > 0.5]
     return first if first.narrow_source or not narrow else max(narrow, key=lambda term: term[1])[0]
 

@@ -1,5 +1,6 @@
-"""What every container provides."""
+"""The interface that every container provides, and checks that their readers share."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -95,10 +96,7 @@ def is_count(value: object) -> bool:
 def is_shape(value: object) -> bool:
     if not isinstance(value, list | tuple) or len(value) > limits.DIMENSIONS or not all(map(is_count, value)):
         return False
-    extent = 1
-    for size in value:
-        extent *= max(size, 1)  # torch refuses a huge shape even if a zero makes it empty
-    return is_count(extent)
+    return is_count(math.prod(max(size, 1) for size in value))  # torch refuses a huge shape even if it is empty
 
 
 def check_keys(keys: Sequence[str], where: object) -> None:

@@ -25,7 +25,7 @@ _RANK = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 
 
 def _recognises(head: bytes) -> bool:
-    """A GGUF of 123 tensors has a brace there too."""
+    """Look for a length and then a JSON object. A GGUF of 123 tensors has a brace in the same place."""
     return head[5:8] == b"\0\0\0" and head[8:].lstrip().startswith(b"{") and not head.startswith(b"GGUF")
 
 
@@ -81,7 +81,7 @@ def _extent(file: SourceFile, key: str, entry: Any) -> tuple[int, int]:
 
 
 def _place(tensors: Mapping[str, PlainTensor], metadata: Metadata) -> Placement:
-    """Within a dtype the tensors keep their order, so that reads and writes both run front to back."""
+    """Lay out a file, widest dtype first. Within a dtype the order is kept, so reads and writes run front to back."""
     if _METADATA in tensors:
         raise WeightloomError(f"A safetensors file cannot hold a tensor called {_METADATA}. Rename it, or drop it.")
     header: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}

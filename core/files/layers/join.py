@@ -41,7 +41,7 @@ def join_layers(
     where: object,
     report: Report,
 ) -> tuple[dict[str, LazyTensor], dict[str, str | bytes]]:
-    """One tensor for each quantized layer, and the metadata less its record of them."""
+    """Join each quantized layer's entries into one tensor, and drop the list of those layers from the metadata."""
     markers = {key.removesuffix(MARKER): tensor for key, tensor in tensors.items() if _leaf(key) == MARKER}
     listed = _header_tags(metadata, where)
     layers = _find_layers(tensors, listed)
@@ -51,9 +51,8 @@ def join_layers(
     joined = {key: tensor for key, tensor in tensors.items() if _leaf(key) != MARKER}
     declared = {layer for layer in layers if tags[layer] is not None or layer.startswith(tuple(markers))}
     if stale := find_stale(layers, declared):
-        report.add(
-            "Left out", f"the old scales of {counted(len(stale), 'layer')} whose weights are no longer quantized"
-        )
+        how_many = counted(len(stale), "layer")
+        report.add("Left out", f"the old scales of {how_many} whose weights are no longer quantized")
     for layer in stale:
         del layers[layer]
         for name in LEFTOVERS:
@@ -102,14 +101,14 @@ def _is_quantized(members: Mapping[str, LazyTensor], is_listed: bool) -> bool:
 
 
 def _unpacked(tensor: LazyTensor) -> PlainTensor:
-    """A converter may have packed a layer's codes into GGUF's blocks."""
+    """Decode a member of a layer that a converter has packed into GGUF's blocks."""
     if isinstance(tensor, PlainTensor):
         return tensor
     return PlainTensor(tensor.shape, BF16, tensor.values, is_rounded=False, has_grown=True)
 
 
 def _header_tags(metadata: Mapping[str, str | bytes], where: object) -> dict[str, Any]:
-    """By layer, without the model's prefix: tools disagree on whether the names here carry it."""
+    """The tags in the metadata, by layer. The model's prefix is stripped, since only some tools write it."""
     if HEADER not in metadata:
         return {}
     listed = parse_object(metadata[HEADER], f"The metadata {HEADER} of {where}").get("layers")
@@ -122,7 +121,7 @@ def _header_tags(metadata: Mapping[str, str | bytes], where: object) -> dict[str
 
 
 def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
-    """The tags that can be read. They leave their layers; an unreadable one stays, to be copied as it is."""
+    """Parse the tag tensors and remove them from their layers. An unreadable one stays, to be copied as it is."""
     steps = {
         layer: members[TAG].data
         for layer, members in layers.items()

@@ -1,4 +1,4 @@
-"""Codes whose scales are nowhere. Taken for weights, they are thousands of times too large, so they are never read."""
+"""Finds codes whose scales are missing. Taken for weights they are far too large, so they are never read."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,13 +25,14 @@ _TYPICAL_CODE = 2  # the median magnitude of codes is above this, and that of re
 
 
 def with_lost_codes_barred(state_dict: StateDict) -> StateDict:
-    """The model can still be inspected, and its other parts used. Whatever reads such a layer stops."""
+    """Make every read of a layer with lost scales fail. The model can still be inspected, and its other parts used."""
     lost = _bare_integers(state_dict)
     with suppress(WeightloomError):  # damaged data is for the run that meets it to report
         lost += _bare_floats(state_dict)
     if not lost:
         return state_dict
-    tensors, remedy = dict(state_dict.tensors), "Use another release, such as the one that this file was made from."
+    tensors = dict(state_dict.tensors)
+    remedy = "Use another release, such as the one that this file was made from."
     if is_fp8(tensors[lost[0]]):
         remedy = "If it came with a file whose name ends in `_map`, put that beside it. Otherwise use another release."
     fault = (
@@ -53,7 +54,7 @@ class _Barred(Source):
 
 
 def _bare_integers(state_dict: StateDict) -> list[str]:
-    """int8 weights with nothing beside them but a bias, in a family whose own weights are floats."""
+    """The int8 weights with nothing beside them but a bias, in a family whose own weights are floats."""
     anatomy = state_dict.anatomy
     weights = [key for key in anatomy.integer_weights if state_dict.tensors[key].encoding == INT8.name]
     members = Counter(split_member(key)[0] for key in state_dict.tensors if weights and not key.endswith(".bias"))
@@ -61,7 +62,7 @@ def _bare_integers(state_dict: StateDict) -> list[str]:
 
 
 def _bare_floats(state_dict: StateDict) -> list[str]:
-    """fp8 codes, also widened or packed into GGUF's blocks. Scaling takes a layer to a limit; training does not."""
+    """The weights that are fp8 codes, even if widened or repacked. Codes reach their type's limit; weights do not."""
     anatomy, lost = state_dict.anatomy, []
     for component in (it for it in anatomy.components if it.kind != "lora"):
         tensors = {key: state_dict.tensors[key] for key in component.keys if key in anatomy.matrices}
@@ -80,7 +81,7 @@ def _bare_floats(state_dict: StateDict) -> list[str]:
 
 
 def _may_be_codes(tensor: LazyTensor, is_known: bool) -> bool:
-    """In a model that we do not know, large values of a wide type may be meant."""
+    """True if the tensor's type could hide codes. In an unknown family only fp8 is suspected."""
     if isinstance(tensor, BlockTensor):
         return is_known and tensor.decode is not None
     return isinstance(tensor, PlainTensor) and tensor.dtype.is_real and (is_known or is_fp8(tensor))

@@ -1,4 +1,4 @@
-"""A look at a few values while a file is loaded. Only they can tell codes from real weights."""
+"""Samples a few values while a file is loaded, since only values can tell codes from real weights."""
 
 from collections.abc import Mapping
 
@@ -26,14 +26,14 @@ def read_samples(tensors: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
 
 
 def read_peak(tensor: LazyTensor) -> float:
-    """The largest magnitude in all of a tensor."""
+    """The largest magnitude in a whole tensor."""
     peaks, step = [0.0], _numbers(tensor)
     run_steps({step.origin: step}, lambda key, start, chunk: peaks.append(peak(_finite(chunk))), workers=1)
     return max(peaks)
 
 
 def is_on_a_grid(values: torch.Tensor) -> bool:
-    """Whether an 8-bit type holds them all exactly."""
+    """True if an 8-bit type holds all the values exactly."""
     roundings = (values.round().clamp(-128, 255), values.to(E4M3.carrier), values.to(E5M2.carrier))
     return any(torch.equal(it.float(), values) for it in roundings)
 
@@ -49,5 +49,5 @@ def _strips(step: Step) -> Step:
 
 
 def _finite(chunk: torch.Tensor) -> torch.Tensor:
-    """A copy. NaN and inf are for the run that meets them to report."""
+    """Copy a chunk with NaN and inf as zeros. The run that meets them reports them."""
     return chunk.float().nan_to_num(0, 0, 0)

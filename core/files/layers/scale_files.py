@@ -20,7 +20,7 @@ def find_scale_file(entry: Path) -> SourceFile | None:
 
 
 def scales_from(file: SourceFile, tensors: Mapping[str, PlainTensor], report: Report) -> dict[str, PlainTensor]:
-    """Each under the key that it would have beside its codes."""
+    """Read the scales from their file, each under the key that it would have beside its codes."""
     layers = [key.removesuffix(".weight") for key, it in tensors.items() if key.endswith(".weight") and is_fp8(it)]
     layers = [layer for layer in layers if not any(f"{layer}.{name}" in tensors for name in SCALE_NAMES)]
     if not layers:

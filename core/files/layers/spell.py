@@ -19,9 +19,11 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
     require_choice("quant_layout", layout, QUANT_LAYOUTS)
     layers = {key: tensor for key, tensor in state_dict.tensors.items() if isinstance(tensor, QuantizedTensor)}
     if packed := next((key for key, tensor in layers.items() if isinstance(tensor, BlockTensor)), None):
-        is_one_model = sum(it.kind != "other" for it in state_dict.anatomy.components) == 1
-        remedies = ["End the file's name in `.gguf`."] * is_one_model
-        remedies += ["For another kind of file, put Cast with `dequantize` before this."] * bool(layers[packed].decode)
+        remedies = []
+        if sum(it.kind != "other" for it in state_dict.anatomy.components) == 1:
+            remedies.append("End the file's name in `.gguf`.")
+        if layers[packed].decode:
+            remedies.append("For another kind of file, put Cast with `dequantize` before this.")
         remedy = " ".join(remedies) or "Start from the unquantized model."
         raise WeightloomError(f"{packed} is {layers[packed].format}, which only a GGUF can hold. {remedy}")
     ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
@@ -58,14 +60,14 @@ def _layer(key: str, tensor: QuantizedTensor, legacy: bool) -> dict[str, PlainTe
 
 
 def _markers(state_dict: StateDict, layers: dict[str, QuantizedTensor]) -> dict[str, dict[str, PlainTensor]]:
-    """One under each model's prefix."""
+    """The marker tensors of the legacy layout, one under each model's prefix."""
     sizes: dict[str, int] = {}
     for key, tensor in layers.items():
         component = state_dict.anatomy.component_of[key]
         # Text encoders always multiply in full precision, and ComfyUI 0.3.64 loads theirs only if it is empty.
         asks = component.kind != "text" and (tensor.tag or {}).get(FULL_PRECISION)
-        prefix, size = component.model_prefix, FULL_PRECISION_MARKER_SIZE if asks else 0
-        sizes[prefix + MARKER] = max(size, sizes.get(prefix + MARKER, 0))
+        marker = component.model_prefix + MARKER
+        sizes[marker] = max(FULL_PRECISION_MARKER_SIZE if asks else 0, sizes.get(marker, 0))
     return {key: {key: PlainTensor.of(torch.zeros(size, dtype=E4M3.carrier), key)} for key, size in sizes.items()}
 
 

@@ -32,7 +32,8 @@ def find_stale(layers: Mapping[str, Members], declared: Collection[str]) -> list
             is_stale = scale is not None and _is_plain_fp8(weight, sample, scale)
         else:
             is_stale = not _holds_codes(weight, sample, scale, layer in declared)
-        stale += [layer] * is_stale
+        if is_stale:
+            stale.append(layer)
     return stale
 
 
@@ -44,14 +45,14 @@ def _may_be_real(members: Members, is_declared: bool) -> bool:
 
 
 def _scale_of(members: Members) -> LazyTensor | None:
-    """None unless the weight would be simply its codes times this."""
+    """The layer's scale, or None unless its weight would simply be its codes times that scale."""
     scale = next((members[name] for name in SCALE_NAMES if name in members), None)
     is_simple = scale and scale.dtype.is_real and scale.dtype.bits > 8 and members.keys().isdisjoint(_OF_FOUR_BITS)
     return scale if is_simple else None
 
 
 def _is_plain_fp8(weight: LazyTensor, sample: torch.Tensor, scale: LazyTensor) -> bool:
-    """fp8 beside a scale is codes, unless it is far too small for that, and just as large as the scale was made for."""
+    """True if fp8 beside a scale is real weights: far too small for codes, and of the size that the scale implies."""
     if not 0 < peak(sample) < 1:
         return False
     largest, expected = read_peak(weight), _LIMIT * read_peak(scale)

@@ -13,7 +13,7 @@ from ...engine import Step
 from ...families.old_diffusers import current_name
 from ...lora.strength import self_contained
 from ...model.config import read_config, with_config
-from ...model.loadability import comfy_warnings, ruin, ruined_layers
+from ...model.loadability import comfy_warnings, ruin_message, ruined_layers
 from ...model.modelspec import borrowed_credit
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
@@ -43,7 +43,9 @@ class FilePlan:
 def shard_limit(shard_size: str) -> int | None:
     """The most tensor bytes in a shard; None for no limit."""
     text = shard_size.strip()
-    return None if not text else 0 if text.lower() == ONE_TENSOR_A_SHARD else parse_size(text, "`shard_size`")
+    if not text:
+        return None
+    return 0 if text.lower() == ONE_TENSOR_A_SHARD else parse_size(text, "`shard_size`")
 
 
 def plan_files(
@@ -79,10 +81,8 @@ def plan_files(
     plan = FilePlan({}, _side_files(state_dict, report))
     for number, tensors in enumerate(shards, 1):
         name = f"{stem}-{number:05}-of-{len(shards):05}{extension}" if len(shards) > 1 else stem + extension
-        plan.weights[name] = (
-            tensors,
-            container.place(tensors, metadata if number == 1 else {"format": metadata["format"]}),
-        )
+        own_metadata = metadata if number == 1 else {"format": metadata["format"]}
+        plan.weights[name] = tensors, container.place(tensors, own_metadata)
     if len(shards) > 1:
         shard_of = {key: name for name, (tensors, _) in plan.weights.items() for key in tensors}
         nbytes = sum(tensor.nbytes for tensors in shards for tensor in tensors.values())
@@ -97,7 +97,7 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> N
     check_keys(list(tensors), state_dict.name)
     for component in state_dict.anatomy.components:
         if layers := [key for key in ruined_layers(state_dict, component) if key in state_dict.newly_quantized]:
-            raise WeightloomError(f"{ruin(state_dict, layers)} Nothing was written.")
+            raise WeightloomError(f"{ruin_message(state_dict, layers)} Nothing was written.")
     if grown := sum(isinstance(tensor, PlainTensor) and tensor.has_grown for tensor in tensors.values()):
         report.warn(
             f"The file grew: {counted(grown, 'tensor')} computed from quantized weights went to bf16. "
@@ -117,7 +117,7 @@ def _is_narrow(tensor: LazyTensor) -> bool:
 
 
 def _fill_shards(groups: list[Tensors], limit: int | None) -> list[Tensors]:
-    """In order. A quantized layer stays in one shard, and a tensor above the limit has its own."""
+    """Fill shards in order. A quantized layer stays in one shard, and a tensor above the limit gets its own."""
     shards: list[Tensors] = [{}]
     size = 0
     for group in groups:
@@ -131,7 +131,8 @@ def _fill_shards(groups: list[Tensors], limit: int | None) -> list[Tensors]:
 
 
 def _side_files(state_dict: StateDict, report: Report) -> dict[str, SourceFile | bytes]:
-    config, tensors = read_config(state_dict), state_dict.tensors.values()
+    config = read_config(state_dict)
+    tensors = state_dict.tensors.values()
     tags = [tensor.tag for tensor in tensors if isinstance(tensor, QuantizedTensor)]
     if config and any(tag is not None for tag in tags):
         report.warn(

@@ -12,7 +12,7 @@ _WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 1, 2)  # seconds
 
 
 def patiently(action: Callable[..., object], *paths: Path) -> None:
-    """Windows will not move or delete what is open, and scanners and indexers open every new file for a moment."""
+    """Retry a move or a deletion. Windows refuses both on an open file, and scanners briefly open every new one."""
     for seconds in _WAITS:
         try:
             action(*paths)
@@ -33,7 +33,7 @@ def move_if_free(source: Path, target: Path) -> bool:
 
 
 def numbered(folder: Path, stem: str, extension: str = "") -> Iterator[Path]:
-    """`stem`, `stem_2`, `stem_3`, and so on."""
+    """Generate the paths `stem`, `stem_2`, `stem_3`, and so on."""
     return (folder / f"{stem}{f'_{number}' if number > 1 else ''}{extension}" for number in count(1))
 
 
@@ -59,7 +59,7 @@ def _move(source: Path, target: Path) -> None:
 
 
 def _linked(source: Path, target: Path) -> bool:
-    """A new link fails if the name is taken, where a POSIX rename would overwrite. Not every disk has links."""
+    """Try a hard link, which fails on a taken name where a POSIX rename overwrites. False if the disk has none."""
     try:
         os.link(source, target)
     except FileExistsError:

@@ -54,7 +54,9 @@ def save(
     `embedded` is metadata about this very save. Numbering passes over the paths for which `avoid` is true.
     """
     require_choice("if_exists", if_exists, IF_EXISTS)
-    container, limit, report = container_for(os.fspath(path), format), shard_limit(shard_size), Report()
+    container = container_for(os.fspath(path), format)
+    limit = shard_limit(shard_size)
+    report = Report()
     if limit is not None and container.stands_alone:
         raise WeightloomError("ComfyUI-GGUF cannot load a GGUF in parts. Leave `shard_size` empty.")
     as_folder = as_folder or limit is not None
@@ -62,9 +64,8 @@ def save(
     target = SaveTarget(Path(os.path.abspath(path)), container, plan.sizes, if_exists, avoid or (lambda name: False))
     if dry_run:
         target.check(state_dict.provenance.sources)
-        report.add(
-            "Memory", f"about {size_text(estimate_memory(plan.outputs, workers))}, besides Python and its libraries"
-        )
+        memory = size_text(estimate_memory(plan.outputs, workers))
+        report.add("Memory", f"about {memory}, besides Python and its libraries")
         return _saved("Would save", target.path, plan, report)
     folder = target.path.parent
     try:
@@ -73,11 +74,11 @@ def save(
         target.check_unused()
         folder.mkdir(parents=True, exist_ok=True)
         check_space(folder, sum(plan.sizes.values()))
-        with staged(folder) as stage:
-            target.check_length(stage.root)
-            paths = unfinished_paths(stage, target)
+        with staged(folder) as staging:
+            target.check_length(staging.root)
+            paths = unfinished_paths(staging, target)
             _write(plan, container, paths, report, progress or (lambda done, total: None), workers)
-            return _saved("Saved", publish(stage, paths, target), plan, report)
+            return _saved("Saved", publish(staging, paths, target), plan, report)
     except OSError as error:
         remedy = "Check the drive's free space and permissions, and that the path is not too long."
         raise WeightloomError(
@@ -99,7 +100,7 @@ def _write(
     progress: Progress,
     workers: int | None,
 ) -> None:
-    """Make and check every file."""
+    """Write every file of the plan, and check that the weights read back."""
     total = sum(step.nbytes for step in plan.outputs.values())
 
     def poll() -> None:
@@ -117,9 +118,8 @@ def _write(
     for name, (tensors, _) in plan.weights.items():
         poll()
         written = read_file(SourceFile.at(paths[name]))
-        if {key: (it.encoding, it.shape) for key, it in written.tensors.items()} != {
-            key: (it.encoding, it.shape) for key, it in tensors.items()
-        }:
+        expected = {key: (it.encoding, it.shape) for key, it in tensors.items()}
+        if {key: (it.encoding, it.shape) for key, it in written.tensors.items()} != expected:
             raise OSError("it does not read back as it was written")
         if container.second_opinion:
             container.second_opinion(paths[name], written)
@@ -139,7 +139,8 @@ def _write_weights(
     checksums: dict[str, int] = defaultdict(int)
 
     def put(key: str, start: int, chunk: torch.Tensor) -> None:
-        (path, offset), data = places[key], as_bytes(chunk)
+        path, offset = places[key]
+        data = as_bytes(chunk)
         if container.needs_checksums:
             checksums[key] = zlib.crc32(data, checksums[key])
         writer.write(path, offset + start * chunk.element_size(), data)

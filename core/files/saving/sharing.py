@@ -31,7 +31,7 @@ _FIRST_BYTES = 4096
 
 
 def shareable(files: Mapping[str, SourceFile | bytes], has_code: bool, report: Report) -> dict[str, SourceFile | bytes]:
-    """A file with nothing to cut keeps its bytes. `has_code` if the model is loaded by Python files of its own."""
+    """Drop side files with secrets or workflows, and cut local paths. With `has_code`, Python files are needed."""
     kept = dict(files)
     for name, content in files.items():
         last = PurePosixPath(name).name.lower()
@@ -58,7 +58,7 @@ def shareable(files: Mapping[str, SourceFile | bytes], has_code: bool, report: R
 
 
 def _text(content: SourceFile | bytes) -> str:
-    """Empty if it is no text."""
+    """Decode a file, or return "" if it is binary."""
     for size in (_FIRST_BYTES, limits.JSON_BYTES):
         data = content[:size] if isinstance(content, bytes) else content.read(0, min(size, content.size))
         if "\0" in (text := data.decode(json.detect_encoding(data), "replace")):

@@ -30,15 +30,15 @@ class StagingFolder:
         self.new_folder = self.files / "folder"
 
     def replace_file(self, source: Path, target: Path) -> None:
-        """If the target is a link, the link is replaced, and what it led to is untouched."""
+        """Move a file over the target. If that is a link, the link is replaced and what it led to is untouched."""
         patiently(os.replace, source, target)
         flush_folder(target.parent)
 
     def replace_folder(self, target: Path, check: Callable[[Path], None]) -> None:
-        """`check` raises if the folder that it is shown may not be deleted."""
-        turns = count()
+        """Swap the new folder in for the target. `check` raises if the folder that it is given may not be deleted."""
+        attempts = count()
         while not move_if_free(self.new_folder, target):  # a save beside this one may take the name again
-            aside = self.root / f"{_REPLACED}-{next(turns):04}" / target.name
+            aside = self.root / f"{_REPLACED}-{next(attempts):04}" / target.name
             aside.parent.mkdir()
             with suppress(FileNotFoundError):
                 check(target)
@@ -46,7 +46,7 @@ class StagingFolder:
                 check(aside)  # only now can nothing more arrive
 
     def old_folders(self) -> list[Path]:
-        """Those that were moved aside, the latest first."""
+        """The folders that were moved aside, the latest first."""
         return sorted(self.root.glob(f"{_REPLACED}*/*"), reverse=True)
 
     def put_back(self) -> None:
@@ -56,7 +56,7 @@ class StagingFolder:
                     break
 
     def keep(self) -> None:
-        """Nothing here is cleared until the user has taken the result out."""
+        """Protect this folder from clearing until the user has taken the result out."""
         (self.root / _KEPT).touch()
 
     def empty(self) -> bool:
@@ -73,33 +73,33 @@ class StagingFolder:
 
 @contextmanager
 def staged(parent: Path) -> Iterator[StagingFolder]:
-    stage = StagingFolder(parent / f"{_PREFIX}{secrets.token_hex(4)}")
-    stage.root.mkdir()
-    lock = _lock(stage)
+    staging = StagingFolder(parent / f"{_PREFIX}{secrets.token_hex(4)}")
+    staging.root.mkdir()
+    lock = _lock(staging)
     try:
-        stage.files.mkdir()
-        yield stage
+        staging.files.mkdir()
+        yield staging
     finally:
-        _clear(stage, lock)
+        _clear(staging, lock)
 
 
 def clear_leftovers(parent: Path) -> None:
     """Remove what killed runs left in this folder. A run that still lives holds its lock."""
     for root in parent.glob(_PREFIX + "*"):
         with suppress(OSError):
-            stage = StagingFolder(root)
-            has_started = stage.files.exists() or stage.old_folders()
+            staging = StagingFolder(root)
+            has_started = staging.files.exists() or staging.old_folders()
             if root.is_symlink() or not (has_started or time.time() - root.stat().st_mtime > _STARTING_SECONDS):
                 continue
-            if lock := _lock(stage):
-                _clear(stage, lock)
+            if lock := _lock(staging):
+                _clear(staging, lock)
 
 
-def _lock(stage: StagingFolder) -> sqlite3.Connection | None:
-    """SQLite is the standard library's one lock that works on every system and ends with its process."""
+def _lock(staging: StagingFolder) -> sqlite3.Connection | None:
+    """Lock a staging folder, or return None. SQLite is the stdlib's one portable lock that ends with its process."""
     connection = None
     try:
-        connection = sqlite3.connect(stage.root / _LOCK, timeout=0, isolation_level=None)
+        connection = sqlite3.connect(staging.root / _LOCK, timeout=0, isolation_level=None)
         connection.execute("PRAGMA journal_mode = OFF")
         connection.execute("BEGIN EXCLUSIVE")
     except sqlite3.Error:
@@ -109,16 +109,16 @@ def _lock(stage: StagingFolder) -> sqlite3.Connection | None:
     return connection
 
 
-def _clear(stage: StagingFolder, lock: sqlite3.Connection | None) -> None:
-    """What cannot be done now is left to the next save."""
+def _clear(staging: StagingFolder, lock: sqlite3.Connection | None) -> None:
+    """Empty and delete a staging folder. What fails now is left to the next save."""
     with suppress(OSError):
         try:
-            is_empty = stage.empty()
+            is_empty = staging.empty()
         finally:
             if lock:
                 lock.close()
         if is_empty:
-            _delete(stage.root)
+            _delete(staging.root)
 
 
 def _delete(folder: Path) -> None:
@@ -132,7 +132,7 @@ def _delete(folder: Path) -> None:
 
 
 def _make_writable(folder: Path) -> None:
-    """Windows does not delete read-only files."""
+    """Clear read-only flags, since Windows does not delete such files."""
     for parent, _, names in os.walk(folder):
         for path in (Path(parent, name) for name in names):
             with suppress(OSError):

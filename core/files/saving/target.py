@@ -34,7 +34,7 @@ def folder_for(state_dict: StateDict) -> str:
 
 
 def candidates(path: Path, container: Container[Any], as_folder: bool) -> Iterator[Path]:
-    """`name`, `name_2`, `name_3`, and so on. Only a true extension is changed."""
+    """Generate the paths `name`, `name_2` and so on, with the container's extension. Only a known one is replaced."""
     if not path.name:
         raise WeightloomError(f"{path} names no file to save to. Add a name.")
     is_known = any(path.suffix.lower() in other.extensions for other in CONTAINERS.values())
@@ -44,20 +44,20 @@ def candidates(path: Path, container: Container[Any], as_folder: bool) -> Iterat
 
 
 class Losses:
-    """Tells which of some sources would be lost with a file or a folder, by whatever links either is reached."""
+    """Finds the source that replacing a file or folder would destroy, by whatever links either is reached."""
 
     def __init__(self, sources: Iterable[Path]) -> None:
-        spelled = [(it, source) for source in sources for it in _spellings(source)]
-        self._sources = {str(it).casefold(): (it, source) for it, source in spelled}
+        aliased = [(it, source) for source in sources for it in _aliases(source)]
+        self._sources = {str(it).casefold(): (it, source) for it, source in aliased}
         self._within: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
-        for spelling, source in spelled:
-            for place in (spelling, *spelling.parents):
+        for alias, source in aliased:
+            for place in (alias, *alias.parents):
                 self._within[str(place).casefold()].append((place, source))
 
     def by_replacing(self, path: Path) -> Path | None:
-        for spelling in _spellings(path):
-            found = [(spelling, *it) for it in self._within.get(str(spelling).casefold(), ())]
-            found += [(it, *around) for it in spelling.parents if (around := self._sources.get(str(it).casefold()))]
+        for alias in _aliases(path):
+            found = [(alias, *it) for it in self._within.get(str(alias).casefold(), ())]
+            found += [(it, *around) for it in alias.parents if (around := self._sources.get(str(it).casefold()))]
             for one, other, source in found:
                 with suppress(OSError):
                     if one == other or one.samefile(other):  # only the drive knows whether capitals matter
@@ -65,12 +65,12 @@ class Losses:
         return None
 
 
-def _spellings(path: Path) -> set[Path]:
+def _aliases(path: Path) -> set[Path]:
     return {Path(os.path.abspath(path)), Path(os.path.realpath(path.parent), path.name), Path(os.path.realpath(path))}
 
 
 class SaveTarget:
-    """`files` are the names within a saved folder; a lone file has the name ""."""
+    """The path that a save will take, with its checks. `files` are the names in a saved folder, or "" for a file."""
 
     def __init__(
         self,
@@ -80,7 +80,8 @@ class SaveTarget:
         if_exists: str,
         avoid: Callable[[Path], object],
     ) -> None:
-        self.files, self.if_exists, self.is_folder = files, if_exists, "" not in files
+        self.files, self.if_exists = files, if_exists
+        self.is_folder = "" not in files
         self._asked, self._container, self._avoid = path, container, avoid
         self._old_files: list[str] = []
         self.path = next(self.free_names() if if_exists == "number" else self._names())
@@ -102,14 +103,14 @@ class SaveTarget:
         if path.is_file() if self.is_folder else path.is_dir():
             raise WeightloomError(f"{path} is a {'file' if self.is_folder else 'folder'}. Choose another name.")
         self._old_files = _files_in(path)
-        if self.is_folder and (strangers := _strangers(path, self._old_files, self.files)):
+        if self.is_folder and (unexpected := _unexpected_files(path, self._old_files, self.files)):
             raise WeightloomError(
                 f"{path} holds files that no earlier save seems to have put there, and replacing it would delete "
-                f"{some(strangers)}. Choose another name, or move those away."
+                f"{some(unexpected)}. Choose another name, or move those away."
             )
 
     def check_unused(self) -> None:
-        """Renaming a file to its own name changes nothing, but Windows refuses it if the file is open or mapped."""
+        """Refuse to replace files in use. Windows will not rename an open or mapped file, even to its own name."""
         if self.if_exists != "replace":
             return
         for file in (self.path / name for name in self._old_files):
@@ -151,7 +152,7 @@ class SaveTarget:
 
 
 def _files_in(path: Path) -> list[str]:
-    """Links count as files. A path that is itself a file holds the one name ""."""
+    """List a folder's files and links, recursively. A path that is itself a file gives the one name ""."""
     if path.is_file():
         return [""]
     return sorted(
@@ -161,13 +162,14 @@ def _files_in(path: Path) -> list[str]:
     )
 
 
-def _strangers(folder: Path, found: list[str], written: Collection[str]) -> list[str]:
+def _unexpected_files(folder: Path, found: list[str], written: Collection[str]) -> list[str]:
     """What is in a folder besides one model and the files that we would write again."""
     others = [name for name in found if name not in written]
     models = models_among(folder, [name for name in found if "/" not in name])
     if len(models) != 1:
         return others
-    stem, known = stem_of(models[0]), {*STANDARD_STEMS, *(stem_of(name) for name in written if is_weights(name))}
+    stem = stem_of(models[0])
+    known = {*STANDARD_STEMS, *(stem_of(name) for name in written if is_weights(name))}
     if not is_index(models[0]) and stem not in known:  # a lone file may be the only one in a folder such as `loras`
         return others
     return [name for name in others if not (stem_of(name) == stem if is_weights(name) else name in GENERATED)]

@@ -26,12 +26,12 @@ class Anatomy:
 
     @cached_property
     def integer_matrices(self) -> list[str]:
-        """They pass through like all integers, but may be weights in a packing that we do not know."""
+        """The keys of 8-bit integer matrices. They pass through unchanged, but may be weights in an unknown packing."""
         return [key for key, tensor in self._tensors.items() if is_integer_matrix(tensor)]
 
     @cached_property
     def integer_weights(self) -> list[str]:
-        """Those of them that are surely codes: named as a layer's weight, or as GPT-OSS names its experts'."""
+        """The integer matrices that are surely codes: those named as a layer's weight, or as GPT-OSS's experts."""
         return [key for key in self.integer_matrices if key.endswith((".weight", "_proj_blocks"))]
 
     @cached_property
@@ -41,13 +41,13 @@ class Anatomy:
 
     @cached_property
     def beside_diffusion(self) -> list[str]:
-        """The markers, and all else that goes with the diffusion model but never takes its prefix."""
+        """The keys that belong to the diffusion model but never take its prefix, markers included."""
         starts = tuple(start for component in self.of_kind("diffusion") for start in component.family.outside)
         return self.markers + [key for key in self._tensors if key.startswith(starts)]
 
     @cached_property
     def marker_names(self) -> frozenset[str]:
-        """The markers, also those inside the diffusion model, without its prefix."""
+        """The names of all markers, including those inside the diffusion model, without its prefix."""
         inside = (component.bare(key) for component in self.of_kind("diffusion") for key in component.keys)
         return frozenset(filter(is_marker, (*self.markers, *inside)))
 
@@ -93,7 +93,8 @@ class Anatomy:
     def ends(self) -> dict[str, list[str]]:
         """`@entry` and `@exit`: the main component's weights before its blocks, and after them."""
         ends: dict[str, list[str]] = {"@entry": [], "@exit": []}
-        for main in (block.stack.component for block in self.blocks[:1]):
+        if self.blocks:
+            main = self.blocks[0].stack.component
             for key in main.keys:
                 if key in self.learned and key not in self.block_of:
                     ends["@exit" if is_exit(main.bare(key)) else "@entry"].append(key)

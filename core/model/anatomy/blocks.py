@@ -34,12 +34,7 @@ def outer_blocks(stacks: list[Stack]) -> list[Block]:
 
     def place(stack: Stack) -> tuple[bool, int, bool, str]:
         component = stack.component
-        return (
-            component.kind != "diffusion",
-            positions[component],
-            stack.facts.is_late,
-            stack.name,
-        )
+        return component.kind != "diffusion", positions[component], stack.facts.is_late, stack.name
 
     blocks = []
     for stack in sorted(filter(is_outermost, stacks), key=place):
@@ -56,6 +51,6 @@ def is_exit(name: str) -> bool:
 
 
 def layer_kind(block: Block, key: str) -> str:
-    """`self_attn.q` for `blocks.3.self_attn.q.weight`."""
+    """A layer's name within its block: `self_attn.q` for `blocks.3.self_attn.q.weight`."""
     inner = re.sub(r"^([0-9]+\.|\w*(blocks|attentions|resnets|layer)\.[0-9]+\.)+", "", block.stack.inner(key))
     return re.sub(r"\.(weight|bias|scale)$", "", inner)

@@ -18,12 +18,12 @@ class Component:
     keys: tuple[str, ...]
 
     def bare(self, key: str) -> str:
-        """A tokenizer may lie beside the prefix."""
+        """Strip the prefix from a key. A tokenizer's key may lie outside the prefix, and keeps its last segment."""
         return key.removeprefix(self.prefix) if key.startswith(self.prefix) else key.rpartition(".")[2]
 
     @cached_property
     def model_prefix(self) -> str:
-        """Where the network itself begins."""
+        """The prefix of the network itself, which for a text encoder may include a wrapper."""
         return encoder_prefix(self.prefix, self.keys) if self.prefix and self.kind == "text" else self.prefix
 
     def standalone(self, key: str) -> str:
@@ -63,7 +63,7 @@ def find_components(shapes: Shapes, learned: frozenset[str]) -> list[Component]:
 
 
 def _is_newer_peft_adapter(shapes: Shapes) -> bool:
-    """A whole model may have PEFT's prefix too, but then it has norms."""
+    """True if all keys have PEFT's prefix and none is a norm. A whole model with that prefix has norms."""
     return bool(shapes) and all(
         key.startswith("base_model.") and not (len(shape) == 1 and key.endswith((".weight", ".scale")))
         for key, shape in shapes.items()
@@ -75,7 +75,7 @@ def _component(shapes: Shapes, kind: str, prefix: str, keys: list[str]) -> Compo
 
 
 def _unprefixed(shapes: Shapes, keys: list[str], weights: list[str]) -> Component:
-    """A model on its own. If no family claims it, it is taken for a diffusion model."""
+    """The component of a file that holds one model. If no family claims it, it is taken for a diffusion model."""
     prefix = lone_model_prefix(weights)
     family = detect_family({key[len(prefix) :]: shapes[key] for key in keys if key.startswith(prefix)}, None)
     if family.kind == "text":  # there, `model.` is part of the name
@@ -84,7 +84,7 @@ def _unprefixed(shapes: Shapes, keys: list[str], weights: list[str]) -> Componen
 
 
 def _with_tokenizer(component: Component, loose: list[str]) -> Component:
-    if component.kind != "text" or not component.prefix:
+    if component.kind != "text" or not component.prefix or not component.family.tokenizer:
         return component
-    beside = [tokenizer_prefix(component.prefix) + name for name in [component.family.tokenizer] if name]
-    return replace(component, keys=(*component.keys, *(key for key in beside if key in loose)))
+    key = tokenizer_prefix(component.prefix) + component.family.tokenizer
+    return replace(component, keys=(*component.keys, key)) if key in loose else component

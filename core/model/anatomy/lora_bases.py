@@ -19,7 +19,7 @@ _BLOCK = re.compile(r"(\w+)\.([0-9]{1,4})\.")
 
 @dataclass(frozen=True)
 class Reading:
-    """A LoRA's modules, if it is for this base. They go by `ModuleName.layer`."""
+    """A LoRA interpreted as being for one base model. Its modules are keyed by `ModuleName.layer`."""
 
     base: Base
     places: Mapping[str, Place]  # under ComfyUI's names; those that the base cannot have are absent
@@ -31,7 +31,7 @@ class Reading:
 
 
 def likeliest_readings(tensors: Mapping[str, LazyTensor], bases: Iterable[Base] = BASES) -> list[Reading]:
-    """Several, if names, widths and depths cannot tell them apart. None, if no base has most of its modules."""
+    """The best readings of a LoRA: several if they tie, and none if no base has most of its modules."""
     widths = _input_widths(tensors)
     ranked = [_ranked(base, widths) for base in bases]
     best = max((rank for rank, _ in ranked), default=())
@@ -45,7 +45,7 @@ def bases_text(readings: list[Reading]) -> str:
 
 
 def _input_widths(tensors: Mapping[str, LazyTensor]) -> dict[str, int]:
-    """For each module of the diffusion model."""
+    """The number of inputs of each module of the diffusion model that the LoRA changes."""
     sides: dict[str, dict[str, int]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if (found := split_part(key)) and (module := ModuleName.of(found[0])).text_encoder is None:
@@ -68,7 +68,7 @@ def _ranked(base: Base, widths: Mapping[str, int]) -> tuple[tuple[int, ...], Rea
         len(places),
         has_its_width,
         sum(it.table <= _DIFFUSERS for it in found.values()),
-        -sum(it.dotted.count(".") for it in found.values()),  # a chance reading falls into more, shorter words
+        -sum(it.dotted.count(".") for it in found.values()),  # a match by chance splits into more, shorter words
         is_within,
         sum(depth == base.depths[stack] for stack, depth in depths.items()),
         has_its_width or base.is_respelled,  # on names alone, prefer a reading that can convert them
@@ -86,7 +86,7 @@ class _Found:
 
 
 class _Names:
-    """kohya's names have lost their dots. The words that a base's names are made of put them back."""
+    """Looks up layers in one base. kohya's names have lost their dots, which the base's vocabulary restores."""
 
     def __init__(self, base: Base) -> None:
         family, own, lacking = base.family, {*base.words.split(), *base.depths}, set(base.lacks.split())
@@ -101,8 +101,8 @@ class _Names:
     def read(self, layer: str) -> _Found | None:
         native = _dotted(self._native, layer)
         as_it_is = Place(native, 0, (1,), False)
-        for _, table in self._tables if native else ():
-            if pieces := table.pieces(native, 1):
+        for _, table in self._tables:
+            if native and (pieces := table.pieces(native, 1)):
                 return _Found(as_it_is, _EITHER if pieces[0].name == native else _COMFY, native)
         for number, table in self._tables:
             if (name := _dotted(self._others[number], layer)) and (place := table.place(name)):

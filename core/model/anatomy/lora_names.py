@@ -1,4 +1,4 @@
-"""The one reader of a LoRA's keys. It needs no model."""
+"""Parses a LoRA's keys into modules and parts, without needing its model."""
 
 import re
 from collections import defaultdict
@@ -48,20 +48,22 @@ class ModuleName:
 
     @property
     def layer(self) -> str:
-        """`canonical`, less the wrappers and attention processors that only some trainers name."""
+        """The canonical name without the wrappers and attention processors that only some trainers include."""
         name = re.sub(r"_processor_to_out$", "_to_out_0", self.canonical).replace("_processor_", "_")
         return without_wrappers(name, "_")
 
     @property
     def encoder(self) -> int | None:
-        """`text_encoder` as kohya counts: CLIP-L, CLIP-G, T5."""
+        """The text encoder's number in kohya's order: CLIP-L, CLIP-G, T5."""
         if self.text_encoder is None:
             return None
-        return 3 if self.layer.startswith("encoder_block_") else 2 if ".clip_g." in self.prefix else self.text_encoder
+        if self.layer.startswith("encoder_block_"):
+            return 3
+        return 2 if ".clip_g." in self.prefix else self.text_encoder
 
     @property
     def block_numbers(self) -> dict[str, slice]:
-        """For each stack that it is in, the outermost first, where in `spelled` the number stands."""
+        """The position of the block number in `spelled`, for each stack around the module, outermost first."""
         start = len(self.prefix)
         scope = "text_" if self.text_encoder is not None and not self.canonical.startswith("text_") else ""
         return {
@@ -71,7 +73,7 @@ class ModuleName:
 
 
 def split_part(key: str) -> tuple[str, str] | None:
-    """A key's module as it is spelled, and which part of its adapter the key holds."""
+    """Split a key into its module and the name of the adapter's part that it holds."""
     if match := _PART.search(key):
         return key[: match.start()], match["named"] or match["glora"] or match["peft"] or match.lastgroup or ""
     if match := _PEFT_WHOLE.fullmatch(key):
@@ -80,7 +82,7 @@ def split_part(key: str) -> tuple[str, str] | None:
 
 
 def lora_alphas(keys: Collection[str]) -> set[str]:
-    """Those that scale an adapter. A model's own `alpha`, such as a gate, has no factors beside it."""
+    """The `alpha` keys that scale an adapter. A model's own `alpha`, such as a gate, has no factors beside it."""
     alphas = {key for key in keys if key.endswith(".alpha")}
     parts = (split_part(key) for key in keys if key not in alphas) if alphas else ()
     return alphas.intersection(f"{found[0]}.alpha" for found in parts if found)
@@ -100,5 +102,5 @@ def with_number(name: str, place: slice, block: int) -> str:
 
 
 def with_dotted_numbers(key: str) -> str:
-    """`double_blocks.3.img_attn_qkv.alpha` for `lora_unet_double_blocks_3_img_attn_qkv.alpha`: it has blocks now."""
+    """Put dots around block numbers: `lora_unet_blocks_3_attn_qkv.alpha` becomes `blocks.3.attn_qkv.alpha`."""
     return re.sub(r"(?<=[._])([0-9]+)_", r"\1.", re.sub(r"_(?=[0-9]+[._])", ".", key[trainer_prefix(key)[0] :]))

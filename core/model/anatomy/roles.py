@@ -35,18 +35,18 @@ def is_learned(key: str, tensor: LazyTensor) -> bool:
 
 
 def is_marker(name: str) -> bool:
-    """`name` is a key without its component's prefix."""
+    """True for a key, given without its component's prefix, that only signals a variant of the model."""
     return bool(PREDICTION_MARKER.fullmatch(name) or _SWITCH.fullmatch(name))
 
 
 def is_derived(key: str, tensor: LazyTensor) -> bool:
-    """A table that some tools save and others leave out. A model that lacks it works all the same."""
+    """True for a computed table that some tools save and others leave out. A model works without it."""
     is_causal_mask = key.endswith((".attn.bias", ".attention.bias")) and len(tensor.shape) == 4
     return is_causal_mask or bool(_DERIVED.search(key))
 
 
 def is_linear(key: str, tensor: LazyTensor) -> bool:
-    """Two dimensions prove nothing: embeddings and tables have two as well."""
+    """True for a linear layer's weight. Embeddings and tables have two dimensions too, so the name decides."""
     *_, module, leaf = ["", *key.split(".")]
     if len(tensor.shape) != 2:
         return False
@@ -54,7 +54,7 @@ def is_linear(key: str, tensor: LazyTensor) -> bool:
 
 
 def is_vocabulary(key: str, tensor: LazyTensor) -> bool:
-    """The embedding of a large text encoder."""
+    """True for the token embedding of a large text encoder."""
     return len(tensor.shape) == 2 and bool(_VOCABULARY.search(key))
 
 

@@ -59,7 +59,7 @@ def find_stacks(component: Component, tensors: Mapping[str, LazyTensor]) -> list
 
 
 def _repeats(stack: Stack, tensors: Mapping[str, LazyTensor]) -> bool:
-    """A number in a key may also be a position in a small sequence of layers, as in `time_embed.2`."""
+    """True if the numbers count repeated blocks, and not positions in a small sequence such as `time_embed.2`."""
     blocks = [{stack.inner(key): tensors[key].shape for key in keys} for keys in stack.blocks.values()]
     if not any("." in inner for block in blocks for inner in block):
         return stack.depth > 1 and not stack.has_gaps and all(block == blocks[0] for block in blocks)

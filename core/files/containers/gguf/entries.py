@@ -19,11 +19,13 @@ _LENGTH = struct.Struct("<Q")
 
 
 class Cursor:
-    """Reads a header from its start. No count in it is believed before the file is seen to be that long."""
+    """Reads a header front to back, and checks every count in it against the size of the file."""
 
     def __init__(self, file: SourceFile) -> None:
         self.position = 0
-        self._file, self._data, self._items = file, bytearray(), 0
+        self._file = file
+        self._data = bytearray()
+        self._items = 0
 
     def number(self, form: str) -> int:
         start = self._skip(struct.calcsize(form))
@@ -60,7 +62,7 @@ class Cursor:
             raise damaged(self._file, f"its header has a value of the unknown type {kind}")
 
     def _skip(self, size: int) -> int:
-        """Returns where it was."""
+        """Advance by `size` bytes, reading more of the file as needed, and return the old position."""
         start, self.position = self.position, self.position + size
         if self.position > len(self._data):
             limits.enforce(self.position, limits.HEADER_BYTES, "bytes of header", self._file.path)
@@ -71,7 +73,7 @@ class Cursor:
 
 
 def value_of(entries: Mapping[str, str | bytes], name: str) -> Any:
-    """A text, a number, or a list of either. None if it is absent, or a list of lists."""
+    """Decode an entry into a text, a number or a list of either. None if it is absent or a list of lists."""
     data = entries.get(name)
     if not isinstance(data, bytes):
         return data

@@ -66,7 +66,7 @@ _NUMBER = re.compile(r"(?<=\.)[0-9]{1,9}(?=\.)")
 
 
 def from_llama_cpp(tensors: Tensors, entries: Metadata, where: object) -> tuple[dict[str, LazyTensor], Metadata]:
-    """Under the names that ComfyUI knows, with the tokenizer among them where ComfyUI expects it there."""
+    """Give llama.cpp's tensors ComfyUI's names and row order, and add the tokenizer if ComfyUI expects one."""
     architecture = str(value_of(entries, ARCHITECTURE))
     table = _TABLES.get(architecture, {})
     if not any("ffn_gate" in key for key in tensors):
@@ -76,7 +76,7 @@ def from_llama_cpp(tensors: Tensors, entries: Metadata, where: object) -> tuple[
         return named, entries
     if len(named) < len(tensors):
         raise WeightloomError(f"{where} has a tensor under both llama.cpp's name and ComfyUI's. Use another release.")
-    named = _rearranged(named, entries, where, is_leaving=False)
+    named = _rearranged(named, entries, where, is_saving=False)
     name = StateDict(named).anatomy.components[0].family.tokenizer
     if name in TOKENIZERS and name not in named and (data := TOKENIZERS[name](entries)):
         named[name] = PlainTensor.of_bytes(data, f"{name} of {where}")
@@ -91,14 +91,14 @@ def to_llama_cpp(tensors: Tensors, state_dict: StateDict) -> Tensors:
     if "tokenizer.ggml.tokens" in entries and any(it.shape in _TOKENIZER_IS_REBUILT for it in tensors.values()):
         tensors = {key: tensor for key, tensor in tensors.items() if key not in TOKENIZERS}
     back = {spelling: name for name, ours in table.items() for spelling in (ours, ours.replace("wi_1", "wi"))}
-    return _renamed(_rearranged(tensors, entries, state_dict.name, is_leaving=True), back)
+    return _renamed(_rearranged(tensors, entries, state_dict.name, is_saving=True), back)
 
 
 def llama_cpp_entries(state_dict: StateDict) -> dict[str, bytes]:
-    """Those that Prune outdates."""
-    architecture, keys = value_of(state_dict.provenance.typed_metadata, ARCHITECTURE), state_dict.tensors
-    decoder = [key for key in keys if key.startswith("decoder.")]
-    depths = {"block_count": _depth(keys.keys() - decoder), "decoder_block_count": _depth(decoder)}
+    """The header's block counts, counted again since Prune may have changed them."""
+    architecture = value_of(state_dict.provenance.typed_metadata, ARCHITECTURE)
+    decoder = [key for key in state_dict.tensors if key.startswith("decoder.")]
+    depths = {"block_count": _depth(state_dict.tensors.keys() - decoder), "decoder_block_count": _depth(decoder)}
     entries = {f"{architecture}.{name}": typed(depth) for name, depth in depths.items()}
     return {name: value for name, value in entries.items() if name in state_dict.provenance.typed_metadata}
 
@@ -117,9 +117,10 @@ def _renamed(tensors: Tensors, table: Mapping[str, str]) -> dict[str, LazyTensor
     return {name(key): tensor for key, tensor in tensors.items()}
 
 
-def _rearranged(tensors: Tensors, entries: Metadata, where: object, is_leaving: bool) -> dict[str, LazyTensor]:
-    """`tensors` have ComfyUI's names."""
-    architecture, result = str(value_of(entries, ARCHITECTURE)), dict(tensors)
+def _rearranged(tensors: Tensors, entries: Metadata, where: object, is_saving: bool) -> dict[str, LazyTensor]:
+    """Apply or undo llama.cpp's interleaving of q and k, and its offset on Gemma's norms. Keys are ComfyUI's."""
+    result = dict(tensors)
+    architecture = str(value_of(entries, ARCHITECTURE))
     heads = value_of(entries, f"{architecture}.attention.head_count")
     shared_heads = value_of(entries, f"{architecture}.attention.head_count_kv") or heads
     for key, tensor in tensors.items():
@@ -127,9 +128,9 @@ def _rearranged(tensors: Tensors, entries: Metadata, where: object, is_leaving: 
             count = (heads or 32) if layer[1] == "q" else (shared_heads or 8)  # as ComfyUI-GGUF has them
             if type(count) is not int or count < 1 or not tensor.numel or tensor.rows % (2 * count):
                 raise WeightloomError(f"{where} gives a number of heads that {key} cannot have. Use another release.")
-            result[key] = rows.dealt(tensor, count, tensor.rows // count // 2 if is_leaving else 2)
+            result[key] = rows.deinterleaved(tensor, count, tensor.rows // count // 2 if is_saving else 2)
         elif architecture.startswith("gemma") and key.endswith("norm.weight"):  # stored plus 1
-            result[key] = _plus(tensor, 1 if is_leaving else -1)
+            result[key] = _plus(tensor, 1 if is_saving else -1)
     return result
 
 

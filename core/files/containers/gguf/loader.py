@@ -12,7 +12,7 @@ _ACCEPTED_FROM_LLAMA_CPP = ("t5", "t5encoder", "llama", "qwen2vl", "qwen3", "qwe
 
 
 def loaders_doubt(state_dict: StateDict) -> str:
-    """Why ComfyUI-GGUF would not even try the file, if there is a reason."""
+    """A warning if ComfyUI-GGUF would refuse the file outright, or ""."""
     main = state_dict.anatomy.components[0]
     if main.kind in ("vae", "lora") or not main.family.in_gguf:
         what = {"vae": "a VAE", "lora": "a LoRA"}.get(main.kind, main.family)
@@ -39,7 +39,7 @@ def bytes_in_gguf(state_dict: StateDict, key: str, tensor: LazyTensor) -> int:
 
 
 def _embeddings(state_dict: StateDict) -> list[str]:
-    """ComfyUI-GGUF unpacks an embedding once, as it loads, only if that has llama.cpp's name."""
+    """The embeddings to quantize. ComfyUI-GGUF unpacks one once, on loading, only under llama.cpp's name."""
     tensors = state_dict.tensors if state_dict.is_from_llama_cpp else {}
     words = (key for key, tensor in tensors.items() if is_vocabulary(key, tensor) or key == "lm_head.weight")
     return [key for key in words if not isinstance(tensors[key], BlockTensor)]

@@ -51,7 +51,8 @@ def read(file: SourceFile) -> Contents[LazyTensor]:
     if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
         raise damaged(file, "its alignment is no power of two")
 
-    start, tensors = cursor.position + -cursor.position % alignment, {}
+    start = cursor.position + -cursor.position % alignment
+    tensors = {}
     listed.sort(key=lambda it: (it.offset, math.prod(it.shape)))
     for it, end in zip(listed, [*(it.offset for it in listed[1:]), None], strict=False):
         room = (file.size - start if end is None else end) - it.offset
@@ -60,7 +61,7 @@ def read(file: SourceFile) -> Contents[LazyTensor]:
             raise cut_off(file, start + it.offset + max(tensor.nbytes, 1))
         if it.offset % alignment or (end is not None and not 0 <= room - tensor.nbytes < alignment + 2**16):
             raise damaged(file, f"{it.key} does not fill the place that its header gives it")
-    return Contents(_as_they_were(tensors, entries, file.path), "gguf", entries)
+    return Contents(_restored(tensors, entries, file.path), "gguf", entries)
 
 
 def _listed(file: SourceFile, cursor: Cursor) -> _Listed:
@@ -74,9 +75,10 @@ def _listed(file: SourceFile, cursor: Cursor) -> _Listed:
 
 
 def _tensor(file: SourceFile, listed: _Listed, offset: int, room: int) -> LazyTensor:
-    """A type that is newer than we are is taken to fill its room, and to have rows of whole blocks."""
+    """Make a listed tensor. One of an unknown type is taken to fill its `room`, and to have rows of whole blocks."""
     _, key, shape, type = listed
-    numel, origin, width = math.prod(shape), f"{key} in {file.path.name}", shape[-1] if shape else 1
+    numel, width = math.prod(shape), shape[-1] if shape else 1
+    origin = f"{key} in {file.path.name}"
     if type in PLAIN_TYPES:
         return PlainTensor(shape, PLAIN_TYPES[type], FileRange(file, offset, numel, PLAIN_TYPES[type].carrier, origin))
     name, block, block_bytes = PACKED_TYPES.get(type, (f"{UNKNOWN}{type}", width, 0))
@@ -86,13 +88,14 @@ def _tensor(file: SourceFile, listed: _Listed, offset: int, room: int) -> LazyTe
     return block_tensor(name, block, shape, FileRange(file, offset, nbytes, torch.uint8, origin))
 
 
-def _as_they_were(tensors: Mapping[str, LazyTensor], entries: Metadata, where: object) -> dict[str, LazyTensor]:
-    """With the shapes and types that the entries record."""
+def _restored(tensors: Mapping[str, LazyTensor], entries: Metadata, where: object) -> dict[str, LazyTensor]:
+    """Restore the original shapes and dtypes that the header's entries record."""
     record = parse_object(str(entries[RECORD]), f"The entry {RECORD} of {where}") if RECORD in entries else {}
     if record and record.get("format") != RECORD_FORMAT:
         raise WeightloomError(f"{where} was saved by a newer Weightloom. Update Weightloom.")
     dtypes, scalars = (found if isinstance(found := record.get(it), dict) else {} for it in ("dtypes", "scalars"))
-    file_type, result = value_of(entries, FILE_TYPE), {}
+    file_type = value_of(entries, FILE_TYPE)
+    result = {}
     for key, tensor in tensors.items():
         shape = [] if key in scalars else value_of(entries, SHAPE + key) if SHAPE + key in entries else tensor.shape
         if not is_shape(shape) or math.prod(shape) != tensor.numel:
@@ -118,7 +121,7 @@ def join(
             f"{where} holds rotated integers that only one fork of ComfyUI-GGUF reads. Use another release."
         )
     # The first part of a split file has the entries for all.
-    layers, entries = join_layers(_as_they_were(tensors, entries, where), entries, config, where, report)
+    layers, entries = join_layers(_restored(tensors, entries, where), entries, config, where, report)
     joined, kept = from_llama_cpp(layers, entries, where)
     is_from_sd_cpp = value_of(entries, ARCHITECTURE) in (None, "", "pig", "cow")  # as ComfyUI-GGUF tells
     return with_comfy_shapes(joined, is_from_sd_cpp, report), {

@@ -32,15 +32,16 @@ def _reshaped(tensors: Tensors, shapes: Mapping[str, Shape]) -> dict[str, LazyTe
 
 
 def _told_by_biases(tensors: Tensors) -> dict[str, Shape]:
-    """ggml has four dimensions, so a 3-D convolution's first two become one. A layer of one row loses that size."""
+    """Infer shapes from biases. ggml folds a 3-D convolution into four dimensions, and drops a leading size of 1."""
     single_rows: dict[str, Shape] = {}
     folded: dict[str, Shape] = {}
     for key, tensor in tensors.items():
         if not (key.endswith(".weight") and tensor.shape and tensor.numel):
             continue
-        (first, *rest), bias = tensor.shape, tensors.get(key.removesuffix("weight") + "bias")
-        channels = next((count for end, count in WITHOUT_BIAS.items() if key.endswith(end)), None)
-        rows = bias.numel if bias and len(bias.shape) == 1 else first // channels if channels else first
+        first, *rest = tensor.shape
+        bias = tensors.get(key.removesuffix("weight") + "bias")
+        channels = next((count for end, count in WITHOUT_BIAS.items() if key.endswith(end)), 1)
+        rows = bias.numel if bias and len(bias.shape) == 1 else first // channels
         if rows == 1 and first > 1 and len(rest) < 3:
             single_rows[key] = (1, *tensor.shape)
         elif len(rest) == 3 and 0 < rows < first and first % rows == 0:
@@ -56,7 +57,8 @@ def _told_by_families(tensors: Tensors, is_from_sd_cpp: bool) -> dict[str, Shape
         family = component.family
         if not family.is_known or component.kind == "lora":
             continue
-        ranks, is_later_unet = ranks_in(family), family.is_a("sd") and family.id != "sd"
+        ranks = ranks_in(family)
+        is_later_unet = family.is_a("sd") and family.id != "sd"
         for key in component.keys:
             shape, name = tensors[key].shape, component.bare(key)
             rank = next((rank for pattern, rank in ranks if pattern.search(name)), len(shape))

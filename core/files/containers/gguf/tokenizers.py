@@ -18,7 +18,7 @@ def _entry(entries: Metadata, name: str) -> Any:
 
 
 def _columns(entries: Metadata, **kinds: type) -> list[tuple[Any, ...]]:
-    """A row for each token. None at all unless the lists are sound."""
+    """Zip the named lists of the header into a tuple for each token. Empty if one is missing or of another type."""
     lists = [_entry(entries, name) for name in kinds]
     if all(isinstance(it, list) and it and type(it[0]) is kind for it, kind in zip(lists, kinds.values(), strict=True)):
         return list(zip(*lists, strict=False))
@@ -26,7 +26,7 @@ def _columns(entries: Metadata, **kinds: type) -> list[tuple[Any, ...]]:
 
 
 def _sentencepiece(entries: Metadata) -> bytes:
-    """The protocol buffer of a unigram model, as T5 has. Gemma's cannot be had back exactly."""
+    """Rebuild the SentencePiece file of a unigram model such as T5. Gemma's cannot be rebuilt exactly."""
     tokens = _columns(entries, tokens=str, scores=float, token_type=int)
     if _entry(entries, "model") != "t5" or not tokens:
         return b""
@@ -60,7 +60,7 @@ def _varint(number: int) -> bytes:
 
 
 def _tekken(entries: Metadata) -> bytes:
-    """Mistral's JSON. The header spells each byte as a visible character, as GPT-2 did."""
+    """Rebuild Mistral's tokenizer JSON. The header spells each byte as a visible character, as GPT-2 did."""
     tokens = _columns(entries, tokens=str, token_type=int)
     if _entry(entries, "model") != "gpt2" or not tokens:
         return b""

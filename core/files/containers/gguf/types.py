@@ -7,7 +7,7 @@ _PLAIN = {0: "fp32", 1: "fp16", 30: "bf16", 24: "int8", 25: "int16", 26: "int32"
 _DECODED = {2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0"} | {8 + bits: f"Q{bits}_K" for bits in range(2, 7)}
 
 PLAIN_TYPES = {number: BY_NAME[name] for number, name in _PLAIN.items()}
-# Each with the values and the bytes in a block.
+# Each type's name, values in a block, and bytes in a block.
 PACKED_TYPES = {
     number: (name, BLOCK_TYPES[name].size, BLOCK_TYPES[name].nbytes) for number, name in _DECODED.items()
 } | {

@@ -23,7 +23,7 @@ _PLAIN_FILE_TYPES = {"fp32": 0, "fp16": 1, "bf16": 32}
 
 
 def spell(state_dict: StateDict, quant_layout: str, report: Report) -> dict[str, dict[str, LazyTensor]]:
-    """ComfyUI-GGUF looks under no prefix but one, and drops whatever lies beside that."""
+    """The entries of a GGUF. Prefixes are stripped: ComfyUI-GGUF knows only one, and drops all keys outside it."""
     _require_fit(state_dict, report)
     tensors, anatomy = state_dict.tensors, state_dict.anatomy
     names = {key: anatomy.component_of[key].standalone(key) for key in tensors}
@@ -108,7 +108,7 @@ def _aligned(offset: int) -> int:
 
 
 def _stored_shape(tensor: LazyTensor) -> tuple[int, ...]:
-    """Rows must be whole blocks, and ComfyUI-GGUF fails on a tensor with no dimension."""
+    """The shape to list in the header. Rows must be whole blocks, and ComfyUI-GGUF fails on a scalar."""
     if isinstance(tensor, BlockTensor) and not (tensor.shape and tensor.shape[-1] % tensor.block == 0):
         width = 256 if tensor.numel % 256 == 0 and 256 % tensor.block == 0 else tensor.block
         return tensor.numel // width, width
@@ -123,7 +123,7 @@ def _record(tensors: Mapping[str, LazyTensor]) -> dict[str, str]:
 
 
 def _file_type(tensors: Mapping[str, LazyTensor]) -> int:
-    """Other tools mix types in their own ways, so blocks that all came under one name keep it."""
+    """The header's `file_type`. Other tools mix types in their own ways, so blocks from one file keep its type."""
     if packed := {key: it for key, it in tensors.items() if isinstance(it, BlockTensor)}:
         claimed, *others = {it.file_type for it in packed.values()}
         types = {key: it.format for key, it in packed.items()}

@@ -51,7 +51,7 @@ def read_pickle(file: IO[bytes], where: object) -> tuple[Any, list[Persistent]]:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
             if count > limits.PICKLE_OPERATIONS:
                 limits.enforce(count, limits.PICKLE_OPERATIONS, "pickle operations", where)
-            machine.obey(opcode.name, argument)
+            machine.execute(opcode.name, argument)
         return machine.stack.pop(), machine.references
     except (ValueError, LookupError, TypeError, OverflowError, DeprecationWarning) as error:
         raise BadPickle(str(error)[:200]) from None
@@ -64,7 +64,7 @@ class _Machine:
         self._marks: list[int] = []
         self._memo: dict[str, Any] = {}  # keyed by text, whose hashes a stranger cannot make collide
 
-    def obey(self, opcode: str, argument: Any) -> None:
+    def execute(self, opcode: str, argument: Any) -> None:
         stack = self.stack
         match opcode:
             case _ if opcode in _LITERALS:
@@ -131,7 +131,7 @@ class _Machine:
 
 
 def _named(flat: list[Any]) -> dict[str, Any]:
-    """Keys and values in turn, as a dict. Only text and numbers can name a tensor."""
+    """Make a dict of alternating keys and values. Keys other than text and numbers name no tensor, and are dropped."""
     pairs = zip(flat[::2], flat[1::2], strict=True)
     return {str(key): value for key, value in pairs if isinstance(key, str) or is_count(key)}
 

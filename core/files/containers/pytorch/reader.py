@@ -37,7 +37,7 @@ def read(file: SourceFile) -> Contents[PlainTensor]:
 
 
 def _tensor(file: SourceFile, key: str, call: Call, storages: Mapping[str, Storage]) -> tuple[int, PlainTensor]:
-    """A tensor, and where in the file it lies."""
+    """The offset in the file and the lazy tensor for one of torch's rebuild calls."""
     reference, first, shape, stride, own_dtype = _arguments(file, key, call)
     name, storage_dtype, _ = describe(reference)
     dtype = own_dtype or storage_dtype
@@ -46,25 +46,26 @@ def _tensor(file: SourceFile, key: str, call: Call, storages: Mapping[str, Stora
     if not all(map(is_count, stride)) or name not in storages:
         raise BadPickle(f"{key} has no valid storage")
 
-    storage, numel, width = storages[name], math.prod(shape), dtype.bits // 8
+    storage = storages[name]
+    numel, width = math.prod(shape), dtype.bits // 8
     extent = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if numel else 0
     if numel and (first + extent) * width > storage.nbytes:
         raise BadPickle(f"{key} reaches beyond its storage")
-    origin, offset = f"{key} in {file.path.name}", storage.offset + first * width
+    origin = f"{key} in {file.path.name}"
+    offset = storage.offset + first * width
     data: Step
     if not numel or (storage.unpacked is None and _is_contiguous(shape, stride)):
         data = FileRange(file, offset, numel, dtype.carrier, origin)
     elif storage.unpacked is None:
-        data = Strided(
-            FileRange(file, offset, extent * width, torch.uint8, origin), dtype.carrier, shape, stride, 0, origin
-        )
+        raw = FileRange(file, offset, extent * width, torch.uint8, origin)
+        data = Strided(raw, dtype.carrier, shape, stride, 0, origin)
     else:
         data = Strided(storage.unpacked, dtype.carrier, shape, stride, first, origin)
     return offset, PlainTensor(tuple(shape), dtype, data)
 
 
 def _arguments(file: SourceFile, key: str, call: Call) -> tuple[Any, Any, Any, Any, DType | None]:
-    """Storage, offset, shape, stride and dtype. Further arguments would mark a negated or conjugated view."""
+    """A rebuild call's storage, offset, shape, stride and dtype. More arguments mark a negated or conjugated view."""
     match call.name.removeprefix("torch._utils._rebuild_"), call.arguments:
         case ("tensor", [storage, first, shape, stride]) | ("tensor_v2", [storage, first, shape, stride, _, _]):
             return storage, first, shape, stride, None

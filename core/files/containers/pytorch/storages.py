@@ -120,7 +120,7 @@ def _archive(file: SourceFile, raw: IO[bytes]) -> Iterator[zipfile.ZipFile]:
 
 
 def read_legacy(file: SourceFile) -> tuple[Any, dict[str, Storage]]:
-    """Five pickles, then each storage behind its length."""
+    """Read the format from before torch 1.6: five pickles, then each storage preceded by its length."""
     head = io.BytesIO(file.read(0, limits.PICKLE_BYTES))
     if read_pickle(head, file.path)[0] != _LEGACY_MAGIC:
         raise WeightloomError(f"{file.path} is a Python pickle, but not from `torch.save`. Save it with torch.")

@@ -91,7 +91,8 @@ class _Walk:
         self._visits += 1 + len(children)  # shared references can stand for far more than the pickle holds
         limits.enforce(self._visits, 4 * limits.TENSORS, "objects", self._where)
         self._ancestors.add(id(children))
-        for name, child in children.items() if isinstance(children, dict) else enumerate(children):
+        named = children.items() if isinstance(children, dict) else enumerate(children)
+        for name, child in named:
             if not path and name in _TRAINING_STATE:
                 self.foreign[str(name)] = None
             else:

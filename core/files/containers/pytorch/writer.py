@@ -59,9 +59,8 @@ def place(tensors: Mapping[str, PlainTensor], metadata: Metadata) -> Placement:
         ]
 
     offsets = dict(zip(tensors, data_starts[len(records) :], strict=True))
-    return Placement(
-        end + len(frame({})[-1][1]), offsets, {key: tensor.stored for key, tensor in tensors.items()}, frame
-    )
+    _, directory = frame({})[-1]
+    return Placement(end + len(directory), offsets, {key: tensor.stored for key, tensor in tensors.items()}, frame)
 
 
 def _ending(count: int, start: int, size: int) -> bytes:
@@ -78,7 +77,7 @@ def _pickled(tensors: Mapping[str, PlainTensor]) -> bytes:
 
 
 def _tensor(storage_name: str, tensor: PlainTensor) -> bytes:
-    """Newer dtypes have no storage class: they lie in untyped bytes, and name their dtype."""
+    """Pickle the call that rebuilds a tensor. Newer dtypes have no storage class, and use untyped bytes."""
     storage_class, shape = _CLASS_OF.get(tensor.dtype), tensor.shape
     length = tensor.numel if storage_class else tensor.nbytes
     storage = [_text("storage"), _global(storage_class or UNTYPED_STORAGE), _text(storage_name), _text("cpu")]
