@@ -93,7 +93,7 @@ def _record(stack: str, fields: object, anatomy: Anatomy) -> tuple[str, Renumber
     # A GGUF's keys have lost the prefix that the stack was recorded with.
     stack = max((name for name in anatomy.numbers if f".{stack}".endswith(f".{name}")), key=len, default=stack)
     match fields:
-        case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers:
+        case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers and depth <= 10**6:
             is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept) and kept == sorted(set(kept))
             present = max(anatomy.numbers[stack].values()) + 1
             is_lora = bool(anatomy.of_kind("lora"))
