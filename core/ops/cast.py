@@ -73,12 +73,12 @@ def rounded(tensor: LazyTensor, dtype: DType, rounding: Rounding) -> PlainTensor
 
 
 def unrounded(state_dict: StateDict) -> StateDict:
-    """As it would be without this graph's last Casts and Quantizes."""
+    """The state dict as it would be without this graph's last Casts and Quantizes."""
     return replace(state_dict, tensors={key: tensor.exact for key, tensor in state_dict.tensors.items()})
 
 
 def narrow_default(state_dict: StateDict) -> str:
-    """What goes to 8 bits unless the user says otherwise."""
+    """The selector for the tensors that go to 8 bits when `keys` is empty."""
     return "@diffusion @linear" if state_dict.anatomy.of_kind("diffusion") else "@linear"
 
 

@@ -14,7 +14,7 @@ from .select import standalone
 
 
 def as_checkpoint(state_dict: StateDict) -> StateDict:
-    """The same, with the diffusion model under the prefix that checkpoints give it."""
+    """The state dict with its diffusion model under the prefix that checkpoints give it."""
     anatomy = state_dict.anatomy
     if not anatomy.of_kind("diffusion"):
         raise WeightloomError(
@@ -39,7 +39,7 @@ def with_components(state_dict: StateDict, addition: StateDict, prefix: str, rep
     _require_one_purpose(state_dict, addition, incoming)
     tensors = dict(checkpoint.tensors)
     for component in incoming:
-        old = _rival(checkpoint, addition, component, prefix)
+        old = _to_replace(checkpoint, addition, component, prefix)
         destination = prefix or (old.model_prefix if old else _usual_prefix(checkpoint, addition, component))
         beside = checkpoint.anatomy.beside_diffusion if component.kind == "diffusion" else ()  # they are the old one's
         for key in (*(old.keys if old else ()), *beside):
@@ -62,7 +62,7 @@ def with_components(state_dict: StateDict, addition: StateDict, prefix: str, rep
 
 
 def _require_one_purpose(state_dict: StateDict, addition: StateDict, incoming: list[Component]) -> None:
-    """A whole checkpoint is mostly wired in for its VAE, and would take the place of the diffusion model too."""
+    """Refuse a whole checkpoint as `addition`: it is mostly meant for its VAE, but would replace the model too."""
     present = set(state_dict.tensors.values())
     kinds = {part.kind for part in incoming if not present.issuperset(addition.tensors[key] for key in part.keys)}
     if "diffusion" in kinds and len(kinds) > 1:
@@ -73,23 +73,20 @@ def _require_one_purpose(state_dict: StateDict, addition: StateDict, incoming: l
         )
 
 
-def _rival(checkpoint: StateDict, addition: StateDict, component: Component, prefix: str) -> Component | None:
-    """The component that is to be replaced."""
-    rivals = checkpoint.anatomy.of_kind(component.kind)
+def _to_replace(checkpoint: StateDict, addition: StateDict, component: Component, prefix: str) -> Component | None:
+    candidates = checkpoint.anatomy.of_kind(component.kind)
     if prefix:
-        return next((rival for rival in rivals if prefix.startswith(rival.prefix)), None)
+        return next((it for it in candidates if prefix.startswith(it.prefix)), None)
     if component.kind != "text":
-        return next(iter(rivals), None)
+        return next(iter(candidates), None)
     if component.family.variant_of and checkpoint.anatomy.of_kind("diffusion")[0].family.encoders:
         place = _known_prefix(checkpoint, component)
-        return next(
-            (rival for rival in rivals if rival.family is component.family or rival.model_prefix == place), None
-        )
+        return next((it for it in candidates if it.family is component.family or it.model_prefix == place), None)
     return next((ours for ours, theirs in pair_components(checkpoint, addition).items() if theirs is component), None)
 
 
 def _known_prefix(checkpoint: StateDict, encoder: Component) -> str:
-    """An encoder of an unusual size takes the first free place for one of its kind."""
+    """The family's prefix for this text encoder, if any. One of an unusual size takes the first free one."""
     places = checkpoint.anatomy.of_kind("diffusion")[0].family.encoders
     fitting = [place for id, place in places.items() if BY_ID[id].is_a(encoder.family.id)]
     free = [place for place in fitting if not any(key.startswith(place) for key in checkpoint.tensors)]

@@ -1,4 +1,4 @@
-"""CLIP between transformers' names and OpenCLIP's. ComfyUI reads only one of the two at each place of a checkpoint."""
+"""Converting CLIP between transformers' names and OpenCLIP's. ComfyUI reads only one at each checkpoint prefix."""
 
 from collections import defaultdict
 
@@ -59,7 +59,7 @@ def _has_open_clip_names(clip: StateDict) -> bool:
 
 
 def _in_text_model(key: str) -> str:
-    """Some versions of transformers leave this wrapper out."""
+    """The key under `text_model.`, which some versions of transformers leave out."""
     return f"text_model.{key}" if key.startswith(("embeddings.", "encoder.", "final_layer_norm.")) else key
 
 
@@ -67,9 +67,9 @@ def _layers(clip: StateDict) -> dict[str, LazyTensor]:
     return {key: it for key, it in clip.tensors.items() if _in_text_model(key) not in _OUTSIDE_THE_TABLE + _REBUILT}
 
 
-def _require_placed(clip: StateDict, strangers: list[str]) -> None:
-    if strangers:
+def _require_placed(clip: StateDict, unknown: list[str]) -> None:
+    if unknown:
         raise WeightloomError(
             f"{clip.name} needs other names in this checkpoint, and has keys that are no part of CLIP's text "
-            f"encoder: {some(strangers)}. Drop those with Select first."
+            f"encoder: {some(unknown)}. Drop those with Select first."
         )

@@ -35,7 +35,7 @@ def combine(state_dict: StateDict, addition: StateDict, mode: str = "components"
 
 
 def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report) -> dict[str, LazyTensor]:
-    """The addition's tensors. In a stack that both have, each block has the number that it has in the first."""
+    """The addition's tensors, with the blocks of shared stacks renumbered to match the first model's."""
     if addition.anatomy.of_kind("lora"):
         _require_first_numbering(state_dict, addition)
         return dict(addition.tensors)
@@ -57,8 +57,8 @@ def _by_first_numbers(state_dict: StateDict, addition: StateDict, report: Report
         raise WeightloomError(
             f"{addition.name} has only blocks that were pruned from {state_dict.name}. Combine first, then prune."
         )
-    if homeless := [key for key in addition.tensors if key not in names]:
-        report.add("Left out", f"{counted(len(homeless), 'tensor')} of blocks that were pruned: {some(homeless, 2)}")
+    if left_out := [key for key in addition.tensors if key not in names]:
+        report.add("Left out", f"{counted(len(left_out), 'tensor')} of blocks that were pruned: {some(left_out, 2)}")
     return {name: addition.tensors[key] for key, name in names.items()}
 
 
@@ -74,7 +74,7 @@ def _require_first_numbering(state_dict: StateDict, lora: StateDict) -> None:
 
 
 def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
-    """ComfyUI trusts the `config` metadata over the tensors, so each section goes with its component."""
+    """The combined `config` metadata. ComfyUI trusts it over the tensors, so each section follows its component."""
     ours, theirs = (
         parse_object(it.metadata.get("config", "{}"), f"The `config` metadata of {it.name}")
         for it in (state_dict, addition)
@@ -82,7 +82,8 @@ def _joint_config(state_dict: StateDict, addition: StateDict) -> str:
     for kind, section in (("diffusion", "transformer"), ("vae", "vae")):
         if addition.anatomy.of_kind(kind):
             ours.pop(section, None)
-            ours |= {section: theirs[section]} if section in theirs else {}
+            if section in theirs:
+                ours[section] = theirs[section]
     return json.dumps(ours)
 
 

@@ -1,4 +1,4 @@
-"""What tensors will take in a file, header included. It errs on the large side."""
+"""Estimates of the bytes that tensors take in a file, header included. They err on the large side."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ def metadata_bytes(state_dict: StateDict) -> int:
 
 
 def recipe_room(nbytes: int) -> int:
-    """What a file of this size keeps free for the recipe and the workflow that Save adds."""
+    """The bytes to reserve in a file of this size for the recipe and the workflow that Save adds."""
     return min(nbytes // 100, _MOST_ROOM)
 
 

@@ -23,7 +23,7 @@ def inherit(live: StateDict, given: StateDict, report: Report) -> StateDict:
     matches = match_keys(live, given, pair_components(live, given))
     before = {key: given.tensors[it] for key, it in matches.items()}
     kept = given.rearranged(Report(), before)
-    tensors = {**live.tensors, **_remembering(live.tensors, before, given.name, report)}
+    tensors = {**live.tensors, **_linked_to_sources(live.tensors, before, given.name, report)}
     ours, theirs = live.provenance, kept.provenance
     return replace(live, tensors=tensors, metadata={**kept.metadata, **live.metadata}).with_provenance(
         sources=ours.sources | {replace(file, name="") for file in theirs.sources},
@@ -32,10 +32,10 @@ def inherit(live: StateDict, given: StateDict, report: Report) -> StateDict:
     )
 
 
-def _remembering(
+def _linked_to_sources(
     live: Mapping[str, LazyTensor], before: Mapping[str, LazyTensor], name: str, report: Report
 ) -> dict[str, LazyTensor]:
-    """The wide tensors that were made from 8-bit or 4-bit ones, each tied to its source again, for rounding."""
+    """Link each widened tensor to its 8-bit or 4-bit source again, so that rounding can keep an edit."""
     result: dict[str, LazyTensor] = {}
     is_intact: dict[SourceFile, bool] = {}
     forgotten = 0

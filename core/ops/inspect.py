@@ -32,9 +32,8 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
     report.view["metadata"] = sorted(state_dict.metadata.items())
     for name, value in report.view["metadata"]:
         is_graph = name in ("prompt", "workflow", "weightloom")  # no text for people; the editor shows these too
-        report.add(
-            "Metadata", f"{name} = {f'a graph, {size_text(len(value))}' if is_graph else ' '.join(value.split())}"
-        )
+        text = f"a graph, {size_text(len(value))}" if is_graph else " ".join(value.split())
+        report.add("Metadata", f"{name} = {text}")
     if state_dict.side_files:
         report.add("Side files", some(state_dict.side_files, 8))
 
@@ -43,9 +42,7 @@ def inspect(state_dict: StateDict, keys: str = "") -> Report:
         report.add("Selected", f"{counted(len(listed), 'tensor')}, {size_text(sum(tensors[k].nbytes for k in listed))}")
     width = min(max(map(len, listed)), 80)
     report.detail = [f"{key:<{width}}  {tensors[key].encoding}  {tensors[key].shape_text}" for key in listed]
-    report.view["tensors"] = [
-        [key, tensors[key].encoding, tensors[key].shape_text, tensors[key].nbytes] for key in listed
-    ]
+    report.view["tensors"] = [[k, tensors[k].encoding, tensors[k].shape_text, tensors[k].nbytes] for k in listed]
     parts: Counter[tuple[str, str]] = Counter()
     for key, tensor in tensors.items():
         parts[state_dict.anatomy.component_of[key].kind, tensor.encoding] += tensor.nbytes

@@ -30,10 +30,10 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
     shapes = {model.bare(key): state_dict.tensors[key].shape for key in model.keys}
     translation = Translation(model.family.spelling, shapes, model.family.norm_leaf)
     places = {key: translation.place(model.bare(key)) for key in model.keys if not is_marker(model.bare(key))}
-    if strangers := [key for key, place in places.items() if place is None]:
+    if unknown := [key for key, place in places.items() if place is None]:
         raise WeightloomError(
             f"{state_dict.name} is a variant of {model.family.name} with keys that To Comfy Keys cannot place: "
-            f"{some(strangers)}. Use its single-file release, or drop those with Select if they are not needed."
+            f"{some(unknown)}. Use its single-file release, or drop those with Select if they are not needed."
         )
     groups: dict[str, list[tuple[Place | None, str]]] = defaultdict(list)
     for key in state_dict.tensors:
@@ -41,13 +41,11 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
         groups[_prefix(model) + place.name if place else key].append((place, key))
 
     tensors = {name: assembled(state_dict, name, members, label) for name, members in groups.items()}
-    report = Report(
-        [("Converted", f"{model.family.name}: {counted(len(state_dict.tensors), 'tensor')} to {len(tensors):,}")]
-    )
+    report = Report()
+    report.add("Converted", f"{model.family.name}: {counted(len(state_dict.tensors), 'tensor')} to {len(tensors):,}")
     report.add("Fused", counted(sum(len(members) > 1 for members in groups.values()), "tensor"))
-    was_quantized = [
-        name for name, members in groups.items() if isinstance(state_dict.tensors[members[0][1]], QuantizedTensor)
-    ]
+    sources = {name: state_dict.tensors[members[0][1]] for name, members in groups.items()}
+    was_quantized = [name for name, it in sources.items() if isinstance(it, QuantizedTensor)]
     if widened := [name for name in was_quantized if not isinstance(tensors[name], QuantizedTensor)]:
         report.warn(f"Fusing undid the quantization of {counted(len(widened), 'layer')}. Quantize after this.")
     side_files = {name: file for name, file in state_dict.side_files.items() if name != CONFIG}  # it is diffusers'
@@ -55,12 +53,12 @@ def to_comfy_keys(state_dict: StateDict, *, label: str = "To Comfy Keys") -> Sta
 
 
 def _prefix(model: Component) -> str:
-    """Wrappers of diffusers' own, such as `transformer.`, go: ComfyUI does not look under them."""
+    """The prefix to keep. Those of diffusers, such as `transformer.`, go: ComfyUI does not look under them."""
     return model.prefix if model.prefix.startswith("model.") else ""
 
 
 def assembled(state_dict: StateDict, name: str, members: list[tuple[Place | None, str]], label: str) -> LazyTensor:
-    """One tensor from the keys that share its place."""
+    """Fuse the keys that map to `name` into one tensor."""
     members.sort(key=lambda member: member[0].position if member[0] else 0)
     place, pieces = members[0][0], [state_dict.tensors[key] for _, key in members]
     if len(pieces) != (place.pieces if place else 1) or len({piece.shape[1:] for piece in pieces}) > 1:

@@ -53,7 +53,7 @@ def to_diffusers_keys(state_dict: StateDict) -> StateDict:
 
 
 def _pieces(state_dict: StateDict, model: Component, report: Report) -> dict[str, list[Piece]]:
-    """What each key becomes."""
+    """For each key, the diffusers tensors that it is split into."""
     tensors = {key: state_dict.tensors[key] for key in model.keys if not is_marker(model.bare(key))}
     if model.family.diffusers_names or model.family.spelling is None:
         return {key: [Piece(model.bare(key), range(tensor.rows))] for key, tensor in tensors.items()}
@@ -67,8 +67,8 @@ def _pieces(state_dict: StateDict, model: Component, report: Report) -> dict[str
         for key, it in tensors.items()
         if key not in unused
     }
-    if strangers := [key for key, own in pieces.items() if not _fit(own, tensors[key].shape)]:
-        described = [f"{key} {shape_text(tensors[key].shape)}" for key in strangers]
+    if unknown := [key for key, own in pieces.items() if not _pieces_fit(own, tensors[key].shape)]:
+        described = [f"{key} {shape_text(tensors[key].shape)}" for key in unknown]
         raise WeightloomError(
             f"{state_dict.name} is a variant of {model.family.name} with keys that To Diffusers Keys cannot place: "
             f"{some(described)}. Try diffusers' own `from_single_file`, or drop those with Select if they are not "
@@ -77,8 +77,8 @@ def _pieces(state_dict: StateDict, model: Component, report: Report) -> dict[str
     return pieces
 
 
-def _fit(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
-    """Every fused layer begins with a square piece. If ours is not, this model has other proportions than the table."""
+def _pieces_fit(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
+    """Whether the pieces suit the shape. A fused layer begins with a square piece, unless the model is a variant."""
     if len(pieces) > 1 and len(shape) == 2:
         return len(pieces[0].rows) == shape[1]
     return len(pieces) == 1 or (len(shape) == 1 and bool(pieces))
@@ -91,7 +91,7 @@ def _cut(tensor: LazyTensor, piece: Piece, model: Component) -> LazyTensor:
 
 
 def _must_unpack(tensor: LazyTensor, model: Component) -> bool:
-    """Another tool's layers under diffusers' names were made for diffusers, and stay as they are."""
+    """Whether a layer's scales are unreadable to diffusers. Those that another tool made for diffusers are not."""
     if isinstance(tensor, BlockTensor):
         return False
     return isinstance(tensor, QuantizedTensor) and (tensor.tag is not None or not model.family.diffusers_names)

@@ -3,6 +3,7 @@ from collections import Counter
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import pad
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
@@ -29,7 +30,7 @@ def bake_lora(
     *,
     label: str = "Bake LoRA",
 ) -> StateDict:
-    """Apply a LoRA or any of its kin to the real values of a model's weights."""
+    """Apply a LoRA, or an adapter such as a LoHa or LoKr, to the real values of a model's weights."""
     if not lora.anatomy.of_kind("lora") or state_dict.anatomy.of_kind("lora"):
         raise WeightloomError(
             f"`lora` must be a LoRA and `state_dict` a model, but they are {lora.name} "
@@ -64,7 +65,8 @@ def bake_lora(
             tensors[target.key] = _baked(tensors[target.key], target, adapter, strengths[target.key], label)
             _warn_of_quirks(adapter, strengths[target.key], report)
             if "ia3_l" in adapter.parts and adapter.parts["ia3_l"].rows > 1:  # it scales the outputs
-                for bias in [it for it in targets.find(adapter.module, True) if it.shape == target.shape[:1]][:1]:
+                biases = (it for it in targets.find(adapter.module, True) if it.shape == target.shape[:1])
+                if bias := next(biases, None):
                     tensors[bias.key] = _baked(tensors[bias.key], bias, adapter, strengths[target.key], label)
 
     if unmatched and (cause := other_base(state_dict, lora, adapters, fitting)):
@@ -104,7 +106,7 @@ def _warn_of_quirks(adapter: Adapter, strength: float, report: Report) -> None:
 
 
 def _widened(adapter: Adapter, target: Target, tensors: dict[str, LazyTensor]) -> Target:
-    """A control LoRA gives a layer more inputs. The new weights begin at zero."""
+    """The target, enlarged if a control LoRA gives the layer more inputs. The new weights begin at zero."""
     shape, is_whole = adapter.shape, target.shape == tensors[target.key].shape
     if "reshape_weight" in adapter.parts and shape and is_whole and len(shape) == len(target.shape):
         return replace(target, shape=tuple(map(max, shape, target.shape)))
@@ -135,7 +137,8 @@ def _baked(tensor: LazyTensor, target: Target, adapter: Adapter, strength: float
     def changed(before: Step) -> Step:
         return changes.applied(adapter, before, target.shape, strength, label)
 
-    (start, stop), values = target.span, tensor.values
+    start, stop = target.span
+    values = tensor.values
     if stop > tensor.numel:
         padded = _padded(tensor, target.shape, label)
         return replace(tensor.with_values(changed(padded)), shape=target.shape)
@@ -152,6 +155,4 @@ def _baked(tensor: LazyTensor, target: Target, adapter: Adapter, strength: float
 
 def _padded(tensor: LazyTensor, shape: tuple[int, ...], label: str) -> Step:
     padding = [side for old, new in reversed(list(zip(tensor.shape, shape, strict=True))) for side in (0, new - old)]
-    return Whole(
-        lambda it: torch.nn.functional.pad(it.view(tensor.shape), padding), [tensor.values], math.prod(shape), label
-    )
+    return Whole(lambda it: pad(it.view(tensor.shape), padding), [tensor.values], math.prod(shape), label)

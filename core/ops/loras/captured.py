@@ -13,7 +13,7 @@ from ...steps.pieces import Pieces
 
 @dataclass(frozen=True)
 class Captured(Figure):
-    """An entry is what was kept, what there was, and whether it is of a factored layer."""
+    """Each entry holds the squared norm kept, the squared norm of the change, and whether the layer is factored."""
 
     def describe(self, report: Report, entries: Sequence[Entry]) -> None:
         factored = [(kept, whole) for kept, whole, is_factored in entries if is_factored and whole]

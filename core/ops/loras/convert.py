@@ -35,7 +35,7 @@ def convert_lora(
     def converted(reading: Reading | None, report: Report) -> list[Adapter]:
         if spelling == "diffusers":
             return _for_diffusers(lora, adapters, reading, report, label)
-        return _for_comfy(lora, adapters, reading, spelling == "kohya", report, label)
+        return _for_comfy(adapters, reading, spelling == "kohya", report, label)
 
     result = converted(next(iter(readings), None), report)
     for other in {it.base.family: it for it in readings[1:]}.values():
@@ -53,13 +53,13 @@ def convert_lora(
 
 
 def _for_comfy(
-    lora: StateDict, adapters: list[Adapter], reading: Reading | None, is_kohya: bool, report: Report, label: str
+    adapters: list[Adapter], reading: Reading | None, is_kohya: bool, report: Report, label: str
 ) -> list[Adapter]:
     modules = [it.module for it in adapters if it.module.text_encoder is None]
-    if strangers := [it.spelled for it in modules if not (reading and it.layer in reading.places)]:
+    if unknown := [it.spelled for it in modules if not (reading and it.layer in reading.places)]:
         report.warn(
-            f"Only the prefix was changed for {counted(len(strangers), 'module')} that Weightloom does not know: "
-            f"{some(strangers, 2)}. Bake LoRA tells whether they fit your model."
+            f"Only the prefix was changed for {counted(len(unknown), 'module')} that Weightloom does not know: "
+            f"{some(unknown, 2)}. Bake LoRA tells whether they fit your model."
         )
     if not is_kohya:
         return in_comfy_names(adapters, reading, label)
@@ -89,7 +89,8 @@ def _for_diffusers(
         is_matrix = len(adapter.shape or ()) > 1 and not is_bare(adapter)
         pieces = in_diffusers_names(adapter, reading, label) if is_matrix else []
         result += [it if it.is_plain or it.needs_base else as_factors(it, label) for it in pieces]
-        left_out += [] if pieces else adapter.keys[:1]
+        if not pieces:
+            left_out += adapter.keys[:1]
     if not result:
         raise WeightloomError(f"diffusers has a place for no part of {lora.name}. Choose another `spelling`.")
     if left_out:

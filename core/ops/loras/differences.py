@@ -17,7 +17,7 @@ from .files import adapters_of, with_common_names
 
 
 def as_differences(a: StateDict, b: StateDict, keys: str, report: Report, label: str) -> tuple[StateDict, StateDict]:
-    """Two models of changes, with the same names for the same layers. `keys` chooses among the first's modules."""
+    """Each LoRA's weight changes as a state dict, under common names. `keys` chooses among the first's modules."""
     chosen = set(select_keys(a, keys))
     ours = [it for it in adapters_of(a, "state_dict_a", report) if chosen.intersection(it.keys)]
     groups, reading = with_common_names([a, b], [ours, adapters_of(b, "state_dict_b", report)], report, label)
@@ -43,6 +43,5 @@ def _changes(adapter: Adapter, reading: Reading | None, label: str) -> dict[str,
     bare = replace(adapter, parts={part: tensor for part, tensor in adapter.parts.items() if part not in beside})
     shape = (adapter.shape[0], math.prod(adapter.shape[1:])) if len(adapter.shape) > 1 else adapter.shape
     change = PlainTensor(shape, FP32, change_of(bare, label))
-    return {f"{name}.{'bias' if adapter.is_for_bias else 'weight'}": change} | {
-        f"{name}.{it}": beside[it] for it in beside
-    }
+    leaf = "bias" if adapter.is_for_bias else "weight"
+    return {f"{name}.{part}": tensor for part, tensor in {leaf: change, **beside}.items()}

@@ -23,7 +23,7 @@ from . import svd
 from .captured import Unfactored
 
 LORA_DTYPES = ("fp16", "bf16", "fp32")
-_GLANCE = 4096
+_FIRST_VALUES = 4096
 
 
 def extract_lora(
@@ -46,7 +46,8 @@ def extract_lora(
     require_choice("dtype", dtype, LORA_DTYPES)
     if rank < 1:
         raise WeightloomError(f"`rank` is {rank}. It must be 1 or more.")
-    lineup, where = Lineup({"tuned": tuned, "base": base}, keys, None, label), choose_device(device)
+    lineup = Lineup({"tuned": tuned, "base": base}, keys, None, label)
+    where = choose_device(device)
     pairs = {key: (tuned.tensors[key], others[0]) for key, others in lineup.partners().items()}
     deltas = {
         key: difference(new.values, old.values, label)
@@ -78,11 +79,13 @@ def extract_lora(
             continue
         adapters.append(Adapter(ModuleName.of(name), parts, target.is_bias))
         covered[target.key] = next(iter(spell_lora(adapters[-1:])))
-        whole += [target.key] * ("diff" in parts)
+        if "diff" in parts:
+            whole.append(target.key)
     if not adapters:
         raise WeightloomError(f"No selected tensor of {tuned.name} is one that a LoRA can change. Change `keys`.")
 
-    report, factored = lineup.report, sum(adapter.is_plain for adapter in adapters)
+    report = lineup.report
+    factored = sum(adapter.is_plain for adapter in adapters)
     report.add("Factored", f"{counted(factored, 'layer')} at rank {rank}")
     report.add("Whole diffs", counted(len(adapters) - factored, "tensor"))
     if unchanged:
@@ -102,14 +105,14 @@ def extract_lora(
 
 
 def _never_patched(model: StateDict, keys: list[str]) -> list[str]:
-    """ComfyUI patches no tensor of a module whose children have weights, such as Wan's `modulation`."""
+    """The keys that ComfyUI does not patch, since their module's children have weights, as with Wan's `modulation`."""
     modules = {key.rpartition(".")[0] for key in model.anatomy.learned}
     parents = {module.rsplit(".", up)[0] for module in modules for up in range(1, module.count(".") + 1)} | {""}
     return [key for key in keys if key.rpartition(".")[0] in parents]
 
 
 def _counting(adapter: Adapter, tally: Step) -> Adapter:
-    """A step runs only for an output that needs it."""
+    """Make the adapter depend on `tally`, since a step runs only if an output needs it."""
     name, part = next(iter(adapter.parts.items()))
     assert isinstance(part, PlainTensor)
     data = Chunked(lambda values, _: values, [part.data], tally.origin, [tally])
@@ -127,13 +130,13 @@ def _factors(
 
 
 def _differing(deltas: dict[str, Step], progress: Progress | None) -> set[str]:
-    """Nearly all that differ show it in their first values, so only the others are read whole."""
+    """The keys whose delta is not zero. Most show that in their first values, so only the rest are read whole."""
     found: set[str] = set()
 
     def note(key: str, start: int, chunk: torch.Tensor) -> None:
         if chunk.any():
             found.add(key)
 
-    run_steps({key: part_of(it, 0, min(it.numel, _GLANCE)) for key, it in deltas.items()}, note)
-    run_steps({key: it for key, it in deltas.items() if key not in found and it.numel > _GLANCE}, note, progress)
+    run_steps({key: part_of(it, 0, min(it.numel, _FIRST_VALUES)) for key, it in deltas.items()}, note)
+    run_steps({key: it for key, it in deltas.items() if key not in found and it.numel > _FIRST_VALUES}, note, progress)
     return found

@@ -1,4 +1,4 @@
-"""From LoRA files to adapters that speak of the same layers, and back to one file."""
+"""Reading LoRAs as adapters under common layer names, and writing adapters back as one LoRA."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -46,14 +46,14 @@ def adapters_of(lora: StateDict, socket: str, report: Report, for_diffusers: boo
 
 
 def sure_reading(readings: Sequence[Reading]) -> Reading | None:
-    """Several are as good as one if they place every module alike."""
+    """The first reading, if all of them place every module alike."""
     return readings[0] if readings and all(it.places == readings[0].places for it in readings) else None
 
 
 def with_common_names(
     loras: Sequence[StateDict], groups: Sequence[list[Adapter]], report: Report, label: str
 ) -> tuple[list[list[Adapter]], Reading | None]:
-    """Under ComfyUI's names, unless all share one spelling that loaders know."""
+    """The adapters under ComfyUI's names, unless all already share one spelling that loaders know."""
     require_one_base(loras)
     require_one_numbering(loras)
     readings = likeliest_readings({key: it for lora in loras for key, it in lora.tensors.items()})
@@ -74,7 +74,7 @@ def with_common_names(
 
 
 def _with_working_prefixes(groups: Sequence[list[Adapter]], label: str) -> list[list[Adapter]]:
-    """With no base to go by: a LoRA that shares layers with one that has ComfyUI's names has those names too."""
+    """For an unknown base: a LoRA that shares layers with one under ComfyUI's names gets ComfyUI's prefixes."""
     native = {it.module.layer for group in groups for it in group if it.module.prefix in _NATIVE_PREFIXES}
     return [
         in_comfy_names(group, None, label) if any(it.module.layer in native for it in group) else group
@@ -83,7 +83,7 @@ def _with_working_prefixes(groups: Sequence[list[Adapter]], label: str) -> list[
 
 
 def identity(adapter: Adapter) -> tuple[int | None, str, bool]:
-    """The same for adapters of one weight, once they are aligned."""
+    """A key that is equal for all adapters of one weight, once they have common names."""
     return adapter.module.encoder, adapter.module.layer, adapter.is_for_bias
 
 
@@ -96,9 +96,10 @@ def as_lora(
     keeps_extras: bool = True,
     if_larger: str = "Put Resize LoRA after this.",
 ) -> StateDict:
-    """PEFT's endings have no alpha beside them, and kohya's do, unless the metadata has it."""
+    """The adapters as one LoRA. Under kohya's names they get alpha tensors, unless the metadata holds the alphas."""
     require_no_settings(loras[0], list(adapters))
-    is_peft, notes = all(it.is_peft for it in adapters if "up" in it.parts), _notes(adapters, loras)
+    is_peft = all(it.is_peft for it in adapters if "up" in it.parts)
+    notes = _alpha_metadata(adapters, loras)
     adapters = [replace(settled(it, is_peft or bool(notes), label), is_peft=is_peft) for it in adapters]
     metadata = joint_metadata([lora.metadata for lora in loras], adapters)
     if any(it.is_lycoris for it in adapters):  # the prefix that told of LyCORIS may be gone
@@ -122,8 +123,8 @@ def as_lora(
     return result.numbered_as(dict.fromkeys(loras, new_keys))
 
 
-def _notes(adapters: Sequence[Adapter], loras: Sequence[StateDict]) -> dict[str, str]:
-    """The alphas in the sources' metadata, for the new names and ranks. None if unequal ones have met in a module."""
+def _alpha_metadata(adapters: Sequence[Adapter], loras: Sequence[StateDict]) -> dict[str, str]:
+    """The sources' metadata of alphas, redone for the new names and ranks. Empty if a module has unequal ones."""
     with suppress(WeightloomError):  # `read_as_trained` has warned of a note that cannot be read
         noted = [(lora, noted_scales(lora, read_lora(lora)[0])) for lora in loras]
         scales = [

@@ -50,16 +50,16 @@ def merge_loras(
     report.rows.insert(0, ("Merged", f"{counted(len(adapters), 'module')}, {shared:,} of them from several LoRAs"))
     if len(used) > 1 and not shared and not all(it.anatomy.lora_readings for it in used):
         report.warn("These LoRAs have no layer in common, and may be for different models. Inspect tells more.")
-    if len(used) > 1 and reading and reading.base.family_id in ("sd", "sd2") and reading.has_its_width:
-        for name in (name for members in layers.values() for name, it in members if it.module.encoder == 2):
-            raise WeightloomError(
-                f"{name} changes a second text encoder, which {reading.base.name} does not have. Pick LoRAs that were "
-                "made for one model."
-            )
+    is_sd = reading and reading.base.family_id in ("sd", "sd2") and reading.has_its_width
+    with_second = [name for members in layers.values() for name, it in members if it.module.encoder == 2]
+    if len(used) > 1 and reading and is_sd and with_second:
+        raise WeightloomError(
+            f"{with_second[0]} changes a second text encoder, which {reading.base.name} does not have. Pick LoRAs "
+            "that were made for one model."
+        )
     for lora in used[1:]:
-        if credit := [
-            f"{it} {lora.metadata[f'{PREFIX}{it}'][:60]}" for it in _CREDIT if f"{PREFIX}{it}" in lora.metadata
-        ]:
+        credit = [f"{it} {lora.metadata[PREFIX + it][:60]}" for it in _CREDIT if PREFIX + it in lora.metadata]
+        if credit:
             report.add("Not carried over", f"from {lora.name}: {', '.join(credit)}. Its terms may still bind you")
     report.add("Ranks", ranks_text(adapters))
     result = as_lora(adapters, used, report, label)
@@ -72,16 +72,18 @@ def _weighted(lora: StateDict, socket: str, weight: Weight, report: Report) -> l
     adapters = adapters_of(lora, socket, report)
     first_keys = [adapter.keys[0] for adapter in adapters]
     values = per_key(weight, lora, socket.replace("lora", "weight"), report, first_keys)
-    for adapter in (it for it in adapters if it.needs_base and values[it.keys[0]] not in (0, 1)):
-        raise _needs_base(lora.name, adapter, "at a weight other than 1")
+    for adapter in adapters:
+        if adapter.needs_base and values[adapter.keys[0]] not in (0, 1):
+            raise _needs_base(lora.name, adapter, "at a weight other than 1")
     return [replace(it, scale=it.scale * values[it.keys[0]]) for it in adapters if values[it.keys[0]]]
 
 
 def _merged(members: list[tuple[str, Adapter]], is_linear: bool, label: str) -> Adapter:
     if len(members) == 1:
         return members[0][1]
-    for name, adapter in (member for member in members if member[1].needs_base):
-        raise _needs_base(name, adapter, "together with another LoRA")
+    for name, adapter in members:
+        if adapter.needs_base:
+            raise _needs_base(name, adapter, "together with another LoRA")
     name, longest = max(members, key=lambda member: len(shape_of(member[1])))
     shape = shape_of(longest)
     for other, adapter in members:

@@ -14,22 +14,25 @@ from ...model.state_dict import StateDict
 
 
 def other_base(model: StateDict, lora: StateDict, adapters: list[Adapter], fitting: list[Adapter]) -> str:
-    """The message, if most of the LoRA misses the model and we know whom it is for."""
+    """An error message if most of the LoRA misses the model and it is known to be for another. Otherwise empty."""
     meant, found = (sum(it.module.text_encoder is None for it in group) for group in (adapters, fitting))
     readings = lora.anatomy.lora_readings
-    for component in model.anatomy.of_kind("diffusion")[:1] if readings and 2 * found < meant else ():
-        family, widths = component.family, {model.tensors[key].shape[1] for key in model.anatomy.linear}
-        ids = [it.removesuffix(".diffusers") for it in (family.id, *family.variant_of)]
-        kin = [it for id in ids for it in BASES if it.family_id == id]
-        size = next((it for it in kin if it.width in widths and it.family.name == family.name), None)
-        if not family.is_known or any(it.base is size or (it.base in kin and not it.has_its_width) for it in readings):
-            continue
-        if size or not any(it.base in kin and it.base.width in widths for it in readings):
-            return (
-                f"{lora.name} is for {bases_text(readings)}, and {model.name} is {size.name if size else family.name}. "
-                "Pick a LoRA that was made for this model."
-            )
-    return ""
+    components = model.anatomy.of_kind("diffusion")
+    if not (components and readings and 2 * found < meant):
+        return ""
+    family = components[0].family
+    widths = {model.tensors[key].shape[1] for key in model.anatomy.linear}
+    ids = [it.removesuffix(".diffusers") for it in (family.id, *family.variant_of)]
+    kin = [it for id in ids for it in BASES if it.family_id == id]
+    size = next((it for it in kin if it.width in widths and it.family.name == family.name), None)
+    if not family.is_known or any(it.base is size or (it.base in kin and not it.has_its_width) for it in readings):
+        return ""
+    if not size and any(it.base in kin and it.base.width in widths for it in readings):
+        return ""
+    return (
+        f"{lora.name} is for {bases_text(readings)}, and {model.name} is {size.name if size else family.name}. "
+        "Pick a LoRA that was made for this model."
+    )
 
 
 def require_one_base(loras: Sequence[StateDict]) -> None:
@@ -43,7 +46,7 @@ def require_one_base(loras: Sequence[StateDict]) -> None:
 
 
 def _may_share_a_base(one: StateDict, other: StateDict) -> bool:
-    """Relatives such as Flux and Chroma share their LoRAs."""
+    """Whether two LoRAs could be for one model, or for relatives that share LoRAs, such as Flux and Chroma."""
     ours, theirs = one.anatomy.lora_readings, other.anatomy.lora_readings
     if not (ours and theirs):  # an unknown model is told only from a known one, by having none of its stacks or layers
         shared = _layers(one) & _layers(other) or one.anatomy.numbers.keys() & other.anatomy.numbers.keys()
@@ -56,19 +59,20 @@ def _may_share_a_base(one: StateDict, other: StateDict) -> bool:
         return bool(joint)
     are_whole = ours[0].has_its_depth and theirs[0].has_its_depth
     pairs = [(a.base, b.base) for a in ours for b in theirs]
-    return any(it.is_within_its_depth for it in joint) and any(
-        a.width == b.width and (a.depths == b.depths or not are_whole) for a, b in pairs
-    )
+    has_one_size = any(a.width == b.width and (a.depths == b.depths or not are_whole) for a, b in pairs)
+    return has_one_size and any(it.is_within_its_depth for it in joint)
 
 
 def _layers(lora: StateDict) -> set[str]:
-    """Those of the diffusion model."""
+    """The layers of the diffusion model that the LoRA changes."""
     modules = (ModuleName.of(found[0]) for key in lora.tensors if (found := split_part(key)))
     return {module.layer for module in modules if module.text_encoder is None}
 
 
 def require_one_numbering(loras: Sequence[StateDict]) -> None:
-    for one, other in combinations(loras, 2) if any(lora.provenance.renumbered for lora in loras) else ():
+    if not any(lora.provenance.renumbered for lora in loras):
+        return
+    for one, other in combinations(loras, 2):
         ours, theirs = _stacks(one), _stacks(other)
         for name in ours.keys() & theirs.keys():
             (our_record, our_last), (their_record, their_last) = ours[name], theirs[name]
@@ -82,7 +86,7 @@ def require_one_numbering(loras: Sequence[StateDict]) -> None:
 
 
 def _stacks(lora: StateDict) -> dict[str, tuple[Renumbering | None, int]]:
-    """By the model's name for each: how it was pruned, and its last block."""
+    """Each stack's record of pruning and its last block, by the model's name for the stack."""
     names = native_stacks(lora)
     return {
         names.get(stack, stack): (lora.provenance.renumbered.get(stack), max(numbers.values()))

@@ -75,7 +75,7 @@ def _plain_rank(adapter: Adapter) -> int | None:
 
 
 def _limit(adapter: Adapter, rank: int) -> int:
-    """0 if it is to stay as it is."""
+    """The highest rank that the adapter may get, or 0 if it is to stay as it is."""
     if adapter.shape is None or len(adapter.shape) < 2 or is_bare(adapter):
         return 0
     rows, columns = adapter.shape[0], math.prod(adapter.shape[1:])
@@ -97,7 +97,7 @@ def _decomposition(adapter: Adapter, rank: int, label: str) -> tuple[Callable[..
 
 
 def _spectrum(adapter: Adapter, limit: int, measure: str, label: str) -> PlainTensor:
-    """The norm tells the squares of the values beyond `limit`, but their sum takes all of them."""
+    """The largest singular values, then the norm of the rest. The `sum` measure needs all of them computed."""
     shape = shape_of(adapter)
     count = min(_plain_rank(adapter) or (shape[0] if measure == "sum" else limit), shape[0], math.prod(shape[1:]))
     decompose, inputs = _decomposition(adapter, count, label)

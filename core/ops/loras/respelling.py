@@ -29,13 +29,13 @@ def is_bare(adapter: Adapter) -> bool:
 
 
 def is_for_linear(reading: Reading | None, adapter: Adapter) -> bool:
-    """Whether its layer surely has no kernel."""
+    """Whether the adapter's layer is known to be linear, not a convolution."""
     in_transformer = bool(reading and not reading.base.family.is_a("sd") and adapter.module.block_numbers)
     return in_transformer or adapter.module.text_encoder is not None
 
 
 def in_comfy_names(adapters: Sequence[Adapter], reading: Reading | None, label: str) -> list[Adapter]:
-    """Those that `reading` cannot place keep what they have after the trainer's prefix."""
+    """The adapters under ComfyUI's names. One that `reading` cannot place only has its prefix changed."""
     groups: dict[object, list[tuple[Place, Adapter]]] = defaultdict(list)
     for number, adapter in enumerate(adapters):
         module = adapter.module
@@ -47,14 +47,13 @@ def in_comfy_names(adapters: Sequence[Adapter], reading: Reading | None, label: 
         place, adapter = members[0]
         if place.pieces > 1 or place.swaps_halves:
             adapter = _fused(members, is_for_linear(reading, adapter), label)
-        result.append(
-            with_name(adapter, f"diffusion_model.{place.name}" if place.name else _stock_name(adapter.module))
-        )
+        name = f"diffusion_model.{place.name}" if place.name else _stock_name(adapter.module)
+        result.append(with_name(adapter, name))
     return result
 
 
 def in_kohya_names(adapter: Adapter, is_sd: bool) -> Adapter:
-    """From ComfyUI's names or diffusers'."""
+    """The adapter under kohya's name, given ComfyUI's or diffusers'."""
     module = adapter.module
     if module.text_encoder is not None:
         return with_name(adapter, module.spelled.replace("lora_te1_", "lora_te_")) if is_sd else adapter
@@ -62,7 +61,7 @@ def in_kohya_names(adapter: Adapter, is_sd: bool) -> Adapter:
 
 
 def in_diffusers_names(adapter: Adapter, reading: Reading, label: str) -> list[Adapter]:
-    """Nothing, if diffusers has no such layer."""
+    """The adapter split into diffusers' layers. Empty if diffusers has no such layer."""
     module, base = adapter.module, reading.base
     if module.text_encoder is not None:
         layer = _CLIP_LAYER.fullmatch(module.layer)
@@ -73,7 +72,8 @@ def in_diffusers_names(adapter: Adapter, reading: Reading, label: str) -> list[A
     count = adapter.shape[0] if adapter.shape else _ANY_ROWS
     unit = count // place.shares[place.position]
     first, total = unit * sum(place.shares[: place.position]), unit * sum(place.shares)
-    root, result = "unet" if base.family.is_a("sd") else "transformer", []
+    root = "unet" if base.family.is_a("sd") else "transformer"
+    result = []
     for piece in _translation(base).pieces(place.name, total):
         span = range(max(piece.rows.start - first, 0), min(piece.rows.stop - first, count))
         swaps = piece.swaps_halves != place.swaps_halves

@@ -1,7 +1,7 @@
 """Adding and cutting adapters. Two factors stay two factors; the other kinds go through their full difference."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,7 +40,7 @@ def dtype_of(adapters: Sequence[Adapter]) -> DType:
 
 
 def sum_adapters(terms: Sequence[Summand], shape: Shape, is_linear: bool, label: str) -> Adapter:
-    """`is_linear` says that the layer has no kernel. A `.diff` needs the weight's very shape; factors do not."""
+    """The exact sum as one adapter. It is a `.diff` only if the weight's very shape is known, as when `is_linear`."""
     adapters = [term.adapter for term in terms]
     dtype = dtype_of(adapters)
     if all(it.is_plain for it in adapters):
@@ -53,14 +53,14 @@ def sum_adapters(terms: Sequence[Summand], shape: Shape, is_linear: bool, label:
 
 
 def as_factors(adapter: Adapter, label: str) -> Adapter:
-    """Exactly, at whatever rank that takes."""
+    """The adapter as two exact factors, at whatever rank that takes."""
     shape = shape_of(adapter)
     parts = _with_identity(_added([Summand(adapter)], shape, label), shape, dtype_of([adapter]), label)
     return replace(adapter, parts=parts, scale=1.0)
 
 
 def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
-    """With its scale within its parts."""
+    """The adapter with its scale, and with `folds_alpha` its alpha too, multiplied into its parts."""
     extras = {name: part for name, part in adapter.parts.items() if name in BESIDE_FACTORS}
     bare = replace(adapter, parts={name: part for name, part in adapter.parts.items() if name not in extras})
     if bare.is_plain and (adapter.scale != 1 or (folds_alpha and "alpha" in adapter.parts)):
@@ -70,7 +70,7 @@ def settled(adapter: Adapter, folds_alpha: bool, label: str) -> Adapter:
 
 
 def cut(adapter: Adapter, span: range, swaps_halves: bool, is_linear: bool, label: str) -> Adapter:
-    """Some of its rows, or all with the halves swapped."""
+    """The adapter for the output rows in `span`, or for all rows with their halves swapped."""
     if not adapter.is_plain and "diff" not in adapter.parts:
         adapter = sum_adapters([Summand(adapter)], shape_of(adapter), is_linear, label)
     name = "up" if adapter.is_plain else "diff"
@@ -83,25 +83,27 @@ def factor_shapes(shape: Shape, rank: int) -> tuple[Shape, Shape]:
 
 
 def _joined(terms: Sequence[Summand], shape: Shape, dtype: DType, label: str) -> dict[str, LazyTensor]:
-    """Ranks side by side. Each factor takes the root of the scale, so that neither drowns in fp16."""
+    """Concatenate the factors along the rank. Each takes the root of the scale, so that neither underflows in fp16."""
 
     ranks = [term.adapter.parts["down"].rows for term in terms]
 
     def factor(name: str, factor_shape: Shape) -> PlainTensor:
-        own = [replace(term, adapter=_only(term.adapter, name, "alpha")) for term in terms]
+        own = [_only(term.adapter, name, "alpha") for term in terms]
 
         def join(*flats: torch.Tensor) -> torch.Tensor:
+            remaining = iter(flats)
             pieces = []
-            for (term, parts), rank in zip(_with_parts(own, flats), ranks, strict=True):
+            for term, adapter, rank in zip(terms, own, ranks, strict=True):
+                parts = adapter.shaped([next(remaining) for _ in adapter.parts])
                 scale = term.adapter.scale * (float(parts["alpha"]) / rank if "alpha" in parts else 1)
                 piece = parts[name].flatten(1) * abs(scale) ** 0.5
-                margins = (0, 0, term.first_row, shape[0] - term.first_row - len(piece))
-                pieces.append(
-                    torch.nn.functional.pad(piece * math.copysign(1, scale), margins) if name == "up" else piece
-                )
+                if name == "up":
+                    margins = (0, 0, term.first_row, shape[0] - term.first_row - len(piece))
+                    piece = torch.nn.functional.pad(piece * math.copysign(1, scale), margins)
+                pieces.append(piece)
             return torch.cat(pieces, dim=1 if name == "up" else 0)
 
-        step = Whole(join, _steps(own), math.prod(factor_shape), label, copies=2)
+        step = Whole(join, [step for it in own for step in it.steps], math.prod(factor_shape), label, copies=2)
         return PlainTensor(factor_shape, dtype, step, is_rounded=False)
 
     up, down = factor_shapes(shape, sum(ranks))
@@ -110,11 +112,10 @@ def _joined(terms: Sequence[Summand], shape: Shape, dtype: DType, label: str) ->
 
 def _added(terms: Sequence[Summand], shape: Shape, label: str) -> Step:
     def placed(term: Summand) -> Step:
-        change, before = change_of(term.adapter, label), term.first_row * math.prod(shape[1:])
+        change = change_of(term.adapter, label)
         zeros = Zeros(math.prod(shape), label)
-        return Pieces(
-            [(zeros, 0, before), (change, 0, change.numel), (zeros, before + change.numel, zeros.numel)], label
-        )
+        start = term.first_row * math.prod(shape[1:])
+        return Pieces([(zeros, 0, start), (change, 0, change.numel), (zeros, start + change.numel, zeros.numel)], label)
 
     return WeightedSum([(placed(term), 1.0) for term in terms], label)
 
@@ -129,15 +130,3 @@ def _with_identity(matrix: Step, shape: Shape, dtype: DType, label: str) -> dict
 
 def _only(adapter: Adapter, *names: str) -> Adapter:
     return replace(adapter, parts={name: part for name, part in adapter.parts.items() if name in names})
-
-
-def _steps(terms: Sequence[Summand]) -> list[Step]:
-    return [step for term in terms for step in term.adapter.steps]
-
-
-def _with_parts(
-    terms: Sequence[Summand], flats: Sequence[torch.Tensor]
-) -> Iterator[tuple[Summand, dict[str, torch.Tensor]]]:
-    remaining = iter(flats)
-    for term in terms:
-        yield term, term.adapter.shaped([next(remaining) for _ in term.adapter.parts])

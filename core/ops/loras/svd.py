@@ -17,7 +17,7 @@ from ...steps.pieces import part_of
 from .captured import Captured
 from .sums import factor_shapes
 
-_SPARE_RANKS, _ROUNDS = 16, 4  # of the randomized SVD
+_OVERSAMPLING, _POWER_ITERATIONS = 16, 4  # of the randomized SVD
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Svd:
 
 def of_matrix(matrix: torch.Tensor, rank: int, name: str) -> Svd:
     basis = None
-    if 4 * (rank + _SPARE_RANKS) < min(matrix.shape):  # find the range first (Halko, Martinsson and Tropp, 2011)
-        probe = torch.randn(matrix.shape[1], rank + _SPARE_RANKS, generator=torch.Generator().manual_seed(0))
+    if 4 * (rank + _OVERSAMPLING) < min(matrix.shape):  # find the range first (Halko, Martinsson and Tropp, 2011)
+        probe = torch.randn(matrix.shape[1], rank + _OVERSAMPLING, generator=torch.Generator().manual_seed(0))
         basis = torch.linalg.qr(matrix @ probe.to(matrix.device)).Q
-        for _ in range(_ROUNDS):
+        for _ in range(_POWER_ITERATIONS):
             basis = torch.linalg.qr(matrix @ torch.linalg.qr(matrix.T @ basis).Q).Q
     left, values, right = _svd(matrix if basis is None else basis.T @ matrix, name)
     norm = torch.linalg.vector_norm(torch.linalg.vector_norm(matrix, dim=1))  # two short sums lose less than one long
@@ -41,7 +41,7 @@ def of_matrix(matrix: torch.Tensor, rank: int, name: str) -> Svd:
 
 
 def of_product(up: torch.Tensor, down: torch.Tensor, name: str) -> Svd:
-    """Exact, and without the product: all that is decomposed is a square of the rank's size."""
+    """The exact SVD of `up @ down`, from QR factors and one square matrix of the rank's size."""
     (outputs, upper), (inputs, lower) = torch.linalg.qr(up), torch.linalg.qr(down.T)
     left, values, right = _svd(upper @ lower.T, name)
     return Svd(outputs @ left, values, right @ inputs.T, torch.linalg.vector_norm(values))
@@ -65,7 +65,7 @@ def truncated(
     label: str,
     device: torch.device = CPU,
 ) -> dict[str, LazyTensor]:
-    """Each factor carries the root of the singular values. The sink reports the share that they capture."""
+    """The factors of a truncated SVD, each with the root of the singular values. The sink reports the share kept."""
     up, down = factor_shapes(shape, rank)
     middle, end = math.prod(up), math.prod(up) + math.prod(down)
 
@@ -73,9 +73,8 @@ def truncated(
         svd = decompose(*flats)
         roots = svd.values[:rank].sqrt()
         norms = torch.stack([torch.linalg.vector_norm(svd.values[:rank]), svd.norm])
-        return torch.cat(
-            [(svd.left[:, :rank] * roots).reshape(-1), (roots[:, None] * svd.right[:rank]).reshape(-1), norms]
-        )
+        left, right = svd.left[:, :rank] * roots, roots[:, None] * svd.right[:rank]
+        return torch.cat([left.reshape(-1), right.reshape(-1), norms])
 
     both = _Factorize(factorize, inputs, end + 2, label, copies=3 if len(inputs) > 1 else 1, device=device)
     return {
@@ -85,7 +84,7 @@ def truncated(
 
 
 class _Factorize(Whole):
-    """Both factors end to end, then the norm of their product and of the matrix."""
+    """Gives both factors end to end, then the norms of their product and of the matrix, and records those."""
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         super().fill(out, start, given, work)

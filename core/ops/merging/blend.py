@@ -1,5 +1,3 @@
-"""Two models, with B's share."""
-
 from ...basics.wording import require_choice
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
@@ -19,7 +17,7 @@ def blend(
     *,
     label: str = "Blend",
 ) -> StateDict:
-    """From A at a share of 0 to B at 1, along a line or an arc."""
+    """Interpolate from A at a share of 0 to B at 1, linearly or by slerp."""
     require_choice("method", method, BLENDS)
     lineup = Lineup({"state_dict_a": state_dict_a, "state_dict_b": state_dict_b}, keys, on_mismatch, label)
     lineup.report.add("Method", method)

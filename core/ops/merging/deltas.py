@@ -1,5 +1,3 @@
-"""Fine-tunes of one base, merged by their differences from it."""
-
 import math
 from collections.abc import Sequence
 
@@ -30,9 +28,11 @@ def merge_deltas(
     *,
     label: str = "Merge Deltas",
 ) -> StateDict:
-    """base + strength * (the models' differences from it, thinned and combined by `method`)."""
+    """Merge fine-tunes of one base: base + strength * (their deltas, sparsified and combined by `method`)."""
     require_choice("method", method, DELTAS)
-    models, chosen, where = by_input_name(state_dicts), DELTAS[method], choose_device(device)
+    models = by_input_name(state_dicts)
+    chosen = DELTAS[method]
+    where = choose_device(device)
     if len(models) < chosen.least_models or not 0 < density <= 1:
         raise WeightloomError(
             f"{method} needs {chosen.least_models} or more models besides the base, and a `density` above 0 and "
@@ -54,9 +54,8 @@ def merge_deltas(
             if tensor is not None:
                 delta = difference(tensor.values, first.values, label)
                 if chosen.sparsifier and density < 1:
-                    delta = chosen.sparsifier(
-                        delta, Thinning(first.shape, density, f"{mask_seed} {name} {key}", where, label)
-                    )
+                    thinning = Thinning(first.shape, density, f"{mask_seed} {name} {key}", where, label)
+                    delta = chosen.sparsifier(delta, thinning)
                 deltas.append(delta)
                 used.append(share[key])
         if not deltas:

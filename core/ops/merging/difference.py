@@ -1,5 +1,3 @@
-"""A, plus what B has over C."""
-
 from ...basics.wording import require_choice
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, nearest_of

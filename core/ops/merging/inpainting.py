@@ -24,7 +24,7 @@ def on_shared_channels(
     merge: Callable[[LazyTensor, list[LazyTensor | None]], LazyTensor],
     label: str,
 ) -> LazyTensor:
-    """The first's other channels stay as they are. An 8- and a 9-channel model share only the latent's four."""
+    """Merge the latent's four input channels, which all variants share, and keep the first model's others."""
     merged = merge(_latent_channels(first, label), [tensor and _latent_channels(tensor, label) for tensor in others])
 
     def put_back(original: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

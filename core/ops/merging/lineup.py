@@ -24,10 +24,10 @@ IsUsed = Callable[[str, int], bool]  # whether a key's result depends on the oth
 
 
 class Lineup:
-    """Models by the name of their input. The first gives the key names, the metadata, and all outside `keys`."""
+    """The models of a merge, by input name. The first gives the key names, the metadata, and all outside `keys`."""
 
     def __init__(self, models: Mapping[str, StateDict], keys: str, on_mismatch: str | None, label: str) -> None:
-        """With no `on_mismatch` to choose, a mismatch stops."""
+        """`on_mismatch` is None for a node without that input: a mismatch then stops the run."""
         require_choice("on_mismatch", "stop" if on_mismatch is None else on_mismatch, ON_MISMATCH)
         for name, model in models.items():
             if model.anatomy.of_kind("lora"):
@@ -39,9 +39,8 @@ class Lineup:
         (_, self.first), *others = models.items()
         self.keys = select_weights(self.first, keys)
         self.report = Report()
-        if (weights := self.first.anatomy.integer_weights) and (
-            codes := [key for key in select_keys(self.first, keys) if key in weights]
-        ):
+        integers = self.first.anatomy.integer_weights
+        if integers and (codes := [key for key in select_keys(self.first, keys) if key in integers]):
             raise WeightloomError(
                 f"{self.first.name} holds {some(codes, 2)} as integers, with no scale that Weightloom knows, so "
                 f"{label} cannot compute with them. Start from the unquantized model, or leave them out with `!` in "
@@ -57,7 +56,8 @@ class Lineup:
         """The other models' tensors, for each selected key."""
         for index, partner in enumerate(self._partners):
             partner.line_up([key for key in self.keys if is_used(key, index)], self._stops, self._can_skip)
-            self.report.extend(partner.alignment.report if partner.found else Report())
+            if partner.found:
+                self.report.extend(partner.alignment.report)
         return {key: [partner.found.get(key) for partner in self._partners] for key in self.keys}
 
     def merged(self, merge: MergeTensors, is_used: IsUsed) -> StateDict:
@@ -89,7 +89,8 @@ class _Partner:
         self.notes: dict[str, list[str]] = defaultdict(list)
         self._first, self._name, self._title = first, name, f"{name} ({model.name})"
         self.alignment = Alignment(first, model, ("the first model", name))
-        self._matches, pairs = self.alignment.matches, self.alignment.components
+        self._matches = self.alignment.matches
+        pairs = self.alignment.components
         spare_kinds = {part.kind for part in model.anatomy.components if part not in pairs.values()}
         self._absent = {part for part in first.anatomy.components if part not in pairs and part.kind not in spare_kinds}
 
@@ -106,9 +107,8 @@ class _Partner:
             elif self._first.anatomy.component_of[key] in self._absent:
                 self.notes["absent"].append(key)
             else:
-                self.notes["mismatched"].append(
-                    f"{key} is missing" + " after pruning" * bool(self.model.provenance.renumbered)
-                )
+                cause = " after pruning" if self.model.provenance.renumbered else ""
+                self.notes["mismatched"].append(f"{key} is missing{cause}")
         if not any(key in self._matches for key in keys) and not self.alignment.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
@@ -124,11 +124,8 @@ class _Partner:
                 remedy = f"{self._name} was pruned, and lacks those blocks: prune both to the same ones"
             if is_alike:
                 remedy += ", narrow `keys`, or set `on_mismatch` to `keep_first`" if can_skip else ", or narrow `keys`"
-            raise WeightloomError(
-                f"{self._title} does not line up with {self._first.name}: {'; '.join(faults[:3])}"
-                f"{f'; and {len(faults) - 3:,} more' if len(faults) > 3 else ''}. "
-                f"{remedy}."
-            )
+            listed = "; ".join(faults[:3]) + (f"; and {len(faults) - 3:,} more" if len(faults) > 3 else "")
+            raise WeightloomError(f"{self._title} does not line up with {self._first.name}: {listed}. {remedy}.")
 
     def _consider(self, key: str, tensor: LazyTensor) -> None:
         shape, component = self._first.tensors[key].shape, self._first.anatomy.component_of[key]
@@ -138,11 +135,10 @@ class _Partner:
         if tensor.shape != shape:
             tensor.require_shape()
             self._first.tensors[key].require_shape()
+            is_image_input = component.bare(key) == component.family.image_input
             if self.alignment.shapes_fit(key):
                 self.notes["reshaped"].append(key)
-            elif component.bare(key) == component.family.image_input and inpainting.differ_in_channels(
-                shape, tensor.shape
-            ):
+            elif is_image_input and inpainting.differ_in_channels(shape, tensor.shape):
                 self.notes["channels"].append(key)
             else:
                 self.notes["mismatched"].append(f"{key} is {shape_text(tensor.shape)} there, not {shape_text(shape)}")
@@ -150,7 +146,7 @@ class _Partner:
         self.found[key] = tensor
 
     def _require_one_spelling(self, keys: list[str]) -> None:
-        """Two spellings of one family may share many keys, so a merge would half work."""
+        """Refuse two spellings of one family: they may share many keys, so a merge would half work."""
         for ours in {self._first.anatomy.component_of[key] for key in keys}:
             for theirs in self.model.anatomy.of_kind(ours.kind):
                 one, other = ours.family, theirs.family
@@ -171,10 +167,11 @@ class _Partner:
         if notes["reshaped"]:
             report.add("Reshaped", f"{name}: {some(notes['reshaped'])}")
         if notes["absent"]:
-            lacking = dict.fromkeys(str(anatomy.component_of[key]) for key in notes["absent"])
-            is_copied = all(merged[key] is self._first.tensors[key] for key in notes["absent"])
-            outcome = ("From first", "") if is_copied else ("Mixed", "; that is merged from the other models")
-            report.add(outcome[0], f"{name} has no {', '.join(lacking)}{outcome[1]}")
+            lacking = ", ".join(dict.fromkeys(str(anatomy.component_of[key]) for key in notes["absent"]))
+            if all(merged[key] is self._first.tensors[key] for key in notes["absent"]):
+                report.add("From first", f"{name} has no {lacking}")
+            else:
+                report.add("Mixed", f"{name} has no {lacking}; that is merged from the other models")
         if notes["derived"]:
             report.add("From first", f"tables that loaders make anew: {some(notes['derived'], 2)}")
         if dropped := self.alignment.only_in_other:

@@ -30,13 +30,8 @@ def merge(
     shares = {key: _shares(key, [weight[key] for weight in given], normalize) for key in lineup.keys}
     for index, (name, model) in enumerate(models.items()):
         of_model = {key: values[index] for key, values in shares.items()}
-        report_weights(
-            of_model,
-            lineup.first,
-            name,
-            lineup.report,
-            f" of {model.name}" + " (not read)" * (not any(of_model.values())),
-        )
+        suffix = f" of {model.name}" if any(of_model.values()) else f" of {model.name} (not read)"
+        report_weights(of_model, lineup.first, name, lineup.report, suffix)
     return lineup.merged(
         lambda key, first, others: weighted_sum(first, others, shares[key], label),
         lambda key, index: shares[key][index + 1] != 0,
@@ -73,7 +68,7 @@ def _shares(key: str, weights: list[float], normalize: bool) -> list[float]:
 def weighted_sum(
     first: LazyTensor, others: Sequence[LazyTensor | None], shares: Sequence[float], label: str
 ) -> LazyTensor:
-    """The first of `shares` is `first`'s. The share of a missing tensor goes to it as well."""
+    """The weighted sum of `first` and `others`, with one share each. A missing tensor's share goes to `first`."""
     pairs = list(zip(others, shares[1:], strict=True))
     own = math.fsum([shares[0], *(share for tensor, share in pairs if tensor is None)])
     terms = [(tensor, share) for tensor, share in [(first, own), *pairs] if tensor and share]
@@ -83,8 +78,7 @@ def weighted_sum(
     terms = terms or [(first, 0.0)]
     largest, share = max(terms, key=lambda term: term[1])
     if len(terms) == 1 and math.isclose(share, 1, rel_tol=1e-12):
-        is_alike = (largest.encoding, largest.shape) == (first.encoding, first.shape)
-        if is_alike:
+        if (largest.encoding, largest.shape) == (first.encoding, first.shape):
             return largest
         return replace(first.with_values(largest.values, largest), is_edited=largest.unedited is not None)
     return first.with_values(WeightedSum([(tensor.values, share) for tensor, share in terms], label), largest)

@@ -24,7 +24,7 @@ _SHORTEST_UNNAMED_LIST = 5  # shorter ones may be patch sizes or axes that have 
 def follow_prune(
     state_dict: StateDict, stack: Stack, blocks: BlockMap, report: Report
 ) -> tuple[dict[str, str], dict[str, SourceFile | bytes]]:
-    """The new metadata and side files."""
+    """The metadata and the side files, with their configs updated for the pruned stack."""
     config, metadata = read_config(state_dict), dict(state_dict.metadata)
     if config:
         _follow(config, "config.json", stack, blocks, report)
@@ -63,7 +63,7 @@ def _follow(config: Any, where: str, stack: Stack, blocks: BlockMap, report: Rep
 
 
 def _check_periods(section: dict[str, Any], where: str, blocks: BlockMap, report: Report) -> None:
-    """Some models give every so many blocks another kind of attention, by their numbers."""
+    """Refuse a pruning that shifts a periodic pattern, such as another kind of attention in every nth block."""
     for name, period in section.items():
         if not _PERIODIC.search(name) or period in (None, 0, 1):
             continue

@@ -15,10 +15,11 @@ _SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack th
 
 
 def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> StateDict:
-    """`keep` is each stack's name with its list. A LoRA need not have them all."""
+    """Drop and renumber a LoRA's blocks. `keep` pairs each stack's name with its list; the LoRA may lack some."""
     if dropped != "remove":
         raise WeightloomError(f"{lora.name} is a LoRA, whose factors cannot be mixed. Set `dropped` to `remove`.")
-    stacks, report, lists = list(lora.anatomy.numbers), Report(), {}
+    stacks = list(lora.anatomy.numbers)
+    report, lists = Report(), {}
     listing = f"{lora.name} has the stacks {some(stacks, 40)}"
     for name, text in keep:
         found = _named(stacks, name) or [it for it, native in native_stacks(lora).items() if native == name.strip()]
@@ -41,9 +42,9 @@ def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> St
 
 def _named(stacks: list[str], name: str) -> list[str]:
     wanted = ModuleName.of(name.strip()).canonical
-    return [it for it in stacks if it == wanted] or [
-        it for it in stacks if it.endswith(wanted) and not (wanted and it.removesuffix(wanted).endswith(_SIBLINGS))
-    ]
+    if wanted in stacks:
+        return [wanted]
+    return [it for it in stacks if it.endswith(wanted) and not (wanted and it.removesuffix(wanted).endswith(_SIBLINGS))]
 
 
 def _pruned(lora: StateDict, stack: str, kept: list[int], report: Report) -> StateDict:

@@ -49,7 +49,7 @@ def prune(
     if target.strip() and not keep.strip():
         for_target = kept_for_target(state_dict, stack, profile, target, dropped, report)
         kept = {it.name: blocks for it, blocks in for_target.items()}
-        lists = (f"{name}: " * (len(kept) > 1) + ranges_text(blocks) for name, blocks in kept.items())
+        lists = ((f"{name}: " if len(kept) > 1 else "") + ranges_text(blocks) for name, blocks in kept.items())
         report.rows.insert(0, ("Chose", f"keep = {'; '.join(lists)}"))
     else:
         for name, text in keep_by_stack(keep, stack):
@@ -94,8 +94,9 @@ def _pruned(
         _check_family(state_dict, stack, kept, report)
 
     absorbed: dict[int, list[int]] = {block: [] for block in kept}
-    for block in gone if dropped != "remove" else ():
-        absorbed[kept[max(bisect_right(kept, block) - 1, 0)]].append(block)
+    if dropped != "remove":
+        for block in gone:
+            absorbed[kept[max(bisect_right(kept, block) - 1, 0)]].append(block)
     blocks = BlockMap.keeping(kept)
     block_of, tensors = state_dict.anatomy.numbers[stack.name], {}
     for key, tensor in state_dict.tensors.items():

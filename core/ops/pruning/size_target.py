@@ -40,7 +40,7 @@ class SizeTarget:
         return file_sizes((quantize if self.format in FORMAT_CHOICES else cast)(state_dict, self.format))
 
     def advice(self, state_dict: StateDict) -> str:
-        """The widest format in which no block would have to go."""
+        """A hint that names the widest format in which the whole model meets the target, if there is one."""
         for name in _WIDEST_FIRST:
             with suppress(WeightloomError):
                 if (nbytes := sum(SizeTarget(self.nbytes, name).sizes(state_dict).values())) <= self.room:

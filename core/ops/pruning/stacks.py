@@ -10,7 +10,7 @@ from .keep_list import parse_keep
 
 
 def choose_stack(state_dict: StateDict, name: str) -> Stack:
-    """By its full name, or by its last segments if those fit only one."""
+    """Find a stack by its full name, or by its last segments if those fit only one."""
     stacks, name = state_dict.anatomy.stacks, name.strip().strip(".")
     found = [stack for stack in stacks if name in (stack.name, stack.bare_name)]
     found = found or [stack for stack in stacks if not name or stack.name.endswith(f".{name}")]

@@ -16,7 +16,7 @@ from .stacks import choose_stack, kept_blocks
 
 
 def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[str, Any]:
-    """Whatever is wrong with the inputs, `prune` will say."""
+    """The data for the strips. Errors in the inputs are ignored here, since `prune` reports them."""
     tensors, anatomy = state_dict.tensors, state_dict.anatomy
     kept, is_understood = _kept(state_dict, keep, stack, profile, target)
     namesakes = Counter(it.bare_name for it in anatomy.stacks)
@@ -53,7 +53,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
 def _kept(
     state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str
 ) -> tuple[dict[Stack, list[int]], bool]:
-    """What the lines that can be read keep, and whether that is all of them."""
+    """The blocks that the valid lines of `keep` list, and whether every line was valid."""
     kept, lines = {}, None
     with suppress(WeightloomError):
         if not keep.strip():

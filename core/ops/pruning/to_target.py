@@ -45,7 +45,7 @@ def blocks_for_target(
 
 
 def _stacks(state_dict: StateDict, name: str) -> list[Stack]:
-    """With no name, all of the trunk that can be pruned."""
+    """The named stack, or with no name, all the main stacks that can be pruned."""
     trunk = dict.fromkeys(block.stack for block in state_dict.anatomy.trunk if not block.stack.facts.fixed_because)
     return list(trunk) if trunk and not name.strip() else [choose_stack(state_dict, name)]
 
@@ -107,6 +107,6 @@ def _count(kept: Kept) -> int:
 
 
 def _is_dispensable(stack: Stack, block: int, kept: list[int]) -> bool:
-    """Not if it alone has some tensor, as T5's first block has the position bias."""
+    """False if no other kept block has one of its tensors, as only T5's first block has the position bias."""
     others = {stack.inner(key) for other in kept if other != block for key in stack.blocks[other]}
     return others.issuperset(map(stack.inner, stack.blocks[block]))

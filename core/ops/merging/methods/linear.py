@@ -1,4 +1,4 @@
-"""Weighted sums. Task arithmetic is by Ilharco et al. (2022), and DARE by Yu et al. (2023)."""
+"""Weighted sums: linear interpolation, task arithmetic (arXiv:2212.04089) and DARE (arXiv:2311.03099)."""
 
 from collections.abc import Sequence
 

@@ -15,7 +15,7 @@ Products = list[list[float]]  # the inner product of each tensor with each
 
 @dataclass(frozen=True)
 class Method:
-    """By default the function sees whole tensors in their shape. The record says how it can be run more cheaply."""
+    """A merge method. Its function gets whole tensors in their shape, unless the fields allow a cheaper way."""
 
     name: str
     function: Function  # it must not change what it is given
@@ -51,7 +51,7 @@ class Method:
 
 
 def _inner_products(*pieces: torch.Tensor) -> torch.Tensor:
-    """In fp64, so that they neither drift nor overflow."""
+    """The Gram matrix of the pieces, in fp64 so that the sums neither drift nor overflow."""
     wide = [piece.double() for piece in pieces]
     table = torch.empty(len(wide), len(wide), dtype=torch.float64)
     for one, other in combinations_with_replacement(range(len(wide)), 2):

@@ -1,4 +1,4 @@
-"""The mean delta, shortened by how little the deltas agree (Jang, Yun and Han, 2024)."""
+"""Model Stock (arXiv:2403.19522): the mean delta, scaled down the less the deltas agree."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from .method import Method, Products
 _TINY = 1e-6
 
 
-def reach(products: Products, weights: Sequence[float]) -> torch.Tensor:
+def interpolation_ratio(products: Products, weights: Sequence[float]) -> torch.Tensor:
     count = len(products)
     lengths = [math.sqrt(products[it][it]) for it in range(count)]
     cosines = [products[a][b] / max(lengths[a] * lengths[b], _TINY) for a, b in combinations(range(count), 2)]
@@ -22,8 +22,8 @@ def reach(products: Products, weights: Sequence[float]) -> torch.Tensor:
 
 
 def model_stock(*tensors: torch.Tensor, weights: Sequence[float]) -> torch.Tensor:
-    *deltas, measured_reach = tensors
-    return add_up(*deltas, weights=[weight / math.fsum(weights) for weight in weights]) * measured_reach
+    *deltas, ratio = tensors
+    return add_up(*deltas, weights=[weight / math.fsum(weights) for weight in weights]) * ratio
 
 
 MODEL_STOCK = Method(
@@ -31,7 +31,7 @@ MODEL_STOCK = Method(
     model_stock,
     ("weights",),
     is_elementwise=True,
-    statistics=reach,
+    statistics=interpolation_ratio,
     least_models=2,
     averages=True,
     needs_positive_total=True,

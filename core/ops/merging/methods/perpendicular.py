@@ -1,4 +1,4 @@
-"""Only the part of B's change that does not lie along A's."""
+"""Adds only the part of B - C that is perpendicular to A - C, as in sd-mecha."""
 
 import torch
 

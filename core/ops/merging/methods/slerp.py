@@ -1,4 +1,4 @@
-"""Along the arc between two tensors (Shoemake, 1985)."""
+"""Spherical linear interpolation, along the arc between two tensors (Shoemake, 1985)."""
 
 import math
 
@@ -11,10 +11,10 @@ _PARALLEL = 0.9995  # beyond this cosine the arc is a line, or has no one direct
 
 def arc_shares(products: Products, share: float) -> torch.Tensor:
     lengths = math.sqrt(products[0][0] * products[1][1])
-    closeness = products[0][1] / lengths if lengths else 1.0
-    if abs(closeness) > _PARALLEL:
+    cosine = products[0][1] / lengths if lengths else 1.0
+    if abs(cosine) > _PARALLEL:
         return torch.tensor([1 - share, share])
-    angle = math.acos(closeness)
+    angle = math.acos(cosine)
     return torch.tensor([math.sin((1 - share) * angle), math.sin(share * angle)]) / math.sin(angle)
 
 

@@ -35,7 +35,7 @@ Sparsifier = Callable[[Step, Thinning], Step]
 
 
 def by_size(delta: Step, thinning: Thinning) -> Step:
-    """Exactly floor(density n) entries, and at least one."""
+    """TIES' trimming: keep the floor(density * n) largest entries, and at least one."""
     return largest(delta, max(1, int(thinning.density * delta.numel)), thinning.label)
 
 
@@ -47,9 +47,10 @@ def at_random(delta: Step, thinning: Thinning) -> Step:
 
 
 def by_rank(delta: Step, thinning: Thinning) -> Step:
-    """The chance to stay rises with an entry's rank along the second dimension."""
+    """DELLA's sampling: an entry's chance to stay rises with its magnitude's rank along the second dimension."""
     shape = thinning.shape if len(thinning.shape) > 1 else (1, delta.numel)
-    width, spread = math.prod(shape[1:]), min(_DELLA_SPREAD, thinning.density, 1 - thinning.density)
+    width = math.prod(shape[1:])
+    spread = min(_DELLA_SPREAD, thinning.density, 1 - thinning.density)
 
     def drop(rows: slice, values: torch.Tensor) -> torch.Tensor:
         values = values.view(len(values), shape[1], -1)
@@ -61,7 +62,7 @@ def by_rank(delta: Step, thinning: Thinning) -> Step:
 
 
 def _smallest_first(values: torch.Tensor) -> torch.Tensor:
-    """A stable argsort of the magnitudes. With each place under its value's bits, numpy's far faster sort will do."""
+    """A stable argsort of the magnitudes. On the CPU, indices are packed under the values for numpy's faster sort."""
     if values.device.type != "cpu":
         return values.abs().argsort(dim=1, stable=True)
     keys = values.abs().view(torch.int32).long() << 32 | torch.arange(values.shape[1], device="cpu")[:, None]
@@ -70,7 +71,7 @@ def _smallest_first(values: torch.Tensor) -> torch.Tensor:
 
 
 def _rescaled(delta: Step, thinned: Step, label: str) -> Step:
-    """Back to the L1 norm that it had."""
+    """The sparsified delta, rescaled to the L1 norm of the original."""
 
     def magnitudes(*pieces: torch.Tensor) -> torch.Tensor:
         return torch.stack([piece.abs().sum(dtype=torch.float64) for piece in pieces])
@@ -79,6 +80,5 @@ def _rescaled(delta: Step, thinned: Step, label: str) -> Step:
         before, after = norms.tolist()
         return torch.tensor(before / after if after >= _NEGLIGIBLE else 1.0)
 
-    return Chunked(
-        torch.mul, [thinned], label, [Whole(ratio, [Summary(magnitudes, [delta, thinned], 2, label)], 1, label)]
-    )
+    factor = Whole(ratio, [Summary(magnitudes, [delta, thinned], 2, label)], 1, label)
+    return Chunked(torch.mul, [thinned], label, [factor])

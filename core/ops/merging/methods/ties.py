@@ -1,4 +1,4 @@
-"""TIES (Yadav et al., 2023), and with other sparsifiers DARE-TIES and DELLA (Deep et al., 2024)."""
+"""TIES (arXiv:2306.01708), and with other sparsifiers DARE-TIES (arXiv:2311.03099) and DELLA (arXiv:2406.11617)."""
 
 from functools import partial
 

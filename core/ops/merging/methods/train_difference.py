@@ -1,4 +1,4 @@
-"""Less of the difference where A has already moved towards B, as in SuperMerger."""
+"""SuperMerger's train difference: adds less of B - C where A has already moved towards B."""
 
 import torch
 
