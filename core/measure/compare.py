@@ -22,7 +22,7 @@ _WORST = 10
 
 @dataclass
 class Difference:
-    """How B differs from A. The sums of several tensors add up to those of the lot."""
+    """Sums that measure how far B is from A. Those of several tensors can be added."""
 
     a_squared: float = 0.0
     b_squared: float = 0.0
@@ -87,9 +87,11 @@ def compare(
     workers: int | None = None,
 ) -> Comparison:
     """Measure B's real values against A's. Of two LoRAs, it measures the changes that they make."""
-    a, b, numbering = state_dict_a, state_dict_b, Report()
+    a, b = state_dict_a, state_dict_b
+    numbering = Report()
     if are_loras := bool(a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora")):
-        (a, b), keys = as_differences(a, b, keys, numbering, label), ""
+        a, b = as_differences(a, b, keys, numbering, label)
+        keys = ""
     selected = select_weights(a, keys)
     alignment = Alignment(a, b, ("A", "B"))
     shared = list(filter(alignment.meets_weight, selected))
@@ -107,7 +109,8 @@ def compare(
     steps = {key: _Measure(a.tensors[key].values, alignment.partner(key).values, Figure(key), label) for key in alike}
     findings = stream(steps, lambda *_: None, progress, workers)
     tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in steps}
-    total, changed = Difference.of(tensors.values()), sum(it.largest > 0 for it in tensors.values())
+    total = Difference.of(tensors.values())
+    changed = sum(it.largest > 0 for it in tensors.values())
 
     report = Report([("Overall", str(total)), ("Differing", f"{changed:,} of {counted(len(tensors), 'tensor')}")])
     for title, names in (
@@ -143,8 +146,9 @@ def _break_down(state_dict: StateDict, tensors: dict[str, Difference], report: R
         ("By layer kind", dict(sorted(kinds.items()))),
         ("By block", blocks),
     ):
-        width = max(map(len, table), default=0)
-        report.detail += [title, *(f"  {name:<{width}}  {sums}" for name, sums in table.items())] if table else []
+        if table:
+            width = max(map(len, table))
+            report.detail += [title, *(f"  {name:<{width}}  {sums}" for name, sums in table.items())]
     errors = [
         [cells[row, kind].relative_error if (row, kind) in cells else None for kind in sorted(kinds)] for row in blocks
     ]

@@ -13,13 +13,13 @@ from ...model.provenance import Provenance
 from ...model.state_dict import StateDict
 from ...model.tensor import PlainTensor
 from ...steps.scratch import Scratch
-from .fitting import Fit
+from .fitting import Correction
 from .pairing import Pair, values_of
 from .probing import Hook
 
 
 class Changes:
-    """The fits so far. They wait on disk, since all of them are a good part of the model."""
+    """The corrections fitted so far. They are kept on disk, since together they are a good part of the model."""
 
     def __init__(self, pruned: StateDict, folder: Path | None, label: str) -> None:
         self._pruned, self._label, self._scratch = pruned, label, Scratch(folder)
@@ -33,11 +33,11 @@ class Changes:
         return _bias(key) in self._modules
 
     def start_from_pruned(self, pair: Pair, layers: Iterable[str]) -> None:
-        """Where these layers are not the original's, a fit must add to the pruned model's own weights."""
+        """Make edited layers run with the pruned model's own weights, which their corrections will be added to."""
 
         def own(key: str, given: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
             bias = self._scratch.get(("own", _bias(key))) if self.has_bias(key) else None
-            return Fit(self._scratch.get(("own", key)), bias).added(given, torch.zeros_like(output))
+            return Correction(self._scratch.get(("own", key)), bias).added(given, torch.zeros_like(output))
 
         for layer in pair.edited.intersection(layers):
             weight = values_of(self._pruned.tensors[key := pair.keys[layer]])
@@ -49,7 +49,7 @@ class Changes:
     def starts(self, pair: Pair) -> dict[str, Hook]:
         return self._starts.get(pair.path, {})
 
-    def add(self, pair: Pair, fits: Mapping[str, Fit]) -> None:
+    def add(self, pair: Pair, fits: Mapping[str, Correction]) -> None:
         for layer, fit in fits.items():
             key = pair.keys[layer]
             for name, value in {key: fit.weight, _bias(key): fit.bias}.items():
@@ -57,12 +57,13 @@ class Changes:
                     self._scratch.put(name, value)
                     self._shapes[name] = tuple(value.shape)
         self._transposed |= {pair.keys[layer] for layer in pair.transposed}
-        self.layers, self.blocks = self.layers + len(fits), self.blocks + bool(fits)
+        self.layers += len(fits)
+        self.blocks += 1 if fits else 0
 
     def hooks(self, pair: Pair) -> dict[str, Hook]:
         def added(key: str, given: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
             bias = self._scratch.get(_bias(key)) if _bias(key) in self._shapes else None
-            return Fit(self._scratch.get(key), bias).added(given, output)
+            return Correction(self._scratch.get(key), bias).added(given, output)
 
         return {layer: partial(added, key) for layer, key in pair.keys.items() if key in self._shapes}
 

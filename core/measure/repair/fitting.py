@@ -1,4 +1,4 @@
-"""The change of a linear layer that best makes up for what is missing, through a gate."""
+"""Ridge regression for the change to a linear layer whose gated output best makes up for the dropped blocks."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 
 _RIDGES = (3.0, 0.3, 0.03, 0.003)  # times the mean of the diagonal, each starting from the one before
-_ROUNDS = 12
+_ITERATIONS = 12
 _VALUES_AT_ONCE = 2**24  # rows are separate problems, so only some need be in memory
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """A row for each."""
+    """A layer's inputs, the gates on its output, and what the residual stream lacks, with one row for each token."""
 
     inputs: torch.Tensor
     gates: torch.Tensor
@@ -20,7 +20,7 @@ class Tokens:
 
 
 @dataclass(frozen=True)
-class Fit:
+class Correction:
     weight: torch.Tensor
     bias: torch.Tensor | None
 
@@ -29,8 +29,8 @@ class Fit:
         return output + torch.nn.functional.linear(given.to(output.dtype), self.weight.to(output), bias)
 
 
-def fit(tokens: Tokens, held_out: Tokens, has_bias: bool, device: torch.device, poll: Callable[[], None]) -> Fit:
-    """It uses the inputs up."""
+def fit(tokens: Tokens, held_out: Tokens, has_bias: bool, device: torch.device, poll: Callable[[], None]) -> Correction:
+    """Correction a correction, with the ridge that does best on `held_out`. The inputs are centred in place."""
     mean = tokens.inputs.mean(0) if has_bias else torch.zeros_like(tokens.inputs[0])
     for it in (tokens, held_out):
         it.inputs.sub_(mean)
@@ -39,7 +39,7 @@ def fit(tokens: Tokens, held_out: Tokens, has_bias: bool, device: torch.device, 
     except torch.cuda.OutOfMemoryError:  # the model may fill the card
         weight, bias = _solved(tokens, held_out, has_bias, torch.device("cpu"), poll)
     weight = weight.bfloat16()
-    return Fit(weight, (bias - weight.float() @ mean).bfloat16() if has_bias else None)
+    return Correction(weight, (bias - weight.float() @ mean).bfloat16() if has_bias else None)
 
 
 def _solved(
@@ -54,25 +54,26 @@ def _solved(
             it[:, rows].to(device, torch.float32)
             for it in (tokens.gates, tokens.missing, held_out.gates, held_out.missing)
         )
-        problem, least = _Problem(inputs, gates, missing, has_bias), torch.inf
+        problem = _Problem(inputs, gates, missing, has_bias)
+        least = torch.inf
         for ridge in _RIDGES:
             poll()
             problem.solve(ridge)
-            error = float(
-                (other_gates * problem.applied(other_inputs, problem.solution) - other_missing).square().sum()
-            )
+            predicted = other_gates * problem.applied(other_inputs, problem.solution)
+            error = float((predicted - other_missing).square().sum())
             if least < torch.inf and not error < least:
                 break
-            least, weight[rows], bias[rows] = error, problem.solution[:-1].T, problem.solution[-1]
+            least = error
+            weight[rows], bias[rows] = problem.solution[:-1].T, problem.solution[-1]
     return weight, bias
 
 
 class _Problem:
-    """The least `|gates * (inputs @ x[:-1] + x[-1]) - missing|^2` plus a ridge, by conjugate gradients."""
+    """Minimises `|gates * (inputs @ x[:-1] + x[-1]) - missing|^2` plus a ridge, by conjugate gradients."""
 
     def __init__(self, inputs: torch.Tensor, gates: torch.Tensor, missing: torch.Tensor, has_bias: bool) -> None:
         self._inputs, self._squares, self._has_bias = inputs, gates.square(), has_bias
-        self._wanted = self._back(gates * missing)
+        self._wanted = self._adjoint(gates * missing)
         pieces = zip(inputs.split(1024), self._squares.split(1024), strict=True)
         diagonal = torch.zeros_like(self._wanted[:-1])
         for some_inputs, squares in pieces:
@@ -89,12 +90,12 @@ class _Problem:
         scaling = 1 / (self._diagonal + penalty)
 
         def normal(x: torch.Tensor) -> torch.Tensor:
-            return self._back(self.applied(self._inputs, x).mul_(self._squares)).addcmul_(penalty, x)
+            return self._adjoint(self.applied(self._inputs, x).mul_(self._squares)).addcmul_(penalty, x)
 
         residual = self._wanted - normal(self.solution)
         direction = residual * scaling
         size = (residual * direction).sum(0)
-        for _ in range(_ROUNDS):
+        for _ in range(_ITERATIONS):
             image = normal(direction)
             length = (size / (direction * image).sum(0)).nan_to_num_(0, 0, 0)
             self.solution.addcmul_(direction, length)
@@ -102,5 +103,5 @@ class _Problem:
             size, before = (residual * scaled).sum(0), size
             direction = scaled.addcmul_(direction, (size / before).nan_to_num_(0, 0, 0))
 
-    def _back(self, weights: torch.Tensor) -> torch.Tensor:
+    def _adjoint(self, weights: torch.Tensor) -> torch.Tensor:
         return torch.cat([self._inputs.T @ weights, weights.sum(0, keepdim=True) * self._has_bias])

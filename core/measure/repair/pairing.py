@@ -1,4 +1,4 @@
-"""Which block of a running network each block of a pruned model is. The weights tell, whoever pruned it."""
+"""Matching a pruned model's blocks to those of a running network by their weights, whichever tool pruned it."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -42,7 +42,7 @@ def path_of(block: Block) -> str:
 
 
 def check_repairable(pruned: StateDict, network: torch.nn.Module) -> None:
-    """What names alone tell, before any sampling."""
+    """Raise if the keys alone show that `pruned` is not `network` with some main blocks dropped."""
     if pruned.anatomy.of_kind("lora"):
         raise WeightloomError(f"{pruned.name} is a LoRA. Wire the pruned model into `state_dict`.")
     ours, theirs = _depths(pruned), _depths(outline_of_network(network))
@@ -63,7 +63,7 @@ def check_repairable(pruned: StateDict, network: torch.nn.Module) -> None:
 def find_original_blocks(
     pruned: StateDict, original: StateDict, network: torch.nn.Module, run: Callable[[], object], report: Report
 ) -> list[Pair]:
-    """`original` is the network's outline."""
+    """Pair each kept block with the network's block whose outputs it reproduces. `original` outlines the network."""
     samples = _samples(network, original, run)
     pairs, errors, remaining = [], [], list(original.anatomy.trunk)
     for block in pruned.anatomy.trunk:
@@ -77,7 +77,8 @@ def find_original_blocks(
         nearest = min(found, key=found.__getitem__, default=None)
         if nearest is None or not found[nearest] < _ANOTHER:
             raise _not_its_original(pruned, f"its {block} has the weights of no block there")
-        module, remaining = network.get_submodule(path_of(nearest)), remaining[remaining.index(nearest) + 1 :]
+        module = network.get_submodule(path_of(nearest))
+        remaining = remaining[remaining.index(nearest) + 1 :]
         keys = {layer: keys[layer] for layer in samples[nearest] if layer in keys}
         transposed = frozenset(it for it in keys if _is_transposed(module.get_submodule(it)))
         edited = frozenset(it for it, error in by_layer[nearest].items() if error > found[nearest] + _EDITED)
@@ -102,9 +103,8 @@ def _samples(
 
     with ExitStack() as registered:
         for block in samples:
-            layers = [
-                _layer(block, key) for key in block.keys if key in original.anatomy.matrices and key.endswith(".weight")
-            ]
+            weights = [key for key in block.keys if key in original.anatomy.matrices and key.endswith(".weight")]
+            layers = [_layer(block, key) for key in weights]
             hooks = {layer: partial(note, block, layer) for layer in layers}
             registered.enter_context(hooked(network.get_submodule(path_of(block)), hooks))
         run()
@@ -112,7 +112,7 @@ def _samples(
 
 
 class _FirstRows:
-    """The start of a layer's output, by the pruned model's weights. Little of them is read, and only once."""
+    """Computes a layer's first few outputs from the pruned model's weights, reading only those rows, once."""
 
     def __init__(self, pruned: StateDict) -> None:
         self._tensors, self._read = pruned.tensors, dict[str, torch.Tensor]()
@@ -138,9 +138,9 @@ def _mismatches(
     for layer, (inputs, seen) in samples.items():
         if layer in keys and seen.any():
             found = ours.output(keys[layer], _is_transposed(module.get_submodule(layer)), inputs)
-            errors[layer] = (
-                1.0 if found is None or found.shape != seen.shape else float((found - seen).norm() / seen.norm())
-            )
+            errors[layer] = 1.0
+            if found is not None and found.shape == seen.shape:
+                errors[layer] = float((found - seen).norm() / seen.norm())
     return errors
 
 
@@ -166,5 +166,5 @@ def _not_its_original(pruned: StateDict, cause: str) -> WeightloomError:
     is_convertible = any(it.family.is_convertible for it in pruned.anatomy.components)
     return WeightloomError(
         f"{pruned.name} does not match `original`: {cause}. Connect the model that went into Prune, with "
-        f"`dropped` at `remove`{', and put To Comfy Keys before both' * is_convertible}."
+        f"`dropped` at `remove`{', and put To Comfy Keys before both' if is_convertible else ''}."
     )

@@ -1,4 +1,4 @@
-"""Finding the layers that write into a block's streams, and their gates, by trying."""
+"""Probing a block to find the layers that write into its residual streams, and the gates on their outputs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ _MISMATCH = 0.1
 
 @dataclass(frozen=True)
 class ResidualWriter:
-    """Its block gives `stream + gate * tap's output`, where the gate may differ for every value."""
+    """A layer whose block returns `stream + gate * tap's output`. The gate may differ for every value."""
 
     layer: str  # a linear one, by its path within the block
     tap: str  # that layer, or the norm that follows it
@@ -36,7 +36,7 @@ def hooked(block: torch.nn.Module, hooks: Mapping[str, Hook]) -> Iterator[None]:
 
 
 def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> list[ResidualWriter]:
-    """The last for each stream. Refitting the earlier ones too was no better."""
+    """For each of the block's residual streams, the last linear layer that writes into it."""
     shapes: dict[str, list[torch.Size]] = {}
     feeders: dict[str, str] = {}
     last: list[Any] = ["", None]
@@ -44,7 +44,8 @@ def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> lis
     def note(path: str, given: torch.Tensor, output: torch.Tensor) -> None:
         shapes.setdefault(path, []).append(output.shape)
         if path in layers:
-            feeders[path], last[:] = path, (path, output)
+            feeders[path] = path
+            last[:] = path, output
         elif given is last[1]:
             feeders[path] = last[0]
 
@@ -59,10 +60,9 @@ def find_writers(block: torch.nn.Module, layers: Sequence[str], run: Run) -> lis
         pattern = torch.rand(shapes[tap][0][-1], generator=torch.Generator().manual_seed(0))
         plain, patterned = (gates(block, run, [tap], later, streams, it) for it in (None, pattern))
         for number, (gate, seen) in enumerate(zip(plain, patterned, strict=True)):
-            if (
-                gate.shape == shapes[tap][0]
-                and (seen - gate * pattern.to(gate.device)).norm() < _MISMATCH * seen.norm()
-            ):
+            if gate.shape != shapes[tap][0]:
+                continue
+            if (seen - gate * pattern.to(gate.device)).norm() < _MISMATCH * seen.norm():
                 found.setdefault((feeders[tap], number), ResidualWriter(feeders[tap], tap, number))
     return list({it.stream: it for it in found.values()}.values())
 
@@ -75,7 +75,7 @@ def gates(
     streams: Streams,
     pattern: torch.Tensor | None = None,
 ) -> Streams:
-    """How each stream moves with the taps' outputs. They are set high enough to be seen in 16 bits."""
+    """Each stream's derivative by the taps' outputs, from a finite difference large enough to show in 16 bits."""
     peak = max(float(it.abs().max()) for it in streams)
     size = 2 ** int(min(max(peak, 1), torch.finfo(streams[0].dtype).max / 256)).bit_length()
 

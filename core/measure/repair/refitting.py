@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from ...steps.scratch import Scratch
-from .fitting import Fit, Tokens, fit
+from .fitting import Correction, Tokens, fit
 from .probing import ResidualWriter, gates, hooked
 from .stepping import ForwardCall, Stepper, Streams
 
@@ -29,7 +29,7 @@ class Calls:
 
 
 class Track:
-    """One model's streams for every call, as they leave some block. They wait on disk: a video's are large."""
+    """One model's residual streams after some block, for every call. They are kept on disk: a video's are large."""
 
     def __init__(
         self, stepper: Stepper, calls: Sequence[ForwardCall], folder: Path | None, poll: Callable[[], None]
@@ -53,31 +53,32 @@ class Track:
 
 
 class Refitter:
-    """For one block. `original` stands where the pruned model should be after it, and `pruned` stands before it."""
+    """Refits one block. The `pruned` track holds its inputs, and the `original` track the outputs it should give."""
 
     def __init__(
         self, block: torch.nn.Module, path: str, original: Track, pruned: Track, calls: Calls, poll: Callable[[], None]
     ) -> None:
-        self._block, self._path, self._original, self._pruned, self._poll = block, path, original, pruned, poll
+        self._block, self._path, self._poll = block, path, poll
+        self._original, self._pruned = original, pruned
         self._fitting = range(len(calls.fitting))
         self._held_out = range(len(calls.fitting), len(calls.fitting) + len(calls.held_out))
-        self.fits: dict[str, Fit] = {}
+        self.fits: dict[str, Correction] = {}
 
     def run(self, number: int = 0) -> Streams:
         return self._pruned.run(number, [self._path], self._path)
 
     def refit(self, writers: Sequence[ResidualWriter], biased: Collection[str]) -> None:
-        """One layer for each stream. A fit is kept only if the held-out calls then come nearer to the original."""
+        """Fit a correction to each writer, and keep those that lower the error on the held-out calls."""
         before = self._errors()
         tokens, held_out = (self._tokens(writers, numbers) for numbers in (self._fitting, self._held_out))
         device = self.run()[0].device
         for writer in writers:
-            self.fits[writer.layer] = fit(
-                tokens.pop(writer), held_out.pop(writer), writer.layer in biased, device, self._poll
-            )
+            has_bias = writer.layer in biased
+            self.fits[writer.layer] = fit(tokens.pop(writer), held_out.pop(writer), has_bias, device, self._poll)
         after = self._errors()
-        for writer in (it for it in writers if not after[it.stream] < before[it.stream]):
-            del self.fits[writer.layer]
+        for writer in writers:
+            if not after[writer.stream] < before[writer.stream]:
+                del self.fits[writer.layer]
 
     def repaired(self) -> AbstractContextManager[None]:
         return hooked(self._block, {layer: it.added for layer, it in self.fits.items()})
@@ -101,7 +102,7 @@ class Refitter:
         }
 
     def _sample(self, writers: Sequence[ResidualWriter], number: int) -> dict[ResidualWriter, tuple[torch.Tensor, ...]]:
-        """The same share of the tokens of every call. Each counts by the inverse of its length."""
+        """A random sample of one call's tokens for each writer, each weighted by the inverse of its norm."""
         picks: dict[str, torch.Tensor] = {}
         seen: dict[tuple[str, str], torch.Tensor] = {}
 
@@ -109,17 +110,16 @@ class Refitter:
             if layer not in picks:
                 width = (given.shape[-1] + 2 * output.shape[-1]) * len(writers)
                 most = max(1, min(_MOST_TOKENS, _SAMPLE_BYTES // (4 * width)) // self._held_out.stop)
-                picks[layer] = torch.randperm(len(_rows(output)), generator=torch.Generator().manual_seed(number))[
-                    :most
-                ]
+                generator = torch.Generator().manual_seed(number)
+                picks[layer] = torch.randperm(len(_rows(output)), generator=generator)[:most]
             seen[name, "in"], seen[name, "out"] = (_rows(it)[picks[layer]].float().cpu() for it in (given, output))
 
-        with hooked(
-            self._block, {name: partial(note, it.layer, name) for it in writers for name in (it.layer, it.tap)}
-        ):
+        hooks = {name: partial(note, it.layer, name) for it in writers for name in (it.layer, it.tap)}
+        with hooked(self._block, hooks):
             streams = self.run(number)
         moved = gates(self._block, partial(self.run, number), [it.tap for it in writers], [], streams)
-        targets, samples = self._original.streams(number), dict[ResidualWriter, tuple[torch.Tensor, ...]]()
+        targets = self._original.streams(number)
+        samples: dict[ResidualWriter, tuple[torch.Tensor, ...]] = {}
         for it in writers:
             given, gate, wanted = (
                 _rows(its[it.stream])[picks[it.layer]].float().cpu() for its in (streams, moved, targets)
@@ -135,6 +135,6 @@ def _rows(stream: torch.Tensor) -> torch.Tensor:
 
 
 def _weights(tokens: torch.Tensor) -> torch.Tensor:
-    """A few tokens are hundreds of times longer than the rest, and would decide everything."""
+    """Inverse norms. Unweighted, a few tokens hundreds of times longer than the rest would decide the fit."""
     weights: torch.Tensor = 1 / tokens.float().norm(dim=1, keepdim=True).clamp(min=1e-6)
     return weights

@@ -44,33 +44,37 @@ def repair(
         raise WeightloomError(
             "Repair needs calls of the model to fit on, to check on and to report on. One list is empty."
         )
-    report, original, calls = Report(), outline_of_network(network), Calls(fitting, held_out)
+    report = Report()
+    original = outline_of_network(network)
+    calls = Calls(fitting, held_out)
     check_repairable(pruned, network)
     changes = Changes(pruned, folder, label)
     stepper = Stepper(network, [path_of(block) for block in original.anatomy.trunk], fitting[0])
     _require_room(2 * len(calls.all) * stepper.stream_bytes, folder or Path(tempfile.gettempdir()))
     pairs = find_original_blocks(pruned, original, network, partial(stepper.run, fitting[0], stepper.order), report)
-    plan, done = list(_stand_ins(stepper.order, pairs)), 0
+    plan = list(_blocks_to_refit(stepper.order, pairs))
+    done = 0
 
     def poll() -> None:
         if progress:
             progress(done, len(plan))
 
-    kept, writers = [it.path for it in pairs], dict[tuple[str, ...], list[ResidualWriter]]()
-    ahead, behind = (Track(stepper, calls.all, folder, poll) for _ in range(2))
+    kept = [it.path for it in pairs]
+    writers: dict[tuple[str, ...], list[ResidualWriter]] = {}
+    original_track, pruned_track = (Track(stepper, calls.all, folder, poll) for _ in range(2))
     if earlier := [path for path in stepper.order[: stepper.order.index(plan[0][0].path)] if path in kept]:
-        behind.advance(kept, earlier[-1])
+        pruned_track.advance(kept, earlier[-1])
     for pair, last in plan:
-        ahead.advance(stepper.order, last)
+        original_track.advance(stepper.order, last)
         block = network.get_submodule(pair.path)
-        refitter = Refitter(block, pair.path, ahead, behind, calls, poll)
+        refitter = Refitter(block, pair.path, original_track, pruned_track, calls, poll)
         if (kind := tuple(name for name, _ in block.named_modules())) not in writers:
             writers[kind] = find_writers(block, list(pair.keys), refitter.run)
         changes.start_from_pruned(pair, [it.layer for it in writers[kind]])
         with hooked(block, changes.starts(pair)):
             refitter.refit(writers[kind], [layer for layer, key in pair.keys.items() if changes.has_bias(key)])
             with refitter.repaired():
-                behind.advance([pair.path], pair.path)
+                pruned_track.advance([pair.path], pair.path)
         changes.add(pair, refitter.fits)
         done += 1
 
@@ -90,7 +94,7 @@ def repair(
 
 
 def _require_room(needed: int, folder: Path) -> None:
-    """For the two tracks. The changes come on top, but only the fitting finds their layers."""
+    """Raise if the disk cannot hold both tracks. The corrections come on top, but their size is not known yet."""
     if (free := shutil.disk_usage(folder).free) < needed:
         raise WeightloomError(
             f"Repair needs over {size_text(needed)} in {folder}, which has {size_text(free)} free. Use fewer "
@@ -99,7 +103,7 @@ def _require_room(needed: int, folder: Path) -> None:
         )
 
 
-def _stand_ins(order: Sequence[str], pairs: Sequence[Pair]) -> Iterator[tuple[Pair, str]]:
+def _blocks_to_refit(order: Sequence[str], pairs: Sequence[Pair]) -> Iterator[tuple[Pair, str]]:
     """From the first gap on, each kept block with the last of the original's blocks that it stands for."""
     kept = {pair.path: pair for pair in pairs}
     last: dict[str, str] = {}
@@ -117,7 +121,7 @@ def _stand_ins(order: Sequence[str], pairs: Sequence[Pair]) -> Iterator[tuple[Pa
 def _errors(
     stepper: Stepper, calls: Sequence[ForwardCall], pairs: Sequence[Pair], changes: Changes, poll: Callable[[], None]
 ) -> list[float]:
-    """Before and after, each from whole passes, and with the changes rounded as they will be stored."""
+    """The prediction's relative error before and after the repair, with the corrections rounded as stored."""
     kept, sums = [pair.path for pair in pairs], torch.zeros(3, dtype=torch.float64)
     for call in calls:
         poll()

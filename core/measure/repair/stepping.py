@@ -23,7 +23,7 @@ def recording(network: torch.nn.Module) -> Iterator[list[ForwardCall]]:
 
 
 def _copied(value: Any) -> Any:
-    """Networks change their inputs, and samplers their options."""
+    """A deep copy of tensors and plain containers, since networks change their inputs and samplers their options."""
     if type(value) in (list, tuple):
         return type(value)(map(_copied, value))
     if type(value) is dict:
@@ -32,7 +32,7 @@ def _copied(value: Any) -> Any:
 
 
 class Stepper:
-    """Blocks go by their paths. The code between them runs as always, such as that which joins Flux's two streams.
+    """Runs chosen blocks and skips the rest. Code between blocks, such as Flux's joining of streams, still runs.
 
     Every pass runs to its end, never cut short by an exception: only there does a network release what it began with.
     """
@@ -57,7 +57,7 @@ class Stepper:
     def run(
         self, call: ForwardCall, active: Collection[str], after: tuple[str, Streams] | None = None, until: str = ""
     ) -> Streams:
-        """The streams that `until` gives, or else the network's output. `after` is a block, and what it gave before."""
+        """The streams after the block `until`, or else the network's output. `after` resumes from a block's streams."""
         reached: Streams = []
 
         def forward(path: str, own: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
@@ -92,34 +92,31 @@ class Stepper:
             alike = {index: float(influence(it, stream)) for index, it in enumerate(given) if it.shape == stream.shape}
             sources += sorted(alike, key=alike.__getitem__)[:1]
         self._sources[path] = sources if len(sources) == len(streams) else []
-        self._outputs[path] = _with_streams(output, [_PLACE] * len(streams))
+        self._outputs[path] = _with_streams(output, [_PLACEHOLDER] * len(streams))
         self.order.append(path)
         return output
 
 
-_PLACE = torch.empty(1, 1, 1, device="meta")
+_PLACEHOLDER = torch.empty(1, 1, 1, device="meta")
 
 
 @contextmanager
 def _around(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """A hook could not keep the module from running."""
+    """Wrap a module's `forward` for a while. A hook would not do, since it cannot skip the module."""
     patched = vars(module).get("forward")
     vars(module)["forward"] = partial(forward, module.forward)
     try:
         yield
     finally:
         del vars(module)["forward"]
-        vars(module).update({"forward": patched} if patched else {})
+        if patched:
+            vars(module)["forward"] = patched
 
 
 def _items(output: Any) -> list[Any]:
-    return (
-        list(output.values())
-        if isinstance(output, Mapping)
-        else list(output)
-        if isinstance(output, tuple | list)
-        else [output]
-    )
+    if isinstance(output, Mapping):
+        return list(output.values())
+    return list(output) if isinstance(output, tuple | list) else [output]
 
 
 def _inputs(arguments: Sequence[Any], named: Mapping[str, Any]) -> Streams:
