@@ -16,7 +16,7 @@ GET = "GetNode"  # of KJNodes. It stays in a graph only if it stands for no one 
 
 
 class NodeError(WeightloomError):
-    """A refusal that one node is to blame for."""
+    """An error that one node is to blame for."""
 
     def __init__(self, graph: Graph, node_id: str, cause: WeightloomError) -> None:
         super().__init__(f"{title(graph, node_id)}: {cause}")
@@ -45,7 +45,7 @@ def output_nodes(graph: Graph) -> list[str]:
 
 
 def run_order(graph: Graph, targets: Iterable[str], known: Container[str] = ()) -> list[str]:
-    """What leads to the targets, checked. Output nodes come as late as they can, after every plan is made.
+    """The nodes that lead to the targets, validated and sorted. Output nodes come last, after every plan is made.
 
     The outputs of the `known` nodes are at hand, so they need not be able to run here.
     """
@@ -75,7 +75,8 @@ def run_order(graph: Graph, targets: Iterable[str], known: Container[str] = ()) 
     except CycleError as error:
         raise WeightloomError(f"The nodes {some(error.args[1], 8)} form a loop. Remove one of its links.") from None
 
-    outputs, position = set(output_nodes(graph)), {node_id: index for index, node_id in enumerate(graph)}
+    outputs = set(output_nodes(graph))
+    position = {node_id: index for index, node_id in enumerate(graph)}
     order: list[str] = []
     waiting: list[tuple[bool, int, str]] = []
     while sorter.is_active():
@@ -96,7 +97,7 @@ def runs_here(kind: str) -> bool:
 
 
 def _validate_primitive(graph: Graph, node_id: str) -> None:
-    """It may pass on another's value, or a node's text, but no model."""
+    """A primitive may pass on another's value or a node's text, but no model."""
     for name, value in graph[node_id]["inputs"].items():
         if is_link(value):
             source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
@@ -122,7 +123,8 @@ def _validate(graph: Graph, node_id: str) -> None:
         if is_link(value):
             source = NODE_CLASS_MAPPINGS.get(graph[value[0]]["class_type"])
             wanted = spec.type.split(",") if isinstance(spec.type, str) else ["STRING"]
-            offered = source.RETURN_TYPES if source else wanted[:1] * spec.is_widget
+            from_primitive = wanted[:1] if spec.is_widget else []
+            offered = source.RETURN_TYPES if source else from_primitive
             if not 0 <= value[1] < len(offered) or offered[value[1]] not in (*wanted, "*"):
                 raise _misfit(graph, node_id, name)
         elif spec.is_widget:

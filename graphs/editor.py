@@ -1,4 +1,4 @@
-"""What the editor asks the server. Nothing here writes."""
+"""Answers to the editor's requests. Nothing here writes a file."""
 
 from dataclasses import asdict
 
@@ -26,7 +26,8 @@ def _preview(request: Json) -> Json:
         if error.cause == catalogue.NOT_PICKED:
             return {"waiting": error.cause}
         return {"waiting": f"First mend {error}", "is_blocked": True}
-    for loaded in (it for it in outputs if isinstance(it, StateDict)):
+    state_dicts = [it for it in outputs if isinstance(it, StateDict)]
+    for loaded in state_dicts:
         for name in unlike_recipe(request.get("sources"), loaded.provenance.sources):
             report.warn(f"{name} is not the file that the dropped model was made from, so the result will differ.")
     return {"report": asdict(report)}

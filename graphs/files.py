@@ -53,7 +53,7 @@ def _embedded(path: Path) -> Workflow:
 
 
 def apply_settings(graph: Graph, settings: Iterable[str]) -> None:
-    """`NODE.INPUT=VALUE`, where NODE is an id, or a title or type that only one node has."""
+    """Apply each `NODE.INPUT=VALUE`, where NODE is an id, or a title or type that only one node has."""
     for setting in settings:
         target, equals, value = setting.partition("=")
         name, _, field = target.rpartition(".")
@@ -68,8 +68,5 @@ def apply_settings(graph: Graph, settings: Iterable[str]) -> None:
 
 def _names(node: dict[str, Any]) -> list[Any]:
     meta = node.get("_meta")
-    return [
-        node["class_type"],
-        node["class_type"].removeprefix("Weightloom"),
-        isinstance(meta, dict) and meta.get("title"),
-    ]
+    own_title = isinstance(meta, dict) and meta.get("title")
+    return [node["class_type"], node["class_type"].removeprefix("Weightloom"), own_title]

@@ -24,7 +24,8 @@ def run_nodes(
     """
     graph = dict(graph)  # as in ComfyUI, each run has a prompt of its own
     results: dict[str, Outputs] = {name: tuple([it] for it in outputs) for name, outputs in (known or {}).items()}
-    extra_pnginfo, most = {"workflow": workflow} if workflow else None, 1 if last_method else None
+    extra_pnginfo = {"workflow": workflow} if workflow else None
+    most = 1 if last_method else None
     for node_id in (it for it in order if it not in results):
         kind, given = graph[node_id]["class_type"], graph[node_id]["inputs"]
         lists = {name: results[it[0]][it[1]][:most] if is_link(it) else [it] for name, it in given.items()}
@@ -32,10 +33,9 @@ def run_nodes(
             results[node_id] = (lists.get("value", [None]),)
             continue
         node = NODE_CLASS_MAPPINGS[kind]().placed(node_id, graph, extra_pnginfo)
+        its_method = last_method if last_method and node_id == order[-1] else method
         try:
-            reports, results[node_id] = node.call_for_lists(
-                last_method if last_method and node_id == order[-1] else method, lists
-            )
+            reports, results[node_id] = node.call_for_lists(its_method, lists)
         except WeightloomError as error:
             raise NodeError(graph, node_id, error) from None
         except KeyboardInterrupt:

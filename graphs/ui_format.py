@@ -20,8 +20,8 @@ _NOTHING = object()  # no link, and no value but the widget's own
 
 
 @dataclass
-class _Effort:
-    """Subgraphs and reroutes let a small file stand for any amount of work."""
+class _WorkLimit:
+    """A limit on the work of converting, since subgraphs and reroutes let a small file ask for any amount."""
 
     where: object
     steps: int = 0
@@ -36,16 +36,16 @@ class _Scope:
     """The root graph, or one instance of a subgraph."""
 
     definition: Json
-    effort: _Effort
+    work: _WorkLimit
     prefix: str = ""
     outer: "tuple[_Scope, Json] | None" = None  # and the instance's node there
     inner: "dict[str, _Scope]" = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.effort.spend(sum(len(self.definition.get(part) or ()) for part in ("nodes", "links", "inputs")))
+        self.work.spend(sum(len(self.definition.get(part) or ()) for part in ("nodes", "links", "inputs")))
         self.nodes = {_id(node["id"]): node for node in self.definition["nodes"]}
         for node in self.nodes.values():
-            self.effort.spend(len(node.get("inputs") or ()) + len(node.get("widgets_values_named") or ()))
+            self.work.spend(len(node.get("inputs") or ()) + len(node.get("widgets_values_named") or ()))
         names = ("id", "origin_id", "origin_slot", "target_id", "target_slot")
         links = (
             dict(zip(names, it, strict=False)) if isinstance(it, list) else it
@@ -70,10 +70,10 @@ class _Scope:
 
     @cached_property
     def proxied_values(self) -> dict[str, Json]:
-        """Where an instance lists its widgets, their values by the node inside. That of a subgraph's input is -1."""
+        """The values of the widgets that an instance proxies, by inner node id. A subgraph's input has the id -1."""
         instance = self.outer[1] if self.outer else {}
         proxies = (instance.get("properties") or {}).get("proxyWidgets") or ()
-        self.effort.spend(len(proxies))
+        self.work.spend(len(proxies))
         values: dict[str, Json] = {_id(proxy[0]): {} for proxy in proxies}
         for proxy, value in zip(proxies, instance.get("widgets_values") or (), strict=False):
             if value is not None:
@@ -88,7 +88,7 @@ class _Scope:
         if self.proxied_values:
             return self.proxied_values.get("-1", {})
         linked = {it.get("link") for node in self.nodes.values() for it in node.get("inputs") or () if "widget" in it}
-        self.effort.spend(sum(len(it.get("linkIds") or ()) for it in self.definition["inputs"]))
+        self.work.spend(sum(len(it.get("linkIds") or ()) for it in self.definition["inputs"]))
         names = [it["name"] for it in self.definition["inputs"] if linked.intersection(it.get("linkIds") or ())]
         return dict(zip(names, instance.get("widgets_values") or (), strict=False))
 
@@ -115,7 +115,7 @@ def to_api_format(workflow: Json, where: object) -> Graph:
 
 
 def _scopes(workflow: Json, subgraphs: dict[str, Json], where: object) -> list[_Scope]:
-    scopes, count = [_Scope(workflow, _Effort(where))], 0
+    scopes, count = [_Scope(workflow, _WorkLimit(where))], 0
     for scope in scopes:
         count += len(scope.nodes) + len(scope.links) // 8
         limits.enforce(count, limits.GRAPH_NODES, "nodes", where)
@@ -123,7 +123,7 @@ def _scopes(workflow: Json, subgraphs: dict[str, Json], where: object) -> list[_
         for node_id, node in scope.nodes.items():
             if node["type"] in subgraphs and _is_active(node):
                 prefix = _id(f"{scope.prefix}{node_id}:")
-                scope.inner[node_id] = _Scope(subgraphs[node["type"]], scope.effort, prefix, (scope, node))
+                scope.inner[node_id] = _Scope(subgraphs[node["type"]], scope.work, prefix, (scope, node))
                 scopes.append(scope.inner[node_id])
                 limits.enforce(count + len(scopes) * len(scopes[-1].nodes) // 2, 4 * limits.GRAPH_NODES, "nodes", where)
     return scopes
@@ -136,7 +136,7 @@ def _id(value: Any) -> str:
 
 
 def _whole(value: Any) -> int:
-    """Other programs write 2 as 2.0 or "2"."""
+    """A value as an int. Other programs write 2 as 2.0 or "2"."""
     if not float(value).is_integer():
         raise ValueError(f"{value} is no whole number")
     return int(float(value))
@@ -163,7 +163,7 @@ def _converted(scope: _Scope, node: Json) -> Json:
 
 
 def _widget_values(node: Json) -> Json:
-    """By position, as the editor restores them. A tool that edits those leaves `widgets_values_named` as it was."""
+    """A node's widget values, read by position as the editor does: `widgets_values_named` may be stale."""
     if ours := NODE_CLASS_MAPPINGS.get(node["type"]):
         names = list(ours.widgets())
     else:
@@ -173,21 +173,20 @@ def _widget_values(node: Json) -> Json:
 
 
 def _follow(scope: _Scope, socket: Json) -> Any:
-    """Through reroutes, bypassed nodes and subgraph borders, to a link or a promoted widget's value."""
+    """Follow an input through reroutes, bypassed nodes and subgraphs, to a link or a promoted widget's value."""
     kind, link, value = socket.get("type"), scope.links.get(socket.get("link")), _NOTHING
     for _ in range(limits.GRAPH_NODES):
         if link is None:
             return value
-        scope.effort.spend(1)
+        scope.work.spend(1)
         origin, slot = _id(link["origin_id"]), _whole(link["origin_slot"])
         if origin == _SUBGRAPH_INPUTS and scope.outer:
             name = scope.definition["inputs"][slot]["name"]
             value = scope.promoted_values.get(name, value)
             scope, instance = scope.outer
-            scope.effort.spend(len(instance.get("inputs", ())))
-            link = scope.links.get(
-                next((it.get("link") for it in instance.get("inputs", ()) if it["name"] == name), None)
-            )
+            scope.work.spend(len(instance.get("inputs", ())))
+            link_ids = (it.get("link") for it in instance.get("inputs", ()) if it["name"] == name)
+            link = scope.links.get(next(link_ids, None))
             continue
         node = scope.nodes.get(origin)
         if node is None or _mode(node) == _MUTED:
@@ -199,7 +198,7 @@ def _follow(scope: _Scope, socket: Json) -> Any:
         if node["type"] in ("Reroute", _SET):
             link = scope.links.get(next(iter(node.get("inputs") or [{}])).get("link"))
         elif _mode(node) == _BYPASSED:
-            scope.effort.spend(len(node.get("inputs") or ()))
+            scope.work.spend(len(node.get("inputs") or ()))
             link = scope.links.get(_bypass(node, slot, kind).get("link"))
         elif origin in scope.inner:
             scope = scope.inner[origin]
@@ -214,14 +213,14 @@ def _name(set_or_get: Json) -> str:
 
 
 def _sets_for(scope: _Scope, get: Json) -> list[tuple[_Scope, Json]]:
-    """As in KJNodes: the first Set of that name beside the Get, or else all of them in the graphs around it."""
+    """A Get's Sets, as KJNodes finds them: the first of that name in its graph, or else all in the outer graphs."""
     name = _name(get)
     found = [(scope, it) for it in scope.sets.get(name, [])[:1]]
     if found:
         return found
     while scope.outer:
         scope = scope.outer[0]
-        scope.effort.spend(1)
+        scope.work.spend(1)
         found += [(scope, it) for it in scope.sets.get(name, [])[:2]]
     return found
 
@@ -235,5 +234,5 @@ def _bypass(node: Json, slot: int, kind: Any) -> Json:
 
 
 def _types(kind: Any) -> set[str]:
-    """A socket may take several. Older drop-downs give their list of choices instead."""
+    """The types that a socket takes. Older drop-downs give their list of choices instead."""
     return set(kind[:_TYPE_CHARACTERS].split(",")) if isinstance(kind, str) else {"COMBO"}

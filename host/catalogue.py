@@ -32,7 +32,7 @@ def model_names(profiles: bool = False) -> list[str]:
 
 
 def _models_in(root: Path) -> list[str]:
-    """ComfyUI asks for the list several times in every run, so it is kept until a folder or an index changes."""
+    """The models under a root. ComfyUI asks several times a run, so they are cached until a folder or index changes."""
     stamps, models = host.session().listings.get(root, ({}, []))
     if stamps and all(stamp(path) == old for path, old in stamps.items()):
         return models
@@ -46,7 +46,7 @@ def _models_in(root: Path) -> list[str]:
 
 
 def _deciding_paths(root: Path) -> Iterator[Path]:
-    """Folders, indexes, and links that lead nowhere until a drive is plugged in."""
+    """The paths to watch: folders, indexes, and links that lead nowhere until a drive is plugged in."""
     for folder, _, files in walk(root):
         yield folder
         yield from (folder / name for name in files if is_index(name) or not os.path.exists(folder / name))
@@ -58,11 +58,13 @@ def locate(name: str, suggest: bool = True) -> Path:
     if name.startswith("pick ") and "/" not in name:
         raise WeightloomError(NOT_PICKED)
     kind, *rest = relative_parts(name, "The model's name", "the model folders")
-    tidy, allowed = "/".join([_SECOND_NAMES.get(kind, kind), *rest]), _allowed.get()
-    for root in host.current().model_folders().get(kind, ()) if allowed is None or tidy in allowed else ():
-        path = root.joinpath(*rest)
-        if rest and is_weights(path.name) and os.path.lexists(path):
-            return path
+    tidy = "/".join([_SECOND_NAMES.get(kind, kind), *rest])
+    allowed = _allowed.get()
+    if allowed is None or tidy in allowed:
+        for root in host.current().model_folders().get(kind, ()):
+            path = root.joinpath(*rest)
+            if rest and is_weights(path.name) and os.path.lexists(path):
+                return path
     known = model_names(kind == PROFILES) if suggest else []
     moved = sorted((it for it in known if _shared_ending(tidy, it)), key=lambda it: -_shared_ending(tidy, it))
     near = f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(tidy, known)
@@ -76,12 +78,12 @@ def _shared_ending(one: str, other: str) -> int:
 
 
 def has_own_folder(name: str) -> bool:
-    """A file that lies directly in `checkpoints` does not own the files around it."""
+    """Whether the model owns the files beside it. One that lies directly in `checkpoints` does not."""
     return len(relative_parts(name, "The model's name", "the model folders")) > 2
 
 
 def state_of(checkpoint: str) -> str:
-    """It changes with any of the model's files."""
+    """A digest that changes with any of the model's files."""
     try:
         return digest(files_of(locate(checkpoint, suggest=False), has_own_folder(checkpoint)))
     except WeightloomError:

@@ -36,7 +36,7 @@ class Embedded:
 
 
 def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], metadata: Mapping[str, str]) -> Embedded:
-    """`own_inputs` are those of Save that make this file of a sweep without the Sweep."""
+    """The cleaned workflow for one file. `own_inputs` are Save's inputs that make this file without the Sweep."""
     places = secret_places(origin.graph, labelled_secrets(origin.graph, origin.canvas))
     cleaner = cleaner_for(origin.graph, places)
     before = {it: origin.graph[it] for it in ancestry(origin.graph, [origin.node_id])}
@@ -52,13 +52,14 @@ def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], me
     if cell:
         pinned[origin.node_id]["inputs"] |= own_inputs
     keeps_sweep = all(it.title and (it.sweep, it.axis) not in places for it in cell)
+
+    def public(source: Graph) -> tuple[Graph, list[NodeInput]]:
+        used = without_idle_axes(source, origin.node_id)
+        return public_graph(used, origin.node_id, places, cleaner, origin.widgets, metadata)
+
     try:
-        (graph, changed), (drawn, _) = (
-            public_graph(
-                without_idle_axes(it, origin.node_id), origin.node_id, places, cleaner, origin.widgets, metadata
-            )
-            for it in (pinned, narrowed_graph(origin.graph, cell) if keeps_sweep else pinned)
-        )
+        graph, changed = public(pinned)
+        drawn, _ = public(narrowed_graph(origin.graph, cell) if keeps_sweep else pinned)
     except RecursionError:
         raise WeightloomError("The workflow is nested too deeply to be stored. Turn `embed_workflow` off.") from None
     drawing = redrawn(drawn, origin.canvas, origin.widgets, cleaner) if origin.canvas else None
@@ -68,9 +69,8 @@ def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], me
 def _rows(graph: Graph, changed: list[NodeInput]) -> list[tuple[str, str]]:
     kinds = Counter(node["class_type"].removeprefix("Weightloom") for node in graph.values())
     names = [kind if count == 1 else f"{kind} ({count})" for kind, count in kinds.items()]
-    rows = [
-        (HOLDS, f"in the file: {counted(len(graph), 'node')} up to this Save, with their settings: {some(names, 20)}")
-    ]
+    text = f"in the file: {counted(len(graph), 'node')} up to this Save, with their settings: {some(names, 20)}"
+    rows = [(HOLDS, text)]
     if changed:
         inputs = [f"`{name}` of {label_of(graph, node_id)}" for node_id, name in changed]
         rows.append((LEFT_OUT, f"a secret or a local path in {some(inputs, 12)}"))

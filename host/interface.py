@@ -45,15 +45,15 @@ class Host(ABC):
         return []
 
     def total_ram(self) -> int | None:
-        """With the swap file, where that is known."""
+        """Bytes of RAM plus swap, where that is known."""
         return None
 
     def place_in_list(self) -> int:
-        """Of the result that the running node is asked for."""
+        """The index of the list item that the running node is called for."""
         return 0
 
     def running_graph(self) -> dict[str, Any]:
-        """For `IS_CHANGED`, which is not told."""
+        """The prompt that is running, which ComfyUI does not give to `IS_CHANGED`."""
         return {}
 
     def input_of(self, node_type: str, name: str) -> tuple[Any, Mapping[str, Any]]:

@@ -1,4 +1,4 @@
-"""What nodes that only ComfyUI can run last gave, so that the editor can preview the nodes behind them."""
+"""The last outputs of nodes that only ComfyUI can run, so that the editor can preview the nodes after them."""
 
 import json
 import threading
@@ -10,7 +10,7 @@ _MOST = 16
 
 
 class LastRuns:
-    """Outputs go by the node's inputs and all that leads to them, so those of an edited graph are not found."""
+    """A cache keyed by a node's inputs and all that leads to them, so that an edit makes it miss."""
 
     def __init__(self) -> None:
         self._outputs: dict[str, tuple[Any, ...]] = {}

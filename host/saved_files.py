@@ -24,7 +24,7 @@ class Written:
 
 
 def earlier(state_dict: core.StateDict, request: str) -> Written | None:
-    """ComfyUI reruns a Save when any earlier file of that name goes. The result in hand need not be written twice."""
+    """An earlier save of the same result, if intact. ComfyUI reruns a Save when any file of that name goes."""
     written, stamps = host.session().saves.get(state_dict, {}).get(request, (None, {}))
     return written if all(stamp(path) == old for path, old in stamps.items()) else None
 

@@ -22,7 +22,7 @@ from .targets import PlannedOutput
 
 
 @dataclass(frozen=True)
-class File:
+class OutputFile:
     state_dict: core.StateDict
     filename: str
     cell: Cell
@@ -44,7 +44,7 @@ class File:
 
     def planned(self, origin: Origin, taken: Sequence[PlannedOutput]) -> core.Saved:
         saved = core.save(self.state_dict, self.path, dry_run=True, avoid=targets.avoiding(taken), **self.options)
-        return self._told(saved, self._workflow(origin))
+        return self._with_workflow_rows(saved, self._workflow(origin))
 
     def verdict(self) -> core.Report:
         container, layout = container_for(self.filename, self.options["format"]), self.options["quant_layout"]
@@ -54,7 +54,9 @@ class File:
     def written(
         self, origin: Origin, taken: Sequence[PlannedOutput], verdict: core.Report, is_measured: bool
     ) -> saved_files.Written:
-        model, target, workflow = self.state_dict, self.target(origin.node_id, origin.label), self._workflow(origin)
+        model = self.state_dict
+        target = self.target(origin.node_id, origin.label)
+        workflow = self._workflow(origin)
         with host.current().progress(origin.label) as progress:
             embedded = {}
             if workflow:
@@ -67,7 +69,7 @@ class File:
             targets.written(origin.graph).append((replace(target, path=saved.path, if_exists="stop"), is_replaced))
             saved.report.insert(1, verdict)
             rows = table.measured(model, saved, progress) if is_measured else []
-        return saved_files.Written(self._told(saved, workflow), rows)
+        return saved_files.Written(self._with_workflow_rows(saved, workflow), rows)
 
     def _workflow(self, origin: Origin) -> Embedded | None:
         if not (self.embed_workflow and host.current().embeds_workflows and origin.node_id in origin.graph):
@@ -75,13 +77,13 @@ class File:
         own_inputs = {"filename": self.filename} | {name: self.options[name] for name in ("format", "if_exists")}
         return embedded_workflow(origin, self.cell, own_inputs, self.state_dict.metadata)
 
-    def _told(self, saved: core.Saved, workflow: Embedded | None) -> core.Saved:
+    def _with_workflow_rows(self, saved: core.Saved, workflow: Embedded | None) -> core.Saved:
         if workflow and container_for(self.filename, self.options["format"]).holds_metadata:
             saved.report.rows += workflow.rows
         return saved
 
 
-def files_for(items: Sequence[Item]) -> list[File]:
+def files_for(items: Sequence[Item]) -> list[OutputFile]:
     asked = [names.name_for(it.inputs["filename"], it.cell, it.inputs["state_dict"]) for it in items]
     files = [_file(item.cell, name, item.inputs) for item, name in zip(items, names.distinct(asked), strict=True)]
     for file, name in zip(files, asked, strict=True):
@@ -91,8 +93,8 @@ def files_for(items: Sequence[Item]) -> list[File]:
     return files
 
 
-def _require_out_of_reach(file: File) -> None:
-    """A pattern that took in its own results would double them on every run."""
+def _require_out_of_reach(file: OutputFile) -> None:
+    """Refuse a file that its own Sweep's pattern matches: the results would double on every run."""
     for pattern in filter(None, (it.value.pattern for it in file.cell)):
         name = Path(os.path.relpath(file.path, host.current().output_folder())).as_posix()
         if any(matches(name + ending, pattern) for ending in ("", ".safetensors", ".gguf")):
@@ -102,21 +104,19 @@ def _require_out_of_reach(file: File) -> None:
             )
 
 
-def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> File:
+def _file(cell: Cell, filename: str, inputs: dict[str, Any]) -> OutputFile:
     options = {name: value for name, value in inputs.items() if name != "filename"}
     state_dict, embed_workflow, full_hash = map(options.pop, ("state_dict", "embed_workflow", "full_hash"))
     if cell and not is_weights(filename) and (needed := container_of(state_dict)) is not DEFAULT:
         options["format"] = needed.name  # a sweep of formats may need several kinds of file
-    return File(state_dict, filename, cell, embed_workflow, full_hash, options)
+    return OutputFile(state_dict, filename, cell, embed_workflow, full_hash, options)
 
 
-def write_all(files: Sequence[File], origin: Origin, taken: Sequence[PlannedOutput]) -> list[saved_files.Written]:
-    """`taken` are the targets of the whole run."""
+def write_all(files: Sequence[OutputFile], origin: Origin, taken: Sequence[PlannedOutput]) -> list[saved_files.Written]:
+    """Check all the files, then write each. `taken` are the targets of the whole run."""
     is_swept = len(files) > 1 or bool(files[0].cell)
-    requests = {
-        place: repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for place, it in enumerate(files)
-    }
-    done = {place: saved_files.earlier(it.state_dict, requests[place]) for place, it in enumerate(files)}
+    requests = [repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for it in files]
+    done = [saved_files.earlier(it.state_dict, request) for it, request in zip(files, requests, strict=True)]
     verdicts = _verdicts({place: it for place, it in enumerate(files) if done[place] is None}, is_swept)
     results = []
     for place, file in enumerate(files):
@@ -127,19 +127,19 @@ def write_all(files: Sequence[File], origin: Origin, taken: Sequence[PlannedOutp
     return results
 
 
-def _verdicts(files: dict[int, File], is_swept: bool) -> dict[int, core.Report]:
-    """It raises for whatever stands in the way of any file. The host is asked once for those that are alike."""
+def _verdicts(files: dict[int, OutputFile], is_swept: bool) -> dict[int, core.Report]:
+    """Each file's verdict, asked once for files that are alike. It raises if any of them cannot be written."""
     verdicts, known, nbytes = {}, {}, 0
     for place, file in files.items():
         model = file.state_dict
-        look = repr((list(model.tensors.items()), dict(model.metadata), model.name, file.options, file.path.suffix))
+        outline = repr((list(model.tensors.items()), dict(model.metadata), model.name, file.options, file.path.suffix))
         with naming(file.cell):
-            if look not in known:
-                known[look] = file.verdict()
+            if outline not in known:
+                known[outline] = file.verdict()
             if is_swept:
                 planned = core.save(model, file.path, dry_run=True, avoid=host.current().namesakes, **file.options)
                 nbytes += 0 if planned.path.exists() else planned.nbytes
-        verdicts[place] = known[look]
-    for file in list(files.values())[:1]:
-        check_space(next(folder for folder in file.path.parents if folder.is_dir()), nbytes)
+        verdicts[place] = known[outline]
+    if first := next(iter(files.values()), None):
+        check_space(next(folder for folder in first.path.parents if folder.is_dir()), nbytes)
     return verdicts

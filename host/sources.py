@@ -53,14 +53,14 @@ def unknown_readers(graph: Graph, save_id: str) -> Iterator[str]:
 
 
 def _is_typed(graph: Graph, node_id: str) -> bool:
-    """Whether `_texts` can read what it gives. A Sweep's last run may have had other values than its next."""
+    """Whether a node's output is typed into the prompt. A Sweep's last run is no guide to its next."""
     if graph[node_id]["class_type"] == SWEEP:
         return not any(parents(graph[it]) for it in parents(graph[node_id]) if it in graph)
     return graph[node_id]["class_type"] in PRIMITIVES
 
 
 def _texts(graph: Graph, value: Any) -> Iterator[str]:
-    """What an input may get, as far as the prompt tells."""
+    """The texts that an input may get, as far as the prompt tells."""
     pending, followed = [value], set()
     while pending:
         value = pending.pop()
@@ -69,7 +69,8 @@ def _texts(graph: Graph, value: Any) -> Iterator[str]:
             if len(value) <= _LONGEST_NAME:
                 yield value
         elif not is_link(value):
-            pending += value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+            if isinstance(value, dict | list):
+                pending += value.values() if isinstance(value, dict) else value
         elif value[0] in graph and tuple(value) not in followed:
             followed.add(tuple(value))
             source = graph[value[0]]

@@ -60,18 +60,18 @@ def require_no_loss(targets: Sequence[PlannedOutput], graph: Graph) -> None:
 
 
 def avoiding(targets: Sequence[PlannedOutput]) -> Callable[[Path], bool]:
-    """Numbering passes over names that loaders already list, and those that the run will write as they are."""
+    """A test for the paths that numbering must skip: those that loaders list, or that the run will write."""
     fixed = {it.place for it in targets if it.if_exists != "number"}
     return lambda path: _place(path) in fixed or bool(host.current().namesakes(path))
 
 
 def _place(path: Path) -> Path:
-    """The same for every way to spell it, also on a drive that does not tell capitals apart."""
+    """A canonical form of the path, which ignores case, as some drives do."""
     return Path(os.path.join(os.path.realpath(path.parent), path.name).casefold())
 
 
 def written(graph: Graph) -> list[tuple[PlannedOutput, bool]]:
-    """By the run of this prompt so far, each with whether it replaced something. Every run has a prompt of its own."""
+    """The files that this run has written so far, each with whether it replaced one. Each run has its own prompt."""
     session = host.session()
     if session.run[0] is not graph:
         session.run = graph, []
@@ -79,7 +79,7 @@ def written(graph: Graph) -> list[tuple[PlannedOutput, bool]]:
 
 
 def so_far(graph: Graph) -> str:
-    """For a run that stops early. Empty if it has written nothing."""
+    """Sentences that say what a stopped run has already written. Empty if it has written nothing."""
     sentences = []
     for verb, is_replaced in (("replaced", True), ("saved", False)):
         if names := [host.current().shown(it.path) for it, replaced in written(graph) if replaced == is_replaced]:
@@ -88,8 +88,8 @@ def so_far(graph: Graph) -> str:
 
 
 @contextmanager
-def owning_up(graph: Graph) -> Iterator[None]:
-    """An error tells what the run wrote before it."""
+def reporting_writes(graph: Graph) -> Iterator[None]:
+    """Add to any error's message what the run wrote before it."""
     try:
         yield
     except WeightloomError as error:

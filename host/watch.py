@@ -36,11 +36,11 @@ class Watch:
         self._changes: Counter[Hashable] = Counter()
 
     def record(self, name: Hashable, files: Iterable[Path]) -> None:
-        """For what a run wrote: that is no change."""
+        """Watch files that a run wrote. Their present state counts as no change."""
         self._seen[name] |= {file: (stamp, stamp(file)) for file in files}
 
     def include(self, name: Hashable, file: Hashable, look: Look) -> None:
-        """For what a run reads: a change since an earlier run still counts."""
+        """Watch a file that a run reads. A change since an earlier run still counts."""
         self._seen[name].setdefault(file, (look, look(file)))
 
     def changes(self, name: Hashable) -> str:

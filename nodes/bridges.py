@@ -26,7 +26,8 @@ class ToModel(Bridge):
     def run(self, state_dict: core.StateDict) -> Result:
         from ..host.comfy.loaders import load_model
 
-        return (report := core.Report()), (load_model(state_dict, self.label, report),)
+        report = core.Report()
+        return report, (load_model(state_dict, self.label, report),)
 
 
 class ToCheckpoint(Bridge):
@@ -38,7 +39,8 @@ class ToCheckpoint(Bridge):
     def run(self, state_dict: core.StateDict) -> Result:
         from ..host.comfy.loaders import load_checkpoint
 
-        return (report := core.Report()), load_checkpoint(state_dict, self.label, report)
+        report = core.Report()
+        return report, load_checkpoint(state_dict, self.label, report)
 
 
 class ToClip(Bridge):
@@ -58,7 +60,8 @@ class ToClip(Bridge):
         from ..host.comfy.loaders import load_clip
 
         encoders = [state_dict for state_dict in state_dicts.values() if state_dict is not None]
-        return (report := core.Report()), (load_clip(encoders, type, device == "cpu", self.label, report),)
+        report = core.Report()
+        return report, (load_clip(encoders, type, device == "cpu", self.label, report),)
 
 
 class ToVae(Bridge):
@@ -70,7 +73,8 @@ class ToVae(Bridge):
     def run(self, state_dict: core.StateDict) -> Result:
         from ..host.comfy.loaders import load_vae
 
-        return (report := core.Report()), (load_vae(state_dict, self.label, report),)
+        report = core.Report()
+        return report, (load_vae(state_dict, self.label, report),)
 
 
 class FromModel(Bridge):

@@ -36,7 +36,7 @@ class Load(Node):
 
     @classmethod
     def VALIDATE_INPUTS(cls, checkpoint: str | None = None) -> bool | str:
-        return cls._verdict(checkpoint=checkpoint)
+        return cls._validation_result(checkpoint=checkpoint)
 
     @classmethod
     def IS_CHANGED(cls, checkpoint: str | None = None, **_: object) -> str:

@@ -8,7 +8,7 @@ from ..core import Report, StateDict, WeightloomError
 from ..core.basics.printable import printable
 from ..host.links import Graph
 from ..host.sweeps.grid import AXES, Cell, Item, cell_text, cells_for, naming, without_repeats
-from ..host.sweeps.values import require_few
+from ..host.sweeps.values import require_within_limit
 from .schema import STATE_DICT, Input, Output
 
 Result = tuple[Report, tuple[Any, ...]]
@@ -56,7 +56,7 @@ class Node:
 
     @classmethod
     def widgets(cls) -> dict[str, Any]:
-        """Their defaults, in the order in which the editor stores their values."""
+        """Each widget's default, in the order in which the editor stores their values."""
         return {name: spec.default for name, spec in cls.INPUTS.items() if spec.is_widget}
 
     @classmethod
@@ -64,8 +64,8 @@ class Node:
         """Raise for widget values that are wrong whatever the wires carry. Linked widgets are absent."""
 
     @classmethod
-    def _verdict(cls, **widgets: Any) -> bool | str:
-        """`check`, as `VALIDATE_INPUTS` answers."""
+    def _validation_result(cls, **widgets: Any) -> bool | str:
+        """Run `check`, and answer as `VALIDATE_INPUTS` must: True, or the error's message."""
         try:
             cls.check({name: str(value) for name, value in widgets.items() if value is not None})
         except WeightloomError as error:
@@ -91,12 +91,11 @@ class Node:
         return self
 
     def call_for_lists(self, method: str, lists: Mapping[str, list[Any]]) -> tuple[list[Report], tuple[list[Any], ...]]:
-        """As ComfyUI does: once for each place in the longest list. A shorter one repeats its last item."""
+        """Call the node as ComfyUI does: once for each item of the longest list. A shorter one repeats its last."""
         results = [self.call_at(place, method, given) for place, given in enumerate(_zipped(lists))]
         columns = zip(*(outputs for _, outputs in results), strict=True)
-        outputs = (
-            list(chain(*it) if output.is_list else it) for output, it in zip(self.OUTPUTS, columns, strict=False)
-        )
+        pairs = zip(self.OUTPUTS, columns, strict=False)
+        outputs = (list(chain(*it) if output.is_list else it) for output, it in pairs)
         return [report for report, _ in results], tuple(outputs)
 
     def call_at(self, place: int, method: str, given: dict[str, Any]) -> Result:
@@ -108,15 +107,13 @@ class Node:
         return (replace(report, rows=[("With", cell_text(cell)), *report.rows]) if cell else report), outputs
 
     def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
-        """One wire of a Sweep may go to a number and to a text, and carries only one of `1.1` and `1.10`."""
+        """Give each swept input its value as text or as a number. One wire carries only one of `1.1` and `1.10`."""
         given = dict(given)
         for setting in cell:
             value, wire = setting.value, [setting.sweep, AXES.index(setting.axis)]
             for name, spec in self.INPUTS.items():
-                if self.prompt[self.node_id]["inputs"].get(name) == wire and given.get(name) in (
-                    value.text,
-                    value.typed,
-                ):
+                is_wired = self.prompt[self.node_id]["inputs"].get(name) == wire
+                if is_wired and given.get(name) in (value.text, value.typed):
                     given[name] = value.text if spec.takes_text else value.typed
         return given
 
@@ -152,7 +149,7 @@ class Node:
 
 
 class ListNode(Node):
-    """It sees all of a sweep at once. Its methods get the inputs and the settings for each result."""
+    """A node that sees all of a sweep at once. Its methods get the inputs and the settings for each result."""
 
     INPUT_IS_LIST = True
 
@@ -163,9 +160,8 @@ class ListNode(Node):
 
     def call_for_lists(self, method: str, lists: Mapping[str, list[Any]]) -> tuple[list[Report], tuple[list[Any], ...]]:
         report, outputs = self._call(method, lists)
-        return [report], tuple(
-            it if output.is_list else [it] for output, it in zip(self.OUTPUTS, outputs, strict=False)
-        )
+        pairs = zip(self.OUTPUTS, outputs, strict=False)
+        return [report], tuple(it if output.is_list else [it] for output, it in pairs)
 
     def call(self, method: str, given: dict[str, Any]) -> Result:
         report, outputs = self.call_for_lists(method, {name: [value] for name, value in given.items()})
@@ -187,7 +183,7 @@ def _zipped(lists: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
     if empty := [name for name, items in lists.items() if not items]:
         raise WeightloomError(f"`{empty[0]}` got an empty list. Check the node that feeds it.")
     places = range(max(map(len, lists.values()), default=1))
-    require_few(len(places))  # a Sweep that is fed a list makes its values once for each item
+    require_within_limit(len(places))  # a Sweep that is fed a list makes its values once for each item
     return [{name: items[min(place, len(items) - 1)] for name, items in lists.items()} for place in places]
 
 
@@ -196,6 +192,6 @@ def _answer(reports: list[Report], outputs: tuple[Any, ...]) -> dict[str, Any]:
 
 
 def _is_typed_in(value: Any, socket: Input) -> bool:
-    """ComfyUI passes on whatever an API workflow holds in place of a link."""
+    """Whether a socket got a JSON value, since ComfyUI passes on whatever an API workflow has in place of a link."""
     is_json = isinstance(value, str | int | float | list | dict)
     return is_json and not isinstance(value, _MADE_OF_JSON_TYPES.get(str(socket.type), ()))

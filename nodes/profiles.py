@@ -33,7 +33,7 @@ class Calibrate(Bridge):
     OUTPUTS = (_PROFILE,)
 
     def run(self, **inputs: Any) -> Result:
-        from ..host.comfy.calibration import calibrate
+        from ..host.comfy.sampling import calibrate
 
         profile = calibrate(**inputs)
         host.session().last_runs.remember(self.prompt, self.node_id, (profile,))
@@ -66,9 +66,8 @@ class SaveProfile(Node):
         saved = core.save_profile(profile, target, dry_run=dry_run, avoid=host.current().namesakes)
         if not dry_run:
             saved_files.watch(self.TITLE, filename, saved)
-            targets.written(self.prompt).append(
-                (targets.PlannedOutput(saved.path, self.node_id, self.label, "stop"), False)
-            )
+            output = targets.PlannedOutput(saved.path, self.node_id, self.label, "stop")
+            targets.written(self.prompt).append((output, False))
         return saved_files.report_of(saved), (profile,)
 
     def plan(self, profile: core.Profile, filename: str) -> Result:
@@ -97,7 +96,7 @@ class LoadProfile(Node):
 
     @classmethod
     def VALIDATE_INPUTS(cls, file: str | None = None) -> bool | str:
-        return cls._verdict(file=file)
+        return cls._validation_result(file=file)
 
     @classmethod
     def IS_CHANGED(cls, file: str | None = None, **_: object) -> str | float:

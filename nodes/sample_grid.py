@@ -40,4 +40,5 @@ class SampleGrid(ListNode):
     def run(self, items: list[Item]) -> Result:
         from ..host.comfy.sample_grid import sample_grid
 
-        return (report := core.Report()), sample_grid(items, self.label, self.node_id, report)
+        report = core.Report()
+        return report, sample_grid(items, self.label, self.node_id, report)

@@ -18,7 +18,7 @@ from ..host import saved_files, targets
 from ..host.embedding import HOLDS, LEFT_OUT, Origin
 from ..host.links import PRIMITIVES, Graph, ancestry, is_link, parents
 from ..host.recipes.cleaning import require_nothing_withheld
-from ..host.saving import File, files_for, write_all
+from ..host.saving import OutputFile, files_for, write_all
 from ..host.sweeps import table
 from ..host.sweeps.grid import Item, cell_text, naming
 from ..host.targets import PlannedOutput
@@ -30,7 +30,7 @@ from .schema import STATE_DICT, Output
 class Save(ListNode):
     TITLE = "Save"
     DESCRIPTION = (
-        "Runs the graph in one streaming pass and writes it under the output folder. The file appears only once "
+        "Computes the model a piece at a time and writes it under the output folder. The file appears only once "
         "it is complete and checked."
     )
     OUTPUT_NODE = True
@@ -53,7 +53,7 @@ class Save(ListNode):
             CONTAINERS,
         ),
         "quant_layout": schema.choice(
-            "How scales are spelled. Every ComfyUI reads `legacy`, which holds only scaled fp8_e4m3fn. "
+            "How scales are spelled. ComfyUI 0.3.64 and 0.33 read `legacy`, which holds only scaled fp8_e4m3fn. "
             "`tagged` holds all formats, and 0.3.64 cannot read it. `auto` is legacy where it can be.",
             QUANT_LAYOUTS,
         ),
@@ -77,7 +77,7 @@ class Save(ListNode):
     foreseen: Sequence[PlannedOutput] = ()
 
     def run(self, items: list[Item]) -> Result:
-        with targets.owning_up(self.prompt):
+        with targets.reporting_writes(self.prompt):
             require_nothing_withheld(self.prompt, ancestry(self.prompt, [self.node_id]))
             files = files_for(items)
             results = write_all(files, self._origin(), self._checked_targets(files))
@@ -94,12 +94,12 @@ class Save(ListNode):
         return _result(files, results)
 
     def foresee(self, items: list[Item]) -> Result:
-        """Only where its files will go, for another Save that runs first."""
+        """Work out only where this Save's files will go, for another Save that runs first."""
         self.foreseen = [it.target(self.node_id, self.label) for it in files_for(items)]
         return core.Report(), ([it.inputs["state_dict"] for it in items],)
 
-    def _checked_targets(self, files: list[File]) -> list[PlannedOutput]:
-        """Those of the whole run."""
+    def _checked_targets(self, files: list[OutputFile]) -> list[PlannedOutput]:
+        """The targets of all the run's Saves, checked against each other and against its sources."""
         found = [*(it.target(self.node_id, self.label) for it in files), *_other_targets(self.prompt, self.node_id)]
         targets.require_no_loss(found, self.prompt)
         return found
@@ -126,8 +126,8 @@ class Save(ListNode):
 
     @classmethod
     def VALIDATE_INPUTS(cls, filename: list[str | None] | None = None) -> bool | str:
-        """ComfyUI would repeat the message for each further input named here."""
-        return cls._verdict(filename=filename and filename[0])
+        """Checks only `filename`, since ComfyUI would repeat the message for each input named here."""
+        return cls._validation_result(filename=filename and filename[0])
 
     @classmethod
     def IS_CHANGED(cls, filename: Sequence[str | None] = (INPUTS["filename"].default,), **_: object) -> str:
@@ -135,7 +135,7 @@ class Save(ListNode):
 
 
 def _other_targets(graph: Graph, node_id: str) -> list[PlannedOutput]:
-    """ComfyUI runs each Save when it likes, so the others are planned here, from headers alone.
+    """The other Saves' targets, planned from headers alone, since ComfyUI runs Saves in any order.
 
     One that waits for a node which cannot be planned is left to check itself.
     """
@@ -161,11 +161,12 @@ def _other_targets(graph: Graph, node_id: str) -> list[PlannedOutput]:
             with suppress(core.WeightloomError):  # an input is not known, or the node will refuse when it runs
                 _, results = node.call_for_lists("foresee" if isinstance(node, Save) else "plan", lists)
                 outputs |= {(name, slot): it for slot, it in enumerate(results)}
-            found += node.foreseen if isinstance(node, Save) and name != node_id else ()
+            if isinstance(node, Save) and name != node_id:
+                found += node.foreseen
     return found
 
 
-def _result(files: list[File], results: list[saved_files.Written]) -> Result:
+def _result(files: list[OutputFile], results: list[saved_files.Written]) -> Result:
     output = os.path.abspath(host.current().output_folder())
     paths = [it.saved.path.relative_to(output).as_posix() for it in results]
     rows = [row for it in results for row in it.rows or [table.Row(it.saved.path.name, size_text(it.saved.nbytes))]]
@@ -178,7 +179,7 @@ def _result(files: list[File], results: list[saved_files.Written]) -> Result:
     return report, ([it.state_dict for it in files], paths, table.markdown(rows))
 
 
-def _summary(files: list[File], reports: list[core.Report]) -> core.Report:
+def _summary(files: list[OutputFile], reports: list[core.Report]) -> core.Report:
     verb, folders = reports[0].rows[0][0], dict.fromkeys(os.path.dirname(it.rows[0][1]) for it in reports)
     summary = core.Report([(verb, f"{counted(len(files), 'file')} in {some(folders)}")], view=reports[0].view)
     summary.rows += dict.fromkeys(row for report in reports for row in report.rows if row[0] in (HOLDS, LEFT_OUT))

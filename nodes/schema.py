@@ -75,7 +75,7 @@ class Output:
 
 
 class _Anything(str):
-    """ComfyUI 0.3.64 lets a wire into any input only if its type is unequal to none."""
+    """A type that equals every other, which is how ComfyUI 0.3.64 lets a wire into any input."""
 
     def __ne__(self, other: object) -> bool:
         return False
@@ -101,7 +101,7 @@ def switch(tooltip: str, default: bool) -> Input:
 
 
 def choice(tooltip: str, choices: Iterable[str]) -> Input:
-    """The first choice is the default."""
+    """A drop-down whose first choice is the default."""
     names = tuple(choices)
     return Input(names, tooltip, names[0])
 

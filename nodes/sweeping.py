@@ -25,7 +25,7 @@ class Socket:
 
     @cached_property
     def declared(self) -> tuple[Any, Mapping[str, Any]]:
-        """By another pack."""
+        """The type and the options that another pack declares for this input."""
         return host.current().input_of(self.node_type, self.name)
 
     def given(self, value: Value) -> object:
@@ -41,16 +41,15 @@ class Socket:
         if isinstance(kind, list | tuple):
             return Input(lambda: list(map(str, kind)), "", "")
         if kind in ("INT", "FLOAT"):
-            return schema.number(
-                "", 0 if kind == "INT" else 0.0, options.get("min", -(2**64)), options.get("max", 2**64)
-            )
+            low, high = options.get("min", -(2**64)), options.get("max", 2**64)
+            return schema.number("", 0 if kind == "INT" else 0.0, low, high)
         if kind == "STRING":
             return schema.text("", multiline=bool(options.get("multiline")))
         return schema.switch("", False) if kind == "BOOLEAN" else None
 
     @property
     def takes_lists(self) -> bool:
-        """Prompts, rules and lists of blocks have commas of their own."""
+        """Whether one value may hold commas, as prompts, rules and lists of blocks do."""
         return bool(self.spec and self.spec.options.get("multiline"))
 
     def require_fit(self, axis: str, values: Sequence[Value]) -> None:
@@ -80,12 +79,12 @@ class Socket:
             return " For that one, use a Cast with a Save of its own."
         if "min" not in spec.options or not isinstance(value.typed, str):
             return ""
-        presets = " For presets and rules, wire the Sweep into Block Weights." * (spec.type == schema.WEIGHT)
+        presets = " For presets and rules, wire the Sweep into Block Weights." if spec.type == schema.WEIGHT else ""
         return f" List numbers on one line or one a line, and write a range like `0 to 1 in 5`.{presets}"
 
 
 def for_sockets(value: Value, sockets: Sequence[Socket]) -> object:
-    """Other packs' inputs need their own type. Ours find the value in the prompt, so they give way."""
+    """The value to put on the wire. Other packs' inputs decide its type, since ours read it from the prompt."""
     deciding = [it for it in sockets if not it.ours and it.spec] or [it for it in sockets if not it.ours] or sockets
     texts = [it for it in deciding if isinstance(it.given(value), str)]
     others = [it for it in deciding if it not in texts]
@@ -139,7 +138,7 @@ class Sweep(Node):
 
     @classmethod
     def IS_CHANGED(cls, x: str | None = "", y: str | None = "", unique_id: str = "", **_: object) -> str:
-        """A folder may have gained a model, or a wire may lead to an input that the values were not checked for."""
+        """Changes when a folder gains a model, or a wire leads to an input that the values were not checked for."""
         graph = host.current().running_graph()
         wires = [sorted({(it.node_type, it.name) for it in _sockets(graph, unique_id, axis)}) for axis in AXES]
         try:

@@ -1,4 +1,4 @@
-"""What each bridge hands to the host, checked before any data is read. It stops unless the host would load it whole."""
+"""The bridges' checks before any data is read. Each raises unless the host would load the model whole."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,12 +9,10 @@ from ...core.model.loadability import checkpoint_faults, comfy_faults
 from ...core.model.tensor import QuantizedTensor
 from ...core.ops.checkpoints import as_checkpoint
 from ...core.ops.select import standalone
-from ...core.quant import is_legacy
 from .trials.diffusion import try_diffusion_model
 from .trials.text import try_text_encoders
 from .trials.vae import try_vae
-from .trials.verdict import KIND_NAMES, Check, check_text, checks_for, unused_keys
-from .versions import READS_TAGS
+from .trials.verdict import KIND_NAMES, Check, can_load, check_text, checks_for, unused_keys
 
 
 def check_model(state_dict: StateDict, report: Report) -> StateDict:
@@ -41,10 +39,10 @@ def check_vae(state_dict: StateDict, report: Report) -> StateDict:
 
 
 def check_checkpoint(state_dict: StateDict, report: Report) -> tuple[StateDict, set[str]]:
-    """Also gives the kinds of component that the host will find in it."""
+    """The state dict as a checkpoint, and the kinds of component that the host will find in it."""
     _components(state_dict, "diffusion")
     checkpoint = as_checkpoint(state_dict)
-    for fault in checkpoint_faults(checkpoint):
+    if fault := next(checkpoint_faults(checkpoint), None):
         raise WeightloomError(fault)
     checks = checks_for(checkpoint)
     for check in checks:
@@ -57,7 +55,7 @@ def check_checkpoint(state_dict: StateDict, report: Report) -> tuple[StateDict, 
 
 
 def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
-    """Each as a file of its own would hold it. A lone model of no family that we know may be of any kind."""
+    """The components of a kind, each as a file of its own. A lone model of unknown family passes for any kind."""
     found, every = state_dict.anatomy.of_kind(kind), state_dict.anatomy.components
     if not found and len(every) == 1 and not every[0].family.is_known:
         return [_readable(state_dict)]
@@ -67,14 +65,14 @@ def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
         )
     parts = [standalone(state_dict, component) for component in (found if kind == "text" else found[:1])]
     for part in parts:
-        for fault in comfy_faults(part, part.anatomy.components[0]):
+        if fault := next(comfy_faults(part, part.anatomy.components[0]), None):
             raise WeightloomError(f"{state_dict.name}: {fault}")
     return list(map(_readable, parts))
 
 
 def _readable(state_dict: StateDict) -> StateDict:
     for key, tensor in state_dict.tensors.items():
-        if isinstance(tensor, QuantizedTensor) and (tensor.is_foreign or not (READS_TAGS or is_legacy(tensor.format))):
+        if isinstance(tensor, QuantizedTensor) and not can_load(tensor):
             raise WeightloomError(
                 f"{key} of {state_dict.name} is {tensor.format}, which this ComfyUI cannot load. "
                 "Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."

@@ -1,4 +1,4 @@
-"""What a MODEL, CLIP or VAE was made from, and so what its weights alone do not tell."""
+"""Recovering the files and state dicts that a MODEL, CLIP or VAE was loaded from."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from ...core.ops.inherit import inherit
 
 
 def with_ancestry(tensors: Mapping[str, LazyTensor], patcher: Any, report: Report) -> StateDict:
-    """A patcher's tensors, with its files, and all that a bridge's state dicts knew of them."""
+    """A patcher's tensors as a state dict, with its source files and the provenance of any bridge's input."""
     result = StateDict(tensors)
     for argument in _loaders_arguments(patcher):
         if isinstance(argument, StateDict):
@@ -24,7 +24,7 @@ def with_ancestry(tensors: Mapping[str, LazyTensor], patcher: Any, report: Repor
 
 
 def _loaders_arguments(patcher: Any) -> Iterator[Any]:
-    """The host keeps those that would load a model again. A clone in 0.3.64 leaves them with its parent."""
+    """The loader's arguments, which the host keeps for reloading. In 0.3.64, a clone leaves them with its parent."""
     while patcher is not None and not getattr(patcher, "cached_patcher_init", None):
         patcher = patcher.parent
     for argument in patcher.cached_patcher_init[1] if patcher else ():

@@ -26,7 +26,8 @@ def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
     count = sum(part is not None for part in (model, clip, vae))
     if not count:
         raise WeightloomError("From Model has nothing connected. Connect a MODEL, a CLIP or a VAE.")
-    report, is_alone = Report(), count == 1
+    report = Report()
+    is_alone = count == 1
     config = model.model.model_config if model is not None else None
     parts: dict[str, StateDict] = {}
     if model is not None:
@@ -60,7 +61,7 @@ def from_model(model: Any, clip: Any, vae: Any, label: str) -> StateDict:
 
 
 def _metadata(parts: dict[str, StateDict]) -> dict[str, str]:
-    """The first part's. ComfyUI trusts `config` over the tensors, so its section for the VAE must be that VAE's."""
+    """The first part's metadata, with the VAE's own section of `config`, which ComfyUI trusts over the tensors."""
     first = next(iter(parts.values()))
     metadata = dict(first.metadata)
     if "vae" in parts and parts["vae"].metadata.get("config") != metadata.get("config"):
@@ -93,7 +94,7 @@ def _prediction_markers(model: Any) -> Tensors:
 
 
 def _as_the_host_saves(tensors: Tensors, convert: Callable[[dict[str, torch.Tensor]], Any], label: str) -> Tensors:
-    """The host renames, joins and transposes text encoder weights. We watch it do so to tiny numbered ones."""
+    """Rename, join and transpose text encoder weights as the host does, by tracing it on tiny numbered tensors."""
     originals = list(tensors.values())
     tracers = {
         key: torch.tensor([[number, -1]] if len(tensor.shape) == 2 else [number], dtype=torch.float64)

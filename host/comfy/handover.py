@@ -28,7 +28,7 @@ _MORE_THAN_THERE_IS = 2**62
 
 
 def handed_over(state_dicts: Sequence[StateDict], is_dynamic: bool, label: str, report: Report) -> list[TorchTensors]:
-    """With dynamic VRAM the host keeps these very tensors. Without, it copies all but the quantized ones."""
+    """File-backed tensors for a loader. With dynamic VRAM the host keeps them; without, it copies the unquantized."""
     if not (is_dynamic and has_dynamic_vram()):
         _require_ram(state_dicts)
     in_use = host.session().temporary_files
@@ -42,7 +42,7 @@ def handed_over(state_dicts: Sequence[StateDict], is_dynamic: bool, label: str, 
 
 
 def _give_up(cause: str) -> None:
-    """A loaded model is lost. Nothing may be made with it, now or from the host's cache."""
+    """A loaded model's file has changed under it: cancel the run, and have the host empty its cache."""
     logging.error("%s Run the workflow again when that program is done.", cause)
     PromptServer.instance.prompt_queue.set_flag("free_memory", True)
     if any(node["class_type"] == "WeightloomLoad" for node in host.current().running_graph().values()):
@@ -50,7 +50,7 @@ def _give_up(cause: str) -> None:
 
 
 def _map_as_the_host_does(file: IO[bytes], path: Path | None, places: Places) -> MappedFile:
-    """It tags each tensor with its place in the file, and later reads it from there straight to the card."""
+    """Map a file with the host's reader, which tags each tensor so that it can be read straight to the card."""
     name = str(path or file.name) if sys.platform == "win32" else f"/proc/self/fd/{file.fileno()}"
     tensors, _ = comfy.utils.load_safetensors(name)
     key = next(key for key, it in tensors.items() if it.numel())
@@ -61,7 +61,7 @@ def _map_as_the_host_does(file: IO[bytes], path: Path | None, places: Places) ->
 
 
 def _stays_replaceable(source: SourceFile) -> bool:
-    """Windows replaces no file that is mapped, and no folder that holds one. Save reaches only the output folder."""
+    """Whether mapping a file cannot block a Save. Windows replaces no mapped file, nor a folder that holds one."""
     if sys.platform != "win32":
         return True
     output, path = host.current().output_folder(), Path(os.path.realpath(source.path))
@@ -90,5 +90,5 @@ def _require_ram(state_dicts: Sequence[StateDict]) -> None:
 
 
 def total_ram() -> int:
-    """What is free now says little, since the host makes room by dropping what it has cached."""
+    """RAM plus swap. Free RAM would say little, since the host makes room by dropping what it has cached."""
     return int(comfy.model_management.get_total_memory(torch.device("cpu")) + psutil.swap_memory().total)

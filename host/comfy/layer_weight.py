@@ -1,4 +1,4 @@
-"""What one layer of the host multiplies by.
+"""Reading the effective weight of one of the host's layers.
 
 Clones share one network, which sampling patches in place. So each weight is looked up as it is read, from the
 backup if there is one: what the network holds at that moment may already include a LoRA, or another clone's.
@@ -36,12 +36,12 @@ class LayerWeight:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self._is_bank():  # the host may keep it as one matrix
+        if self._is_expert_bank():  # the host may keep it as one matrix
             return self._layer.num_experts, self._layer.out_features, self._layer.in_features
         return tuple(self.stored().shape)
 
     def real(self, is_patched: bool) -> torch.Tensor:
-        """In fp32, what the layer's input is multiplied by."""
+        """The values that the layer's input is multiplied by, in fp32."""
         values: torch.Tensor = self._decoded()
         if is_patched:
             values = comfy.lora.calculate_weight(self.patches, values, self.key)
@@ -55,7 +55,7 @@ class LayerWeight:
         if self.is_quantized:
             # `to` may decode it at once, in 16 bits. This moves the codes, and only sets the type to decode to.
             codes = torch.ops.aten._to_copy(self.stored(), device=torch.device("cpu"), dtype=torch.float32)
-            if self._is_bank():  # the formats decode one matrix at a time
+            if self._is_expert_bank():  # the formats decode one matrix at a time
                 return torch.stack([self._layer._expert_qt_from(codes, it).dequantize() for it in range(self.shape[0])])
             return codes.dequantize()
         weight = self.stored().to(self.dtype).to(device="cpu", dtype=torch.float32, copy=True)
@@ -64,7 +64,7 @@ class LayerWeight:
         convert = getattr(self._layer, f"convert_{self._name}", None)  # another pack's layer may decode itself
         return convert(weight, inplace=True) if convert else weight
 
-    def _is_bank(self) -> bool:
+    def _is_expert_bank(self) -> bool:
         return self.is_quantized and hasattr(self._layer, "_expert_qt_from")
 
     def _beside(self, name: str) -> "LayerWeight | None":
@@ -73,7 +73,7 @@ class LayerWeight:
         return LayerWeight(self._patcher, self._layer, self.key.removesuffix(self._name) + name)
 
     def _takes_patches(self) -> bool:
-        """The host skips buffers, and a module whose children have weights, as Wan's blocks with their `modulation`.
+        """The host patches no buffer, nor a module whose children have weights, as Wan's blocks with `modulation`.
 
         Dynamic VRAM also skips each layer that is not one of the host's own kinds.
         """
@@ -82,7 +82,7 @@ class LayerWeight:
         return is_leaf and (hasattr(self._layer, "comfy_cast_weights") or not self._is_dynamic)
 
     def _dtype(self) -> torch.dtype:
-        """Dynamic VRAM keeps the file's tensor, and casts it to the model's type on its way to the card."""
+        """The weight's effective type. Dynamic VRAM keeps the file's tensor, and casts it on its way to the card."""
         own: torch.dtype = self.stored().dtype
         if not self._is_dynamic or self.is_quantized:
             return own

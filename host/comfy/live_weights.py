@@ -21,10 +21,11 @@ _NOT_WEIGHTS = ("object_patches", "hook_patches", "injections", "wrappers", "wei
 
 
 def live_tensors(patcher: Any, prefix: str, title: str, report: Report) -> dict[str, LazyTensor]:
-    """By key, less `prefix`."""
+    """A patcher's tensors with their patches applied lazily, by key without `prefix`."""
     layers = dict(patcher.model.named_modules(remove_duplicate=False))
     tensors: dict[str, LazyTensor] = {}
-    patched, others = set[str](), list[str]()
+    patched: set[str] = set()
+    others: list[str] = []
     for key, entry in patcher.model_state_dict(prefix).items():
         path, _, name = key.rpartition(".")
         origin = f"{key} of the {title}"
@@ -68,7 +69,7 @@ def _lazy(weight: LayerWeight, origin: str) -> LazyTensor:
 
 
 def _was_fp8(weight: torch.Tensor) -> bool:
-    """The host may widen a plain fp8 file as it loads it. The values still lie on the grid."""
+    """Whether a sample of the values lies on an fp8 grid. The host may widen a plain fp8 file as it loads it."""
     if weight.ndim != 2 or not weight.is_floating_point() or weight.is_meta:
         return False
     sample = weight[0, :256].float().cpu()
@@ -90,7 +91,7 @@ def _other_patches(patcher: Any) -> list[str]:
 
 
 class _LiveWeight(Source):
-    """In fp32 if there is a scale or a patch to apply, and otherwise as it is."""
+    """Reads a loaded weight: in fp32 if there is a scale or a patch to apply, and otherwise as it is."""
 
     is_whole = True
 

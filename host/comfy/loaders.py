@@ -1,4 +1,4 @@
-"""State dicts into ComfyUI's own loaders.
+"""Loading state dicts through ComfyUI's own loaders.
 
 Each result's `cached_patcher_init` builds it anew: the host needs that for deep clones.
 """
@@ -27,11 +27,11 @@ from .versions import supported, with_tags
 def load_model(state_dict: StateDict, label: str, report: Report, disable_dynamic: bool = False) -> Any:
     model = check_model(_unpacked(state_dict, label, report), report)
     (tensors,) = handed_over([model], not disable_dynamic, label, report)
-    with _blaming(model.name):
+    with _explaining_errors(model.name):
         load = comfy.sd.load_diffusion_model_state_dict
         options = supported(load, metadata=dict(model.metadata), disable_dynamic=disable_dynamic)
         patcher = load(tensors, model_options={}, **options)
-    return _renewable(patcher, [state_dict], partial(load_model, state_dict, label, Report()))
+    return _with_rebuild(patcher, [state_dict], partial(load_model, state_dict, label, Report()))
 
 
 def load_clip(
@@ -40,7 +40,7 @@ def load_clip(
     encoders = check_clip([_unpacked(it, label, report) for it in state_dicts], kind, report)
     tensors = list(map(with_tags, handed_over(encoders, not (on_cpu or disable_dynamic), label, report)))
     load, cpu = comfy.sd.load_text_encoder_state_dicts, torch.device("cpu")
-    with _blaming(" + ".join(encoder.name for encoder in encoders)):
+    with _explaining_errors(" + ".join(encoder.name for encoder in encoders)):
         clip = load(
             tensors,
             embedding_directory=folder_paths.get_folder_paths("embeddings"),
@@ -49,17 +49,17 @@ def load_clip(
             **supported(load, disable_dynamic=disable_dynamic),
         )
     report.add("Text encoder", type(clip.cond_stage_model).__name__)
-    return _renewable(clip, encoders, partial(load_clip, state_dicts, kind, on_cpu, label, Report()))
+    return _with_rebuild(clip, encoders, partial(load_clip, state_dicts, kind, on_cpu, label, Report()))
 
 
 def load_vae(state_dict: StateDict, label: str, report: Report) -> Any:
     model = check_vae(_unpacked(state_dict, label, report), report)
     (tensors,) = handed_over([model], True, label, report)
-    with _blaming(model.name):
+    with _explaining_errors(model.name):
         vae = comfy.sd.VAE(sd=tensors, metadata=dict(model.metadata))
         vae.throw_exception_if_invalid()
     report.add("VAE", type(vae.first_stage_model).__name__)
-    return _renewable(vae, [model], lambda **_: load_vae(state_dict, label, Report()))
+    return _with_rebuild(vae, [model], lambda **_: load_vae(state_dict, label, Report()))
 
 
 def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[Any, Any, Any]:
@@ -69,7 +69,7 @@ def load_checkpoint(state_dict: StateDict, label: str, report: Report) -> tuple[
         return load_model(state_dict, label, report), None, comfy.sd.VAE(sd={})
     check_model(unpacked, report)
     parts = _from_checkpoint(checkpoint, kinds, label, report)
-    model = _renewable(parts["diffusion"], [state_dict], partial(load_model, state_dict, label, Report()))
+    model = _with_rebuild(parts["diffusion"], [state_dict], partial(load_model, state_dict, label, Report()))
     return model, parts.get("text"), parts.get("vae") or comfy.sd.VAE(sd={})
 
 
@@ -80,12 +80,12 @@ def load_own_vae(checkpoint: StateDict, label: str, report: Report) -> Any:
 def _from_checkpoint(
     checkpoint: StateDict, kinds: Collection[str], label: str, report: Report, disable_dynamic: bool = False
 ) -> dict[str, Any]:
-    """The loader tells what a checkpoint's other parts are from the shapes of its diffusion model."""
+    """Load some kinds of component. The loader identifies them by the diffusion model, so it needs its shapes."""
     wanted = select(checkpoint, ", ".join(f"@{kind}" for kind in kinds), strip_prefix=False)
     tensors = {} if "diffusion" in kinds else stand_ins(select(checkpoint, "@diffusion", strip_prefix=False))
     tensors |= handed_over([wanted], not disable_dynamic, label, report)[0]
     load = comfy.sd.load_state_dict_guess_config
-    with _blaming(checkpoint.name):
+    with _explaining_errors(checkpoint.name):
         model, clip, vae, _ = load(
             tensors,
             output_model="diffusion" in kinds,
@@ -104,21 +104,21 @@ def _from_checkpoint(
     parts = {"diffusion": model}
     if clip is not None:
         report.add("Text encoder", type(clip.cond_stage_model).__name__)
-        parts["text"] = _renewable(clip, [checkpoint], partial(again, "text"))
+        parts["text"] = _with_rebuild(clip, [checkpoint], partial(again, "text"))
     if vae is not None:
         report.add("VAE", type(vae.first_stage_model).__name__)
-        parts["vae"] = _renewable(vae, [checkpoint], partial(again, "vae"))
+        parts["vae"] = _with_rebuild(vae, [checkpoint], partial(again, "vae"))
     return parts
 
 
-def _renewable(loaded: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
-    """A MODEL is a patcher, and a CLIP or a VAE has one."""
-    getattr(loaded, "patcher", loaded).cached_patcher_init = (_again, (build, tuple(inputs)))
+def _with_rebuild(loaded: Any, inputs: Sequence[StateDict], build: Callable[..., Any]) -> Any:
+    """Tell the patcher of a MODEL, CLIP or VAE how to build it again."""
+    getattr(loaded, "patcher", loaded).cached_patcher_init = (_rebuild, (build, tuple(inputs)))
     return loaded
 
 
-def _again(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_dynamic: bool = False) -> Any:
-    """`inputs` is among the arguments for From Model to find, as the stock loaders' paths are."""
+def _rebuild(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_dynamic: bool = False) -> Any:
+    """Rebuild a patcher. `inputs` is unused here: From Model finds it among the arguments, like a stock path."""
     loaded = build(disable_dynamic=disable_dynamic)
     return getattr(loaded, "patcher", loaded)
 
@@ -136,8 +136,8 @@ def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """For what a trial without data could not find. The host meets a key that it lacks with a bare KeyError."""
+def _explaining_errors(name: str) -> Iterator[None]:
+    """Name the model in errors that a trial could not foresee, such as the host's bare KeyError for a missing key."""
     try:
         yield
     except (LookupError, ValueError, TypeError, AttributeError) as error:

@@ -47,7 +47,7 @@ def packed_tensor(weight: Any, patches: list[Any], key: str, origin: str) -> Laz
 
 
 class _Bytes(Source):
-    """Wherever they are when they are read: sampling moves them to the GPU and back."""
+    """Reads a packed weight's bytes from wherever they are then: sampling moves them to the GPU and back."""
 
     def __init__(self, weight: torch.Tensor, dtype: torch.dtype, origin: str) -> None:
         super().__init__(weight.numel() // dtype.itemsize, dtype, origin)

@@ -17,7 +17,7 @@ _THUMBNAIL = (256, 256)
 
 
 def contact_sheet(pictures: Sequence[torch.Tensor], captions: Sequence[Sequence[str]], across: int) -> torch.Tensor:
-    """With two captions each, they stand above the columns and beside the rows. Otherwise above each picture."""
+    """The pictures in one image. Pairs of captions that form a table head its columns and rows; others each picture."""
     is_table = len(captions[0]) == 2 and 0 < across < len(pictures) and len(pictures) % across == 0
     is_table = is_table and all(
         (it[0], it[1]) == (captions[n % across][0], captions[n - n % across][1]) for n, it in enumerate(captions)
@@ -55,7 +55,7 @@ def contact_sheet(pictures: Sequence[torch.Tensor], captions: Sequence[Sequence[
 
 
 def small_jpeg(images: torch.Tensor) -> str:
-    """The first, as the address of a small JPEG."""
+    """The first image as a JPEG thumbnail in a data URL."""
     image, file = _image(images[0]), io.BytesIO()
     image.thumbnail(_THUMBNAIL)
     image.save(file, "JPEG", quality=85)

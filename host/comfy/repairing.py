@@ -26,7 +26,7 @@ def sample_and_repair(
     label: str,
     **settings: Any,
 ) -> Repaired:
-    """Each picture has one of the prompts, and noise of its own."""
+    """Record the original's forward calls while it samples the prompts in turn, then repair on those."""
     model = load_model(original, label, core.Report()) if isinstance(original, core.StateDict) else original
     model = as_sampled(model, *positive, settings["negative"])
     network, folder = model.model.diffusion_model, Path(folder_paths.get_temp_directory())
@@ -58,7 +58,7 @@ def sample_and_repair(
 
     # Each layer would look for a cancel, in the middle of a pass. The bars do that between passes.
     with plain_passes(model), replaced(comfy.ops, "run_every_op", lambda: None), one_bar(_ALL) as bar:
-        # Checked on other timesteps than it was fitted on, a fit that suits only those shows itself.
+        # Other step counts give other timesteps, so that a fit which suits only its own is caught.
         held_out, fresh = range(count, count + checks), range(count + checks, pictures)
         recorded = calls(range(count), (0, 2)), calls(held_out, (1,)), calls(fresh, (3,))
         bar.cover(_SAMPLING, _SAMPLING)
@@ -66,7 +66,7 @@ def sample_and_repair(
 
 
 def _while_loaded(model: Any, work: Callable[[], Repaired], settings: dict[str, Any]) -> Repaired:
-    """Only while a sampler runs is a model loaded and patched for certain, so the work follows one step of that."""
+    """Run `work` inside a one-step sampling: only then is a model certain to be loaded and patched."""
     results: list[Repaired] = []
 
     def then_work(sampler: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

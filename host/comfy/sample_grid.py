@@ -14,7 +14,7 @@ import nodes
 
 from ...core import Report, StateDict
 from ...core.basics.wording import counted
-from ..sweeps.grid import Item, cell_text, felt, naming, short_name
+from ..sweeps.grid import Item, cell_text, naming, relevant_settings, short_name
 from .loaders import load_model, load_own_vae
 from .pictures import contact_sheet
 from .sampling import Bar, one_bar, sample
@@ -36,8 +36,9 @@ def sample_grid(
     PromptServer.instance.send_progress_text("", node_id)
     report.add("Sampled", counted(len(items), "picture"))
     _warn_of_unused_text_encoders(items, report)
-    captions = [[str(it) for it in felt(item.cell)] for item in items] if items[0].cell else _captions(items)
-    across = len({felt(item.cell)[0] for item in items}) if items[0].cell else 0
+    cells = [relevant_settings(item.cell) for item in items]
+    captions = [list(map(str, cell)) for cell in cells] if items[0].cell else _captions(items)
+    across = len({cell[0] for cell in cells}) if items[0].cell else 0
     is_video = [it["samples"].ndim == 5 for it in latents]
     pictures = [it[len(it) // 2 if video else 0] for it, video in zip(images, is_video, strict=True)]
     return contact_sheet(pictures, captions, across), images, latents
@@ -64,7 +65,7 @@ def _sampled(
 
 
 def _preview(samples: Any, latent_format: Any) -> torch.Tensor:
-    """As the sampler's own previews: a mix of the channels."""
+    """A rough RGB picture of a latent, mixed from its channels as in the sampler's own previews."""
     samples = (samples.unbind()[0] if getattr(samples, "is_nested", False) else samples).cpu().float()
     values = latent_format.process_in(samples)
     if unpack := getattr(latent_format, "latent_rgb_factors_reshape", None):  # Flux.2 packs 2x2 pixels into channels
@@ -81,7 +82,7 @@ def _preview(samples: Any, latent_format: Any) -> torch.Tensor:
 
 
 def _captions(items: Sequence[Item]) -> list[list[str]]:
-    """For a list that no Sweep made."""
+    """Captions for a list that no Sweep made: the models' names, or numbers if those repeat."""
     names = [short_name(item.inputs["state_dict"].name) for item in items]
     return [[name if len(set(names)) == len(names) else str(number)] for number, name in enumerate(names, 1)]
 
@@ -100,7 +101,7 @@ def _warn_of_unused_text_encoders(items: Sequence[Item], report: Report) -> None
 
 @contextmanager
 def _freeing() -> Iterator[None]:
-    """A model is full of cycles, and an error's frames would keep it alive."""
+    """Free the model afterwards. It is full of reference cycles, and an error's frames would keep it alive."""
     try:
         yield
     except BaseException as error:

@@ -13,6 +13,7 @@ from comfy.cli_args import args
 
 import nodes
 
+from ...core import Profile, listening
 from .versions import is_dynamic
 
 
@@ -22,8 +23,15 @@ def sample(model: Any, **settings: Any) -> Any:
     return latent
 
 
+def calibrate(model: Any, sample_seed: int, **settings: Any) -> Profile:
+    model = as_sampled(model, settings["positive"], settings["negative"])
+    with plain_passes(model), listening(model.model.diffusion_model) as profile:
+        sample(model, seed=sample_seed, **settings)
+        return profile()
+
+
 def as_sampled(model: Any, *prompts: Any) -> Any:
-    """The model to watch. For a prompt with hooks, the sampler swaps a dynamic one for a classic copy."""
+    """The model that the sampler will really run: for a prompt with hooks, a classic copy of a dynamic one."""
     if is_dynamic(model) and any(map(comfy.sampler_helpers.cond_has_hooks, prompts)):
         return model.get_non_dynamic_delegate()
     return model
@@ -31,7 +39,7 @@ def as_sampled(model: Any, *prompts: Any) -> Any:
 
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute, for a while. It does nothing in a version of ComfyUI that has no such name."""
+    """Replace an attribute for a while. It does nothing in a version of ComfyUI that lacks the attribute."""
     if not hasattr(owner, name):
         yield
         return
@@ -45,7 +53,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def plain_passes(model: Any) -> Iterator[None]:
-    """Each forward pass calls every block and layer once, on all its tokens, and keeps nothing for the next."""
+    """Make each forward pass call every block and layer once, on all its tokens, and cache nothing for the next."""
     # Qwen Image 2.1 would run its prompt apart in the first pass, and leave it out of the others.
     options = model.model_options.get("transformer_options", {}) | {"qwen_image21_cache": {"device": "off"}}
     with (
@@ -58,7 +66,7 @@ def plain_passes(model: Any) -> Iterator[None]:
 
 
 def _unfused(fused: Any, *arguments: Any, **options: Any) -> Any:
-    """The host fuses an activation into a layer's kernel and never calls the layer or its hooks, except in training."""
+    """Call a fused activation as in training. Otherwise the host never calls its layer, or the layer's hooks."""
     comfy.model_management.in_training = True
     try:
         return fused(*arguments, **options)
@@ -73,7 +81,7 @@ class Bar:
         self._hook, self._total, self._start, self._stop = hook, total, 0.0, 0.0
 
     def cover(self, start: float, stop: float) -> None:
-        """The part of the total that the next bar fills."""
+        """Set the part of the total that the next bar fills."""
         comfy.model_management.throw_exception_if_processing_interrupted()
         self._start, self._stop = start, stop
 

@@ -25,14 +25,14 @@ def is_dynamic(patcher: Any) -> bool:
 
 
 def drop_old_outputs(free_bytes: int) -> None:
-    """From the host's cache, those that the running workflow does not use, until that much RAM is free."""
+    """Drop cached outputs that the running workflow does not use, until that much RAM is free."""
     if release := getattr(_MEMORY, "extra_ram_release", None):
         release(free_bytes)
 
 
 @contextmanager
 def without_dynamic_vram() -> Iterator[None]:
-    """For this thread alone, since another may be sampling."""
+    """Turn dynamic VRAM off for this thread alone, since another may be sampling."""
     thread = threading.get_ident()
 
     class OnForOthers:
@@ -51,11 +51,11 @@ def without_dynamic_vram() -> Iterator[None]:
 
 
 def supported(function: Callable[..., Any], **arguments: Any) -> dict[str, Any]:
-    """Those of the arguments that this version of ComfyUI knows."""
+    """The arguments that the function takes in this version of ComfyUI."""
     known = inspect.signature(function).parameters
     return {name: value for name, value in arguments.items() if name in known}
 
 
 def with_tags(tensors: TorchTensors, prefix: str = "") -> TorchTensors:
-    """A host that reads tags first turns the legacy layout into them."""
+    """The tensors with the legacy layout turned into tags, as a host that reads tags does first."""
     return comfy.utils.convert_old_quants(dict(tensors), prefix, metadata={})[0] if READS_TAGS else dict(tensors)

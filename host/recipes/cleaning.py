@@ -31,7 +31,7 @@ class Cleaner:
         return PathCutter(Path.home(), [output, output.parent, *(root.parent for root in chain(*models.values()))])
 
     def cleaned(self, value: Any, is_free_text: bool = True) -> Any:
-        """Any JSON value. Text that is not free, such as block weights, may have `key = value` in it."""
+        """A JSON value without secrets or local paths. Only free text loses a `key = value`, which rules also have."""
         if isinstance(value, dict):
             is_named = isinstance(name := value.get("name"), str) and is_secret(name)  # as in a list of headers
             return {
@@ -74,13 +74,13 @@ def public_graph(
     widgets: Mapping[str, Container[str]],
     metadata: Mapping[str, str],
 ) -> tuple[Graph, list[NodeInput]]:
-    """Also the inputs that lost something. A wire into a secret is cut, so what only fed that goes too.
+    """The cleaned graph, and the inputs that lost something. Nodes that only fed a secret are dropped.
 
     What Metadata has put into the file's `metadata` is there for all to read, and stays as it was typed.
     """
     settings = {it for it in our_inputs(graph) if it[1] in widgets.get(graph[it[0]]["class_type"], ())}
     notes = {it for it in settings if graph[it[0]]["class_type"] == "WeightloomMetadata"}
-    needed, told = feeding(graph, settings - notes), feeding(graph, notes)
+    needed, in_metadata = feeding(graph, settings - notes), feeding(graph, notes)
     published = "\n".join(f"{name}={text}" for name, text in metadata.items())
 
     def kept(place: NodeInput, value: Any, kind: str) -> Any:
@@ -88,7 +88,8 @@ def public_graph(
             return value if place in needed and not isinstance(value, str) else blank(value)
         if is_link(value) or kind.startswith("WeightloomLoad"):  # those take only names within the model folders
             return value
-        return cleaner.cleaned(value, place not in needed and (place in told or not kind.startswith("Weightloom")))
+        is_free_text = place not in needed and (place in in_metadata or not kind.startswith("Weightloom"))
+        return cleaner.cleaned(value, is_free_text)
 
     public: Graph = {}
     changed = []
@@ -99,7 +100,7 @@ def public_graph(
             if not is_link(value) and host.current().ignores(kind, name):  # such as a result that the node shows
                 continue
             inputs[name] = kept(place, value, kind)
-            if inputs[name] != value and place in told and isinstance(value, str):
+            if inputs[name] != value and place in in_metadata and isinstance(value, str):
                 inputs[name] = "\n".join(
                     line if all(it.strip() in published for it in line.split("=", 1)) else kept(place, line, kind)
                     for line in value.split("\n")

@@ -23,7 +23,7 @@ _SIZE, _GAP = (380, 400), 80
 
 
 def redrawn(graph: Graph, canvas: Any, widgets: Widgets, cleaner: Cleaner) -> Json | None:
-    """None if the canvas does not tell how to draw it. ComfyUI then lays out the graph itself."""
+    """The graph in the editor's format, or None if the canvas is of no help. ComfyUI then lays it out itself."""
     try:
         return _redrawn(graph, canvas, widgets, cleaner)
     except _MALFORMED:
@@ -36,9 +36,8 @@ def labelled_secrets(graph: Graph, canvas: Any) -> Iterator[NodeInput]:
         drawn = _Canvas(canvas)
         for node_id in graph:
             scope, node = drawn.find(node_id)
-            named = [
-                it for it in scope.get("inputs") or () if is_secret(it["name"]) or is_secret(it.get("label") or "")
-            ]
+            inputs = scope.get("inputs") or ()
+            named = [it for it in inputs if is_secret(it["name"]) or is_secret(it.get("label") or "")]
             links = {link for it in named for link in it.get("linkIds") or ()}
             for socket in node.get("inputs") or ():
                 if socket.get("link") in links or is_secret(socket.get("label") or ""):
@@ -67,7 +66,8 @@ def _redrawn(graph: Graph, canvas: Json, widgets: Widgets, cleaner: Cleaner) -> 
     plain = {it: int(it) for it in graph if re.fullmatch(r"[1-9][0-9]{0,8}", it)}
     spare = count(max(plain.values(), default=0) + 1)
     numbers = {it: plain.get(it) or next(spare) for it in graph}
-    drawn, nodes, is_placed = _Canvas(canvas), {}, True
+    drawn = _Canvas(canvas)
+    nodes, is_placed = {}, True
     for order, node_id in enumerate(TopologicalSorter({it: parents(graph[it]) for it in graph}).static_order()):
         scope, old = drawn.find(node_id)
         if not old:  # the canvas may be one that was drawn here
@@ -79,7 +79,7 @@ def _redrawn(graph: Graph, canvas: Json, widgets: Widgets, cleaner: Cleaner) -> 
         is_placed &= scope is canvas and "pos" in old
         values = _values(graph[node_id]["inputs"], old, widgets.get(kind))
         nodes[node_id] = {"id": numbers[node_id], "type": kind, "order": order, "mode": 0, "widgets_values": values}
-        nodes[node_id] |= cleaner.cleaned(_looks(old))
+        nodes[node_id] |= cleaner.cleaned(_appearance(old))
         if title := old.get("title") and title_of(graph[node_id]):
             nodes[node_id]["title"] = title
     links = _wire(graph, nodes, widgets)
@@ -97,7 +97,7 @@ def _redrawn(graph: Graph, canvas: Json, widgets: Widgets, cleaner: Cleaner) -> 
     }
 
 
-def _looks(old: Json) -> Json:
+def _appearance(old: Json) -> Json:
     def socket(it: Json) -> Json:
         kind = it.get("type", "*")
         return {"name": str(it["name"]), "type": kind if isinstance(kind, str) else "COMBO"}
@@ -118,7 +118,7 @@ def _looks(old: Json) -> Json:
 
 
 def _pair(value: Any) -> list[float]:
-    """Older editors write `{"0": x, "1": y}`."""
+    """A position or a size as two floats. Older editors write `{"0": x, "1": y}`."""
     pair = [float(it) for it in (value.values() if isinstance(value, dict) else value)][:2]
     if len(pair) < 2 or not all(map(math.isfinite, pair)):
         raise ValueError(pair)
@@ -126,7 +126,7 @@ def _pair(value: Any) -> list[float]:
 
 
 def _values(inputs: Json, old: Json, defaults: Mapping[str, Any] | None) -> list[Any] | Json:
-    """A widget with a wire in it keeps its position, and is emptied."""
+    """A node's `widgets_values`. A widget with a wire in it keeps its position, and is emptied."""
     given = {name: value for name, value in inputs.items() if not is_link(value)}
     if defaults is not None:
         return [given.get(name, "" if default is None else default) for name, default in defaults.items()]
@@ -141,7 +141,7 @@ def _values(inputs: Json, old: Json, defaults: Mapping[str, Any] | None) -> list
 
 
 def _widget_names(inputs: Json, old: Json, shown: list[Any]) -> list[str]:
-    """Of another pack's node. The editor sends widgets in their order, but not the control that follows a seed."""
+    """The widget names of another pack's node. A prompt has them in order, but not the control after a seed."""
     if isinstance(named := old.get("widgets_values_named"), dict):
         return list(named)
     is_widget = {it["name"]: "widget" in it for it in old.get("inputs") or ()}
@@ -172,7 +172,7 @@ def _wire(graph: Graph, nodes: dict[str, Json], widgets: Widgets) -> list[list[A
 
 
 def _arrange(graph: Graph, nodes: dict[str, Json]) -> None:
-    """In columns, each node just before the first that uses it. Nodes out of subgraphs have no place of their own."""
+    """Lay the nodes out in columns, each just before its first user. Those from subgraphs have no position."""
     steps_to_save = dict.fromkeys(nodes, 0)
     for node_id in reversed(nodes):
         for parent in parents(graph[node_id]):

@@ -9,12 +9,12 @@ from ..links import Graph, is_link, parents
 
 _MOST_NODES = 100
 _MODELS = ("base", "state_dict", "state_dict_a", "state_dict_1")  # the input that a node's result continues
-_TELLING = {"Prune": ("keep", "target"), "Cast": ("dtype",), "Quantize": ("format",), "QuantizeToBudget": ("budget",)}
+_DETAILS = {"Prune": ("keep", "target"), "Cast": ("dtype",), "Quantize": ("format",), "QuantizeToBudget": ("budget",)}
 _UNCHANGING = ("Save", "Hold", "Inspect", "Compare")
 
 
 def describe_recipe(graph: Any) -> list[tuple[str, str]]:
-    """Rows for a report. Nothing, if the graph is not one that Save wrote."""
+    """The recipe as rows for a report. Empty if the graph is not one that Save wrote."""
     try:
         return _Formula(graph).rows if 0 < len(graph) <= _MOST_NODES else []
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, CycleError):
@@ -83,7 +83,7 @@ class _Formula:
         before = self._texts[source]
         if self._graph[source]["class_type"] == "WeightloomLoad":
             before = self._letter(before)
-        settings = [" ".join(it.split()) for name in _TELLING.get(kind, ()) if isinstance(it := inputs.get(name), str)]
+        settings = [" ".join(it.split()) for name in _DETAILS.get(kind, ()) if isinstance(it := inputs.get(name), str)]
         detail = next((f" ({setting})" for setting in settings if setting), "")
         return before if kind in _UNCHANGING else f"{before}, then {kind}{detail}{only}"
 

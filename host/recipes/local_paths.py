@@ -25,7 +25,7 @@ _USER = re.compile(r"[\w@-]+(?:(?:\.|\.? (?=[A-Z])|, (?=[A-Z]))[\w@-]+)*")
 
 
 class PathCutter:
-    """Paths are told by how they begin. The text is a stranger's, so the disk is never asked about it."""
+    """Finds paths by how they begin, and cuts their folders. It never looks up a stranger's text on the disk."""
 
     def __init__(self, home: PurePath, folders: Iterable[PurePath]) -> None:
         """`folders` are known to be local, whatever their names look like."""

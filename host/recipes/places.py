@@ -27,14 +27,15 @@ def secret_places(graph: Graph, labelled: Iterable[NodeInput] = ()) -> set[NodeI
 
 
 def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[NodeInput]:
-    """Texts that look harmless apart, but that a node joins into a secret or a path."""
+    """The inputs whose texts look harmless apart, but that a node joins into a secret or a path."""
     joined: dict[str, str] = {}
     found = []
 
     def piece(value: Any) -> str:
         if is_link(value) and graph.get(value[0], {}).get("class_type") == SWEEP:
             value = graph[value[0]]["inputs"].get("y" if value[1] else "x")
-        return (joined.get(value[0]) or "unknown" if is_link(value) else str(value))[-_LONGEST_PIECE:]
+        text = (joined.get(value[0]) or "unknown") if is_link(value) else str(value)
+        return text[-_LONGEST_PIECE:]
 
     for node_id in TopologicalSorter({it: parents(graph[it]) for it in graph}).static_order():
         inputs = graph.get(node_id, {}).get("inputs", {})
@@ -47,13 +48,13 @@ def pieces_of_secrets(graph: Graph, cleaned: Callable[[str], str]) -> set[NodeIn
 
 
 def our_inputs(graph: Graph) -> list[NodeInput]:
-    """A Sweep's values belong to the inputs that they are wired to."""
+    """The inputs of Weightloom's nodes, except Sweep's: its values belong to the inputs that they are wired to."""
     kinds = {node_id: node["class_type"] for node_id, node in graph.items() if node["class_type"] != SWEEP}
     return [(it, name) for it in kinds if kinds[it].startswith("Weightloom") for name in graph[it]["inputs"]]
 
 
 def feeding(graph: Graph, inputs: Iterable[NodeInput]) -> set[NodeInput]:
-    """These, and the inputs whose values a wire carries into them."""
+    """The given inputs, and all those whose values a wire carries into them."""
     pending = list(inputs)
     places: set[NodeInput] = set()
     while pending:

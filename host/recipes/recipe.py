@@ -22,7 +22,7 @@ _SAMPLES, _SAMPLE_BYTES, _READ_BYTES = 64, 2**14, 2**22
 def embedded_metadata(
     graph: Graph, drawing: Any, sources: Iterable[SourceFile], full_hash: bool, progress: Progress
 ) -> dict[str, str]:
-    """The graph and the drawing are stored as they are, so they must have been cleaned."""
+    """The metadata entries of a recipe. The graph and the drawing must have been cleaned already."""
     named = {source.name: source for source in sources if source.name}
     recipe = {
         "format": RECIPE_FORMAT,
@@ -49,8 +49,10 @@ def read_recipe(metadata: Mapping[str, str], where: object) -> dict[str, Any] | 
 def differing_sources(recipe: Mapping[str, Any], progress: Progress) -> Iterator[str]:
     """The sources that are here, but are not the files that the recipe was made from."""
     sources = recipe.get("sources")
+    if not isinstance(sources, dict):
+        return
     fingerprint = cache(_fingerprint)  # one file can be named in any number of ways
-    for name, recorded in sources.items() if isinstance(sources, dict) else ():
+    for name, recorded in sources.items():
         try:
             file = SourceFile.at(catalogue.locate(name, suggest=False))
         except WeightloomError:  # its Load says so, unless it has been pointed at another file
@@ -60,7 +62,7 @@ def differing_sources(recipe: Mapping[str, Any], progress: Progress) -> Iterator
 
 
 def unlike_recipe(recorded: Any, sources: Iterable[SourceFile]) -> list[str]:
-    """Those of one model's files that a recipe's `sources` name, here or in another folder, with other samples."""
+    """The names of the files that a recipe's `sources` list, in any folder, with another fingerprint."""
     entries = {name: it for name, it in recorded.items() if isinstance(it, dict)} if isinstance(recorded, dict) else {}
     by_file_name = defaultdict(list)
     for name, entry in entries.items():
@@ -69,7 +71,8 @@ def unlike_recipe(recorded: Any, sources: Iterable[SourceFile]) -> list[str]:
     for file in sorted((it for it in sources if it.name), key=lambda it: it.name):
         if candidates := [entries[file.name]] if file.name in entries else by_file_name[file.name.rpartition("/")[2]]:
             found = _fingerprint(file, False, lambda done, total: None)
-            unlike += [] if any(found.items() <= entry.items() for entry in candidates) else [file.name]
+            if not any(found.items() <= entry.items() for entry in candidates):
+                unlike.append(file.name)
     return unlike
 
 

@@ -36,7 +36,7 @@ _KNOWN_FORMS = re.compile(
 
 @lru_cache(1024)
 def is_secret(name: str) -> bool:
-    """`api_key`, `hfToken` and `Password 2` are. `keys`, `max_tokens` and `tokenizer` are not."""
+    """True for names such as `api_key`, `hfToken` and `Password 2`, but not `keys`, `max_tokens` or `tokenizer`."""
     words = [word.lower() for word in _WORD.findall(name[:200])]
     if _ANYWHERE.search("".join(words)):
         return True
@@ -47,7 +47,7 @@ def is_secret(name: str) -> bool:
 
 
 def without_logins(text: str) -> str:
-    """Addresses lose their whole login, query and fragment. Any text in the form of a well-known key goes too."""
+    """The text without its URLs' logins, queries and fragments, and without API keys of well-known forms."""
     return _KNOWN_FORMS.sub("", _BARE_QUERY.sub(r"\1", _BARE_LOGIN.sub("", _ADDRESS.sub(_public_address, text))))
 
 
@@ -60,7 +60,7 @@ def _public_address(match: re.Match[str]) -> str:
 
 
 def without_named_secrets(text: str) -> str:
-    """`name = value`, `name: value`, `"name": "value"` and `--name value` lose the value if the name is a secret's."""
+    """The text without the value of a secret's `name = value`, `name: value`, `"name": "value"` or `--name value`."""
     kept, position = [], 0
     for pair in _PAIR.finditer(text):
         name, before = pair["name"], text[pair.start() - 1 : pair.start()]

@@ -16,7 +16,7 @@ from ...core.files.side_files import STANDARD_STEMS
 from ..links import PRIMITIVES, SWEEP, Graph, ancestry, is_link
 from ..recipes.cleaning import Cleaner
 from ..recipes.places import secret_places
-from .values import Value, read_axis, require_few
+from .values import Value, read_axis, require_within_limit
 
 AXES = ("x", "y")
 _PARTS_OF_A_PIPELINE = re.compile(r"unet|transformer(_\d)?|text_encoder(_\d)?|vae")
@@ -34,7 +34,7 @@ class Setting:
 
     @cached_property
     def short(self) -> str:
-        """For names and captions, which get published."""
+        """The value in short and without secrets, for file names and captions, which get published."""
         text = "hidden" if self.is_secret else Cleaner().cleaned(self.value.text, is_free_text=False)
         return short_name(text) if is_weights(text) else "; ".join(text.splitlines())
 
@@ -55,7 +55,7 @@ class Item:
 
 @contextmanager
 def naming(cell: Cell) -> Iterator[None]:
-    """An error says which values caused it."""
+    """Add the sweep's values to any error's message."""
     try:
         yield
     except WeightloomError as error:
@@ -65,11 +65,11 @@ def naming(cell: Cell) -> Iterator[None]:
 
 
 def combinations(x: str, y: str) -> list[tuple[Value, ...]]:
-    """Row by row: `x` changes fastest."""
+    """Every pair of an `x` and a `y` value, row by row: `x` changes fastest."""
     across, down = read_axis(x, "x"), read_axis(y, "y")
     if not across:
         raise WeightloomError("`x` has no values. Type some, such as `0.2, 0.5, 0.8`.")
-    require_few(len(across) * len(down))
+    require_within_limit(len(across) * len(down))
     return [(first, second) for second in down for first in across] or [(first,) for first in across]
 
 
@@ -93,7 +93,7 @@ def cells_for(graph: Graph, node_id: str) -> list[Cell]:
 
 
 def typed_axes(graph: Graph, sweep: str) -> list[str]:
-    """A Sweep's `x` and `y`. Nothing, if they come from a node that has yet to work them out."""
+    """The texts of a Sweep's `x` and `y`. Empty if they come from a node that has not run yet."""
     texts = [graph[sweep]["inputs"].get(axis, "") for axis in AXES]
     for number, text in enumerate(texts):
         if is_link(text) and graph.get(text[0], {}).get("class_type") in PRIMITIVES:
@@ -118,23 +118,23 @@ def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
     ]
 
 
-def felt(cell: Cell) -> Cell:
-    """Without an axis that goes elsewhere, such as the seeds of a sampler beside this node."""
+def relevant_settings(cell: Cell) -> Cell:
+    """The settings that reach this node, without an axis that goes elsewhere, such as to a sampler's seed."""
     return tuple(it for it in cell if it.title)
 
 
 def without_repeats(items: list[Item]) -> list[Item]:
-    """Those that differ only in an axis that goes elsewhere are one."""
-    if all(felt(it.cell) == it.cell for it in items):
+    """Keep one of the items that differ only in an axis that does not reach this node."""
+    if all(relevant_settings(it.cell) == it.cell for it in items):
         return items
     firsts: dict[Cell, Item] = {}
     for item in items:
-        firsts.setdefault(felt(item.cell), item)
+        firsts.setdefault(relevant_settings(item.cell), item)
     return list(firsts.values())
 
 
 def cell_text(cell: Cell) -> str:
-    return ", ".join(map(str, felt(cell)))
+    return ", ".join(map(str, relevant_settings(cell)))
 
 
 def short_name(model: str) -> str:

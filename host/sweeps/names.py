@@ -8,24 +8,29 @@ from ...core import StateDict, WeightloomError
 from ...core.files.listing import is_weights
 from ...core.files.shards import stem_of
 from ...core.model.provenance import Provenance
-from .grid import Cell, Setting, felt, short_name
+from .grid import Cell, Setting, relevant_settings, short_name
 
 _FIELD = re.compile(r"\{(x|y|model)\}")
 _LONGEST_VALUE = 60  # bytes
 
 
 def name_for(filename: str, cell: Cell, state_dict: StateDict) -> str:
-    """A value that the name has no field for is added to it."""
+    """The file name for one result. A value that `filename` has no field for is appended."""
     used = set(_FIELD.findall(filename))
-    placed = [next((it for it in cell if it.axis == axis), None) for axis in used] + [_model(cell)] * ("model" in used)
-    added = "".join(f"_{_safe(it.short)}" for it in felt(cell) if it not in placed and it.title != "filename")
+    placed = [next((it for it in cell if it.axis == axis), None) for axis in used]
+    if "model" in used:
+        placed.append(_model(cell))
+    unplaced = [it for it in relevant_settings(cell) if it not in placed and it.title != "filename"]
+    added = "".join(f"_{_safe(it.short)}" for it in unplaced)
     return filled_in(_with_ending(filename, added), cell, _model_name(state_dict.provenance))
 
 
 def filled_in(filename: str, cell: Cell, model: str = "") -> str:
-    """No value can name a folder above, or a hidden one."""
+    """Fill in `{x}`, `{y}` and `{model}`, so that no value can name a parent folder or a hidden one."""
     fields = {it.axis: it.short for it in reversed(cell)}
-    if model := swept.short if (swept := _model(cell)) else model:
+    if swept := _model(cell):
+        model = swept.short
+    if model:
         fields["model"] = model
     if empty := [name for name in _FIELD.findall(filename) if name not in fields]:
         axis = "models" if empty[0] == "model" else f"values in `{empty[0]}`"
@@ -41,10 +46,10 @@ def _model(cell: Cell) -> Setting | None:
 
 
 def distinct(names: Sequence[str]) -> list[str]:
-    """Also on a drive that does not tell capitals apart."""
+    """Number the names that clash, ignoring case, as some drives do."""
     taken: dict[str, str] = {}
     for name in names:
-        numbered = (_with_ending(name, f"_{number}" * (number > 1)) for number in count(1))
+        numbered = (_with_ending(name, f"_{number}" if number > 1 else "") for number in count(1))
         free = next(it for it in numbered if _split(it)[0].casefold() not in taken)
         taken[_split(free)[0].casefold()] = free
     return list(taken.values())

@@ -9,7 +9,7 @@ from .grid import AXES, Cell, users
 
 
 def pinned_graph(graph: Graph, cell: Cell, widgets: Widgets) -> Graph:
-    """The values stand where the Sweep was wired, each as that input takes it."""
+    """The graph with the cell's values in place of the Sweep's wires, each in the type that its input takes."""
     pinned = _copy(graph)
     for setting in cell:
         for user, name in users(graph, setting.sweep, setting.axis):
@@ -18,7 +18,7 @@ def pinned_graph(graph: Graph, cell: Cell, widgets: Widgets) -> Graph:
 
 
 def narrowed_graph(graph: Graph, cell: Cell) -> Graph:
-    """The Sweep stays, with one value an axis."""
+    """The graph with its Sweep kept, but with one value on each axis."""
     narrowed = _copy(graph)
     for setting in cell:
         narrowed[setting.sweep]["inputs"][setting.axis] = setting.value.alone
@@ -26,7 +26,7 @@ def narrowed_graph(graph: Graph, cell: Cell) -> Graph:
 
 
 def without_idle_axes(graph: Graph, node_id: str) -> Graph:
-    """An axis that does not lead to the node may hold anything, such as the prompts of a sampler beside it."""
+    """Blank the axes that do not lead to the node: they may hold anything, such as a sampler's prompts."""
     before = _copy({it: graph[it] for it in ancestry(graph, [node_id])})
     for sweep in (it for it in before if before[it]["class_type"] == SWEEP):
         for axis, nothing in zip(AXES, ("0", ""), strict=True):  # `x` may not be empty

@@ -24,13 +24,12 @@ class Row:
     sha256: str = ""
 
     def __str__(self) -> str:
-        return ", ".join(
-            filter(None, (self.size, self.error and f"error {self.error}", self.sha256 and f"SHA-256 {self.sha256}"))
-        )
+        parts = (self.size, self.error and f"error {self.error}", self.sha256 and f"SHA-256 {self.sha256}")
+        return ", ".join(filter(None, parts))
 
 
 def measured(state_dict: core.StateDict, saved: core.Saved, progress: Progress) -> list[Row]:
-    """It reads what was written, so the error is the file's own. A folder has a row for each file of weights."""
+    """A row for each saved file of weights, with its hash and the error of what was really written."""
     error = "unknown"
     with suppress(core.WeightloomError):  # some formats can only be copied
         exact = unrounded(state_dict)
@@ -44,11 +43,9 @@ def measured(state_dict: core.StateDict, saved: core.Saved, progress: Progress) 
 
 
 def _weights_in(path: Path) -> list[Path]:
-    return (
-        sorted(it for it in path.iterdir() if is_weights(it.name) and not is_index(it.name))
-        if path.is_dir()
-        else [path]
-    )
+    if not path.is_dir():
+        return [path]
+    return sorted(it for it in path.iterdir() if is_weights(it.name) and not is_index(it.name))
 
 
 def markdown(rows: Sequence[Row]) -> str:

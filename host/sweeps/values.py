@@ -30,7 +30,7 @@ class Value:
 
     @property
     def typed(self) -> str | int | float | bool:
-        """A number or a switch, if it reads as one."""
+        """The value as a number or a bool if it reads as one, and otherwise as text."""
         text = _tidy(self.text)
         if text.lower() in ("true", "false"):
             return text.lower() == "true"
@@ -39,7 +39,7 @@ class Value:
         return int(text) if text.lstrip("+-").isdigit() else float(_decimal(text))
 
     def given_to(self, kind: object) -> object:
-        """As an input needs it, by ComfyUI's name for its type, or by its choices."""
+        """The value as an input needs it. `kind` is ComfyUI's name for the input's type, or its choices."""
         typed = self.typed
         if isinstance(kind, list | tuple):
             spelled = (it for it in kind if str(it) == self.text)
@@ -60,18 +60,18 @@ def read_axis(text: str, name: str) -> list[Value]:
     text = "\n".join(text.replace("\ufeff", "").splitlines())
     if _DIVIDER.search(text):
         parts = [Value(part.strip()) for part in _DIVIDER.split(text) if part.strip()]
-        require_few(len(parts))
+        require_within_limit(len(parts))
         return parts
     lines = [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
     items = _on_one_line(lines[0], name) if len(lines) == 1 else [line.rstrip(",;\uff0c\uff1b ") for line in lines]
     values: list[Value] = []
     for item in items:
         values += [*map(Value, _range(item, name))] or _models(item, name) or [Value(item)]
-        require_few(len(values))
+        require_within_limit(len(values))
     return values
 
 
-def require_few(count: int) -> None:
+def require_within_limit(count: int) -> None:
     if count > MOST_COMBINATIONS:
         raise WeightloomError(
             f"That makes {count:,} or more results, and the limit is {MOST_COMBINATIONS}. Use fewer values."
@@ -97,7 +97,7 @@ def _on_one_line(typed: str, name: str) -> list[str]:
 
 
 def _range(item: str, name: str) -> list[str]:
-    """Both ends are included, and neither is rounded."""
+    """The numbers of a range such as `0 to 1 in 5`, with both ends exact. Empty if `item` is no range."""
     if match := _BY_COUNT.fullmatch(_tidy(item)):
         first, last, count = _decimal(match["first"]), _decimal(match["last"]), int(match["count"])
         step = (last - first) / max(count - 1, 1)
@@ -111,7 +111,7 @@ def _range(item: str, name: str) -> list[str]:
         raise WeightloomError(
             f"In `{name}`, `{item}` does not reach from one end to the other. Write it like `0 to 1 in 5`."
         )
-    require_few(count)
+    require_within_limit(count)
     numbers = [f"{first + number * step:f}" for number in range(count)]
     if match.re is _BY_COUNT and count > 1:  # its step may have no end of digits, so four of them are kept
         places = max(0, 3 - step.adjusted())
@@ -120,7 +120,7 @@ def _range(item: str, name: str) -> list[str]:
 
 
 def _models(item: str, name: str) -> list[Value]:
-    """A folder, or a name with `*` or `?`. Rules and `keys` have those too, but no slash and no extension."""
+    """The models that a folder or a glob matches. A glob with no slash or extension is a rule or `keys` instead."""
     glob = item.replace("\\", "/")
     glob += "*" if glob.endswith("/") else ""
     if "=" in glob or not re.search(r"[*?]", glob) or not ("/" in glob or is_weights(glob)):

@@ -1,1 +1,1 @@
-"""Loads without data. ComfyUI's loaders only log a weight that is missing or a scale that is dropped, and sample on."""
+"""Trial loads without data. ComfyUI's loaders only log a missing weight or a dropped scale, and carry on."""

@@ -12,7 +12,7 @@ from .verdict import Check, check_text, checks_for, globs_of, ignored_layers
 
 
 def gguf_verdict(state_dict: StateDict, stops: bool) -> Report:
-    """With `stops`, it raises if a layer would be left packed where ComfyUI needs its values."""
+    """Report how the file would load. With `stops`, raise if a layer would stay packed where values are needed."""
     report, checks = Report(), checks_for(state_dict)
     if len(checks) != 1 or loaders_doubt(state_dict) or comfy_warnings(state_dict):
         return report

@@ -39,12 +39,12 @@ class Outcome:
 
     @property
     def drops_scales(self) -> bool:
-        """That is harmless where it has no use for the weight either."""
+        """Whether the host ignores the scale of a weight that it uses."""
         unused, members = set(self.unused), (key.rpartition(".") for key in self.unused)
         return any(name in SCALE_NAMES and f"{layer}.weight" not in unused for layer, _, name in members)
 
     def note(self, network: torch.nn.Module, missing: Collection[str], unused: Collection[str]) -> None:
-        """From what `load_state_dict` answered. Layers that take their shape from the file need a look of their own."""
+        """Record the result of `load_state_dict`, and check the layers that take their shape from the file."""
         buffers = tuple(f".{name}" for name, _ in network.named_buffers(remove_duplicate=False))
         self.missing += [key for key in missing if not any(name.endswith(f".{key}") for name in buffers)]
         self.unused += unused

@@ -22,13 +22,11 @@ _LONGEST_TEXT = 2**27  # the largest tokenizers have about 35 MB
 
 
 def stand_ins(state_dict: StateDict, quantized: Collection[str] = (), quant_layout: str = "auto") -> TorchTensors:
-    """As a file would spell the model, if only those of its layers were quantized."""
-    tensors = {
-        key: it.with_values(Step(it.numel, torch.float32, key))
-        if isinstance(it, QuantizedTensor) and it.has_true_shape and key not in quantized
-        else it
-        for key, it in state_dict.tensors.items()
-    }
+    """Tensors without data, named as in a saved file in which only the `quantized` layers are quantized."""
+    tensors = dict(state_dict.tensors)
+    for key, tensor in state_dict.tensors.items():
+        if isinstance(tensor, QuantizedTensor) and tensor.has_true_shape and key not in quantized:
+            tensors[key] = tensor.with_values(Step(tensor.numel, torch.float32, key))
     groups = spell_out(replace(state_dict, tensors=tensors), quant_layout, Report()).values()
     spelled = {name: tensor for group in groups for name, tensor in group.items()}
     texts = {name: it for name, it in spelled.items() if _is_text(it)}
@@ -47,7 +45,7 @@ def _blank(tensor: PlainTensor) -> torch.Tensor:
 
 
 class _WeightsOnMeta(TorchFunctionMode):
-    """Unlike `torch.device("meta")`, it leaves real the tables that a network computes as it is built."""
+    """Puts weights on the meta device. Unlike `torch.device("meta")`, it keeps computed tables real."""
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -59,7 +57,7 @@ class _WeightsOnMeta(TorchFunctionMode):
 
 @contextmanager
 def without_data() -> Iterator[None]:
-    """Only this thread's weights go without data, and its complaints stay out of the host's log.
+    """Build networks without data in this thread alone, and keep their complaints out of the host's log.
 
     With dynamic VRAM, layers take any shape, and make real zeros for what a file lacks. So a trial runs without it.
     """

@@ -21,7 +21,7 @@ def try_vae(metadata: Mapping[str, str], files: list[TorchTensors], outcome: Out
                 outcome.missing = [key for key in outcome.missing if key not in weights]
 
     class Watched(comfy.sd.VAE):  # type: ignore[misc]
-        """It picks the network and renames the keys in its constructor, so we step in as it loads them."""
+        """The host's VAE picks its network and loads it in its constructor, so the hook is added in between."""
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name == "first_stage_model" and value is not None and not outcome.taken_for:

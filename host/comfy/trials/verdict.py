@@ -25,7 +25,7 @@ Layer = tuple[int, str]  # a file's position, and a key in it
 
 @dataclass(frozen=True)
 class Check:
-    """The components of one kind, in the files that one of the host's loaders is given."""
+    """The trial loads of one kind of component, from the files that one of the host's loaders is given."""
 
     kind: str
     files: Sequence[StateDict]
@@ -40,7 +40,7 @@ class Check:
 
     @cached_property
     def outcome(self) -> Outcome:
-        """With every layer at its real shape and no scales."""
+        """The outcome of a trial with every layer unquantized."""
         return self._attempt(())
 
     @property
@@ -52,8 +52,8 @@ class Check:
             is_alone = self.kind == "text" and not self.files[0].anatomy.of_kind("diffusion")
             return (
                 f"ComfyUI takes {self.name} for {outcome.taken_for}, but {some(outcome.faults)}. "
-                f"{'Check `type`. ' * is_alone}If no edit caused that, update ComfyUI, or use the release that was "
-                "made for ComfyUI."
+                f"{'Check `type`. ' if is_alone else ''}If no edit caused that, update ComfyUI, or use the release "
+                "that was made for ComfyUI."
             )
         if outcome.error:
             return (
@@ -102,7 +102,7 @@ class Check:
         )
 
     def require(self, report: Report) -> None:
-        """For a model that goes straight into the host."""
+        """Raise for a fault and warn of a doubt, for a model that goes straight into the host."""
         if problem := self.fault or self.ruin:
             raise WeightloomError(problem)
         if self.doubt:
@@ -110,7 +110,7 @@ class Check:
 
     @property
     def _absent_encoders(self) -> list[str]:
-        """Of a checkpoint whose family has two, such as SDXL and Flux. Where there are more, they are choices."""
+        """The missing text encoder of a checkpoint that needs two, as SDXL and Flux do. Any more are alternatives."""
         anatomy = self.files[0].anatomy
         wanted = [id for it in anatomy.of_kind("diffusion")[:1] if self.kind == "text" for id in it.family.encoders]
         present = [it.family for it in anatomy.of_kind("text")]
@@ -139,13 +139,12 @@ class Check:
 
     def _attempt(self, layers: Collection[Layer]) -> Outcome:
         keys = [{key for at, key in layers if at == position} for position in range(len(self.files))]
-        return attempt(
-            self.trial, lambda: [stand_ins(*it, self.quant_layout) for it in zip(self.files, keys, strict=True)]
-        )
+        pairs = list(zip(self.files, keys, strict=True))
+        return attempt(self.trial, lambda: [stand_ins(file, own, self.quant_layout) for file, own in pairs])
 
 
 def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]:
-    """As the stock loader for its content would take the saved file."""
+    """The checks that match how the stock loader for its content would open the saved file."""
     anatomy, metadata = state_dict.anatomy, state_dict.metadata
     trials: dict[str, Trial] = {}
     if anatomy.of_kind("diffusion"):
@@ -158,26 +157,24 @@ def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]
             del trials["text"]
     elif len(anatomy.components) == 1:
         clip_type = anatomy.components[0].family.clip_type
-        trials = {"vae": partial(try_vae, metadata)} | (
-            {"text": partial(try_text_encoders, clip_type)} if clip_type else {}
-        )
+        trials = {"vae": partial(try_vae, metadata)}
+        if clip_type:
+            trials["text"] = partial(try_text_encoders, clip_type)
     return [Check(kind, [state_dict], trial, quant_layout) for kind, trial in trials.items() if anatomy.of_kind(kind)]
 
 
 def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
-    """With `stops`, it raises if this graph's Quantize would ruin the file. All else warns: it may be for elsewhere."""
-    report, layers = Report(), [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor)]
-    if unread := [
-        it.format
-        for it in layers
-        if it.is_foreign or not (READS_TAGS or (is_legacy(it.format) and quant_layout != "tagged"))
-    ]:
+    """Report how ComfyUI would load the file. With `stops`, raise if this graph's Quantize would ruin it."""
+    report = Report()
+    layers = [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor)]
+    if unread := [it.format for it in layers if not can_load(it, quant_layout)]:
         report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
         return report
     checks = checks_for(state_dict, quant_layout)
-    for check in checks if stops and state_dict.newly_quantized else ():
-        if any(key in state_dict.newly_quantized for _, key in check.ruined_layers):
-            raise WeightloomError(f"{check.ruin} Nothing was written.")
+    if stops and state_dict.newly_quantized:
+        for check in checks:
+            if any(key in state_dict.newly_quantized for _, key in check.ruined_layers):
+                raise WeightloomError(f"{check.ruin} Nothing was written.")
     if comfy_warnings(state_dict):  # those say why already
         return report
     for check in checks:
@@ -194,8 +191,12 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     return report
 
 
+def can_load(tensor: QuantizedTensor, quant_layout: str = "auto") -> bool:
+    return not tensor.is_foreign and (READS_TAGS or (is_legacy(tensor.format) and quant_layout != "tagged"))
+
+
 def ignored_layers(check: Check) -> str:
-    """An old host takes a new model for its nearest relative."""
+    """A warning if the host ignores layers, as when an old version takes a new model for its nearest relative."""
     layers = [key for key in unused_keys(check) if key.endswith(".weight")] if check.kind == "diffusion" else []
     if len(layers) < 2:  # some releases have one to spare
         return ""
@@ -208,11 +209,10 @@ def ignored_layers(check: Check) -> str:
 def check_text(check: Check) -> str:
     outcome, anatomy = check.outcome, check.files[0].anatomy
     if check.kind != "diffusion":
-        return " and ".join(
-            str(part.family) if part.family.is_known else outcome.taken_for for part in anatomy.of_kind(check.kind)
-        )
+        families = [part.family for part in anatomy.of_kind(check.kind)]
+        return " and ".join(str(it) if it.is_known else outcome.taken_for for it in families)
     depths = list(map(str, Counter(block.stack for block in anatomy.trunk).values()))
-    blocks = f", {' + '.join(depths)} block{'s' * (depths != ['1'])}" if depths else ""
+    blocks = f", {' + '.join(depths)} {'block' if depths == ['1'] else 'blocks'}" if depths else ""
     unused = unused_keys(check)
     return f"{outcome.taken_for}{blocks}" + (f" (it ignores {some(unused)})" if unused else "")
 
