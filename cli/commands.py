@@ -1,4 +1,4 @@
-"""What each subcommand does. Those that make a model build a graph of the same nodes as ComfyUI shows."""
+"""The subcommands. Those that make a model build a graph of the same nodes that ComfyUI shows."""
 
 import os
 from argparse import Namespace
@@ -49,9 +49,8 @@ def inspect(arguments: Namespace) -> None:
 
 def compare(arguments: Namespace) -> None:
     graph = CommandGraph()
-    graph.add(
-        "Compare", state_dict_a=graph.load(arguments.a), state_dict_b=graph.load(arguments.b), keys=arguments.keys
-    )
+    a, b = graph.load(arguments.a), graph.load(arguments.b)
+    graph.add("Compare", state_dict_a=a, state_dict_b=b, keys=arguments.keys)
     graph.run()
 
 
@@ -67,7 +66,7 @@ def merge(arguments: Namespace) -> None:
         note(f"the ratios add up to {sum(ratios):g}, and are used as given.")
     graph = CommandGraph()
     merged = add_merge(graph, arguments.models, ratios, "@diffusion" if arguments.unet_only else "")
-    merged = _for_its_file(graph, merged, arguments.models[0], arguments.saving_precision, arguments.output)
+    merged = _diffusion_only_if_gguf(graph, merged, arguments.models[0], arguments.saving_precision, arguments.output)
     graph.save(as_dtype(graph, merged, arguments.saving_precision), arguments.output, arguments.force)
     graph.run(arguments.dry_run, details=arguments.show_skipped)
 
@@ -77,7 +76,8 @@ def convert(arguments: Namespace) -> None:
         note(
             "--weights_only false changes nothing: no code in a file is ever run, and foreign objects are passed over."
         )
-    graph, source = CommandGraph(), arguments.input
+    graph = CommandGraph()
+    source = arguments.input
     paths = _loose_files(source) if arguments.join else []
     if not arguments.join and len(loose := _loose_files(source)) > 1:
         raise WeightloomError(
@@ -92,7 +92,7 @@ def convert(arguments: Namespace) -> None:
             raise WeightloomError("--key_target is plain text, without spaces, commas or wildcards.")
         model = graph.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     elif not paths:
-        model = _for_its_file(graph, model, source, arguments.dtype, arguments.convert)
+        model = _diffusion_only_if_gguf(graph, model, source, arguments.dtype, arguments.convert)
     format = FORMAT_CHOICES.get(arguments.dtype)
     if arguments.profile and not (format and format.base.uses_importance):
         raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
@@ -106,29 +106,28 @@ def convert(arguments: Namespace) -> None:
 
 
 def shard(arguments: Namespace) -> None:
-    graph, first = CommandGraph(), next(iter(find_set(find_entry(arguments.source)).shards.values()))
+    graph = CommandGraph()
+    first = next(iter(find_set(find_entry(arguments.source)).shards.values()))
     format = arguments.format or read_file(first).container
     if CONTAINERS[format].stands_alone:
         raise WeightloomError("A GGUF is not written in parts. For shards, run `convert --dtype bf16` on it first.")
-    graph.save(
-        graph.load(arguments.source), arguments.target, arguments.force, shard_size=arguments.size, format=format
-    )
+    model = graph.load(arguments.source)
+    graph.save(model, arguments.target, arguments.force, shard_size=arguments.size, format=format)
     graph.run(arguments.dry_run)
 
 
 def prune(arguments: Namespace) -> None:
-    graph, target = CommandGraph(), Path(arguments.target)
+    graph = CommandGraph()
+    target = Path(arguments.target)
     options = {name: getattr(arguments, name) for name in ("keep", "stack", "dropped")}
     pruned = graph.add("Prune", state_dict=graph.load(arguments.source), **options)
     if arguments.dtype:
-        pruned = as_dtype(
-            graph, _for_its_file(graph, pruned, arguments.source, arguments.dtype, target), arguments.dtype
-        )
+        pruned = _diffusion_only_if_gguf(graph, pruned, arguments.source, arguments.dtype, target)
+        pruned = as_dtype(graph, pruned, arguments.dtype)
     has_side_files = bool(find_side_files(find_entry(arguments.source)))
     is_one_file = container_of_dtype(arguments.dtype).stands_alone
-    as_folder = arguments.target.endswith(("/", os.sep)) or (
-        has_side_files and not is_weights(target.name) and not is_one_file
-    )
+    needs_folder = has_side_files and not is_weights(target.name) and not is_one_file
+    as_folder = needs_folder or arguments.target.endswith(("/", os.sep))
     graph.save(pruned, target, arguments.force, as_folder=as_folder, shard_size=arguments.size)
     graph.run(arguments.dry_run)
 
@@ -145,11 +144,11 @@ def as_dtype(
 
 
 def dtype_name(text: str) -> str:
-    """In any letter case."""
+    """The known dtype that `text` names in any letter case, or else `text`."""
     return next((name for name in DTYPE_NAMES if name.lower() == text.lower()), text)
 
 
-def _for_its_file(
+def _diffusion_only_if_gguf(
     graph: CommandGraph, model: list[Any], source: Path, dtype: str | None, target: Path | None
 ) -> list[Any]:
     if container_of_dtype(dtype).stands_alone or (target and stands_alone(target.name)):

@@ -46,7 +46,7 @@ def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details:
 
 
 class CommandGraph:
-    """A graph whose files may lie anywhere. Its names say nothing of where: the graph goes into the result."""
+    """Builds a graph from paths. Files get aliases that hide their folders, since the graph is saved in the result."""
 
     def __init__(self) -> None:
         self._graph: Graph = {}
@@ -93,8 +93,9 @@ class CommandGraph:
                 run_graph(self._graph, dry_run=dry_run, details=details)
             except WeightloomError as error:
                 text = re.sub(r"(?:, or|\. Or) set `if_exists`[^.]*", "", str(error))  # there is no flag for that
-                hint = " On the command line, that is `convert --dtype bf16`." * ("`dequantize`" in text)
-                raise WeightloomError(text + hint) from None
+                if "`dequantize`" in text:
+                    text += " On the command line, that is `convert --dtype bf16`."
+                raise WeightloomError(text) from None
 
 
 def container_of_dtype(name: str | None) -> Container[Any]:

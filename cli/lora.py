@@ -113,12 +113,10 @@ def _resized(graph: CommandGraph, lora: Link, arguments: Namespace) -> Link:
                 "or a number above 1 for sv_ratio."
             )
         options |= {"measure": _DYNAMIC[method][0], "keep": _DYNAMIC[method][1](value)}
-    return graph.add(
-        "ResizeLora", lora=lora, rank=4096 if arguments.new_rank is None else arguments.new_rank, **options
-    )
+    rank = 4096 if arguments.new_rank is None else arguments.new_rank
+    return graph.add("ResizeLora", lora=lora, rank=rank, **options)
 
 
 def _convert(graph: CommandGraph, arguments: Namespace) -> Link:
-    return graph.add(
-        "ConvertLora", lora=graph.load(arguments.model), spelling=arguments.spelling, family=arguments.family
-    )
+    lora = graph.load(arguments.model)
+    return graph.add("ConvertLora", lora=lora, spelling=arguments.spelling, family=arguments.family)

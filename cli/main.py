@@ -18,9 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"weightloom: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as cancel:  # it tells what was written before
-        print(
-            printable(f"weightloom: cancelled. {cancel}") if str(cancel) else "weightloom: cancelled", file=sys.stderr
-        )
+        text = f"weightloom: cancelled. {cancel}" if str(cancel) else "weightloom: cancelled"
+        print(printable(text), file=sys.stderr)
         return 130
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,7 +13,7 @@ _SLOTS = 8
 
 
 def add_merge(graph: CommandGraph, paths: Sequence[Path], ratios: Sequence[float] | None, keys: str) -> Link:
-    """The first model stands in wherever another lacks a tensor, so it leads every node."""
+    """Add the Merge nodes. The first model leads each one, since it stands in wherever another lacks a tensor."""
     first, *others = models = [graph.load(path) for path in paths]
     # A block that one of them lost to Prune would be the first model's alone, among merged ones.
     on_mismatch = "stop" if any(load(path).provenance.renumbered for path in paths) else "keep_first"
@@ -23,7 +23,8 @@ def add_merge(graph: CommandGraph, paths: Sequence[Path], ratios: Sequence[float
     if abs(total) < 1e-9:
         raise WeightloomError(f"The ratios of more than {_SLOTS} models must not add up to 0. Change one.")
     shares = [ratio / total for ratio in ratios[1:]] if ratios else [1 / len(models)] * len(others)
-    is_scaled, result = not math.isclose(total, 1), first
+    is_scaled = not math.isclose(total, 1)
+    result = first
     options = {"normalize": False, "keys": keys, "on_mismatch": "stop" if is_scaled else on_mismatch}
     for start in range(0, len(others), _SLOTS - 2):
         group = slice(start, start + _SLOTS - 2)  # each node adds their differences from the first
@@ -39,6 +40,6 @@ def _merge(graph: CommandGraph, models: Sequence[Link], weights: Sequence[float]
 
 
 def _shared_parts(paths: Sequence[Path]) -> str:
-    """The ratios were meant for what all the models have. They must not make a VAE half as large again."""
+    """A selector without the components that some model lacks, which the sum of the ratios must not scale."""
     kinds = [{it.kind for it in load(path).anatomy.components} for path in paths]
     return ", ".join(f"!@{kind}" for kind in ("text", "vae") if kind in kinds[0] - set.intersection(*kinds))

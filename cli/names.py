@@ -17,8 +17,10 @@ _KINDS |= {older: kind for kind, older in OLDER_NAMES.items()}
 
 
 def names_for(entry: Path) -> Iterator[str]:
-    """The name that Load lists, if any. Then more and more in the folder that fits its content: one may be taken."""
-    kind, has_side_files, is_set = "checkpoints", bool(find_side_files(entry)), is_index(entry.name)
+    """Names to try for a file: those that Load would list, then numbered ones in the folder for its content."""
+    kind = "checkpoints"
+    has_side_files = bool(find_side_files(entry))
+    is_set = is_index(entry.name)
     with suppress(WeightloomError):  # its Load says what is wrong
         files = find_set(entry)
         entry, is_set = files.entry.path, is_set or len(files.shards) > 1

@@ -14,7 +14,7 @@ _MODEL = "a file, an index, a shard, or a folder with one model"
 
 
 def build_parser() -> ArgumentParser:
-    parser = ArgumentParser("weightloom", description="Checkpoint surgery in one streaming pass.")
+    parser = ArgumentParser("weightloom", description="Checkpoint surgery that streams, and so needs little memory.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 

@@ -1,4 +1,4 @@
-"""The whole chain on small models, checked against plain torch."""
+"""`weightloom demo`: merge, prune, quantize and save small models, and check the result against plain torch."""
 
 import re
 import tempfile
@@ -35,7 +35,8 @@ def demo(keep_in: Path | None) -> None:
             )
             for seed, name in enumerate("ab")
         ]
-        graph, started = read_workflow(_WORKFLOW).graph, time.perf_counter()
+        graph = read_workflow(_WORKFLOW).graph
+        started = time.perf_counter()
         with host.using(folders):
             saved = folders.output / run_graph(graph)["6"][1][0]
         seconds, peak = time.perf_counter() - started, peak_memory()

@@ -15,7 +15,7 @@ from ...core.model.tensor import PlainTensor
 
 
 def wan_shapes(depth: int, dim: int, ffn: int) -> dict[str, tuple[int, ...]]:
-    """The 1.3B model is (30, 1536, 8960), and the 14B (40, 5120, 13824). ComfyUI wants `dim` a multiple of 128."""
+    """Wan's tensor shapes. 1.3B is (30, 1536, 8960) and 14B (40, 5120, 13824). ComfyUI needs `dim % 128 == 0`."""
     layers: dict[str, tuple[int, ...]] = {
         "patch_embedding": (dim, 16, 1, 2, 2),
         "text_embedding.0": (dim, 4096),
