@@ -33,8 +33,8 @@ export class Panel {
     this.#draw();
   }
 
-  /** After an undo or a tab switch, Vue may go on showing the panel of an earlier node with this id. */
-  takePlace() {
+  /** Replaces the panel of an earlier node with this id, which Vue may go on showing after an undo or a tab switch. */
+  replaceStalePanel() {
     if (this.#root.isConnected || this.#node.graph !== app.canvas.graph) return;
     document.querySelector(`[data-node-id="${CSS.escape(this.#node.id)}"] .wl-panel`)?.replaceWith(this.#root);
   }

@@ -14,17 +14,17 @@ const isOurs = (node) => node.class_type?.startsWith("Weightloom");
 const lastGiven = new Map();
 
 export async function currentPrompt() {
-  const { prompt, unworked } = await plainPrompt();
-  for (const { id, name, key } of unworked) if (lastGiven.has(key)) prompt[id].inputs[name] = lastGiven.get(key);
+  const { prompt, skipped } = await plainPrompt();
+  for (const { id, name, key } of skipped) if (lastGiven.has(key)) prompt[id].inputs[name] = lastGiven.get(key);
   return prompt;
 }
 
 export async function noteWhatWidgetsGave(sent) {
   if (!Object.values(sent).some(isOurs)) return;
-  for (const { id, name, key } of (await plainPrompt()).unworked) if (sent[id]) lastGiven.set(key, sent[id].inputs[name]);
+  for (const { id, name, key } of (await plainPrompt()).skipped) if (sent[id]) lastGiven.set(key, sent[id].inputs[name]);
 }
 
-/** With each widget's value as it stands. `graphToPrompt` then has nothing to wait for, so no run can come between. */
+/** The prompt without calling any `serializeValue`. `graphToPrompt` then never waits, so no run can come between. */
 async function plainPrompt() {
   const nodes = rootGraph().nodes.flatMap((node) => node.getInnerNodes?.(new Map()) ?? node);
   const widgets = nodes.flatMap(({ id, widgets = [] }) => widgets.map((widget) => ({ id, widget, work: widget.serializeValue })));
@@ -38,10 +38,10 @@ async function plainPrompt() {
     for (const { widget, work } of working) widget.serializeValue = work;
   }
   const { output: prompt } = await made.finally(restoreOrders);
-  const unworked = working
+  const skipped = working
     .filter(({ id }) => prompt[id] && !isOurs(prompt[id]))
     .map(({ id, widget: { name } }) => ({ id, name, key: JSON.stringify([id, name, prompt[id].inputs[name]]) }));
-  return { prompt, unworked };
+  return { prompt, skipped };
 }
 
 /** A node's ids in a prompt. Inside a subgraph they are paths, one for each use of the subgraph. */
@@ -81,7 +81,7 @@ export async function filesOf(prompt) {
   return names.length ? (await ask("files", { names }))?.files : {};
 }
 
-/** Of a file in the output folder, which no drop-down need list. Only if the server says so. */
+/** Whether the server says that a file in the output folder is missing. No drop-down need list the file. */
 export async function isGone(path) {
   const folders = path.split("/");
   const query = new URLSearchParams({ filename: folders.pop(), subfolder: folders.join("/") });

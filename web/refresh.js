@@ -13,7 +13,7 @@ const previews = new Map(); // promises, by all that the answer depends on
 let timer;
 let round = 0;
 
-export function keepTrue(node, panel) {
+export function keepUpToDate(node, panel) {
   after(node, "onAdded", () => panels.set(node, panel));
   after(node, "onRemoved", () => panels.delete(node));
   for (const event of ["onAdded", "onConfigure", "onConnectionsChange"]) after(node, event, refreshSoon);
@@ -26,7 +26,7 @@ export function refreshSoon() {
   timer = setTimeout(refresh, DELAY_MS);
 }
 
-/** ComfyUI does not always announce a bypass or a mute. */
+/** Refreshes when a node is bypassed or muted, which ComfyUI does not always announce. */
 export function watchModes() {
   let modes;
   const look = () => {
@@ -37,7 +37,7 @@ export function watchModes() {
   for (const event of ["keyup", "click"]) window.addEventListener(event, () => setTimeout(look), true);
 }
 
-/** For what signatures do not show: the server is new, or a run has told it more. */
+/** Drops the cached previews, for changes that signatures miss: a restarted server, or a finished run. */
 export function askAgain() {
   previews.clear();
   refreshSoon();
@@ -46,7 +46,7 @@ export function askAgain() {
 async function refresh() {
   const started = round;
   if (!panels.size) return;
-  for (const panel of panels.values()) panel.takePlace();
+  for (const panel of panels.values()) panel.replaceStalePanel();
   let whyAbsent = "Muted or bypassed.";
   const prompt = await currentPrompt().catch((error) => {
     whyAbsent = `ComfyUI cannot read this graph: ${error?.message ?? error}`;
@@ -82,7 +82,7 @@ function preview(prompt, id, files) {
   return previews.get(key);
 }
 
-/** A Sweep's values are checked against the inputs that it is wired to. */
+/** The nodes that a Sweep is wired to, since its values are checked against their inputs. */
 function usersOf(prompt, id) {
   const wired = ({ inputs }) => Object.entries(inputs).filter(([, it]) => Array.isArray(it) && it[0] === id);
   const users = Object.entries(prompt).filter(([, node]) => wired(node).length);

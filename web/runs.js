@@ -6,7 +6,7 @@ import { answerTo, currentTab, filesOf, noteWhatWidgetsGave, signature } from ".
 
 const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
 const jobs = new Map(); // by prompt id
-let inOrder = Promise.resolve(); // a job's first news can arrive before the answer that gives its id
+let inOrder = Promise.resolve(); // a job's first event can arrive before the answer that gives its id
 
 export const outcomeOf = (id) => outcomes.get(currentTab())?.get(id);
 
@@ -30,12 +30,12 @@ export function watchRuns(changed) {
     if (name === "saveAs") after(({ path }) => outcomes.set(tabs.getWorkflowByPath(path), new Map(outcomes.get(tab))));
   });
 
-  for (const event of Object.keys(NEWS)) api.addEventListener(event, ({ detail }) => later(() => hear(event, detail)));
-  api.addEventListener("reconnected", () => later(() => jobs.forEach((job) => (job.missedNews = true))));
+  for (const event of Object.keys(HANDLERS)) api.addEventListener(event, ({ detail }) => later(() => handleEvent(event, detail)));
+  api.addEventListener("reconnected", () => later(() => jobs.forEach((job) => (job.missedEvents = true))));
   api.addEventListener("status", () => jobs.size && later(catchUp)); // sent on connecting, and when the queue changes
 }
 
-const NEWS = {
+const HANDLERS = {
   execution_cached: (job, { nodes }) => nodes.forEach((id) => job.done.add(id)),
   executed: (job, { node, output }) => output?.weightloom && record(job, node, { report: joined(output.weightloom) }),
   execution_success: (job) => end(job),
@@ -46,7 +46,7 @@ const NEWS = {
   },
 };
 
-/** After a Sweep, a node has a report for each result. */
+/** Joins a node's reports into one: after a Sweep, it has one for each result. */
 function joined(parts) {
   if (parts.length === 1) return parts[0];
   const everywhere = (warning) => parts.every((it) => it.warnings.includes(warning));
@@ -55,21 +55,21 @@ function joined(parts) {
   return { rows: [], warnings: [...new Set(warnings)], view: { parts: parts.map((it, index) => [titles[index], it]) } };
 }
 
-function hear(event, detail) {
+function handleEvent(event, detail) {
   const job = jobs.get(detail.prompt_id);
-  if (job && (!job.missedNews || event === "executed")) NEWS[event](job, detail);
+  if (job && (!job.missedEvents || event === "executed")) HANDLERS[event](job, detail);
 }
 
-/** News is lost while the socket is down, so the history tells how such a job ended. A new server knows nothing of it. */
+/** Reads from the history how jobs ended whose events were lost while the socket was down. A new server has none. */
 async function catchUp() {
-  for (const job of [...jobs.values()].filter((it) => it.missedNews)) {
+  for (const job of [...jobs.values()].filter((it) => it.missedEvents)) {
     const queue = await answerTo("/queue"); // first, since a job moves from there to the history
     if (!queue?.queue_running || [...queue.queue_running, ...queue.queue_pending].some(([, id]) => id === job.id)) continue;
     const history = await answerTo(`/history/${job.id}`);
     if (!history) continue;
     const { outputs = {}, status } = history[job.id] ?? {};
-    for (const [node, output] of Object.entries(outputs)) NEWS.executed(job, { node, output });
-    for (const [event, detail] of status?.messages ?? []) NEWS[event]?.(job, detail);
+    for (const [node, output] of Object.entries(outputs)) HANDLERS.executed(job, { node, output });
+    for (const [event, detail] of status?.messages ?? []) HANDLERS[event]?.(job, detail);
     if (!status) end(job, "ComfyUI was restarted, or its queue was cleared.");
   }
 }
@@ -92,7 +92,7 @@ const reason = ({ type, message, details }) =>
 
 const titleOf = ({ prompt }, id) => `${prompt[id]?._meta?.title ?? "node"} #${id}`;
 
-/** A Save that was not reached must not go on saying "Saved". */
+/** Marks the Saves that a job did not reach as failed, so that they do not go on saying "Saved". */
 function giveUp(job, cause, ids = job.targets ?? Object.keys(job.prompt)) {
   for (const id of ids) {
     const saves = job.prompt[id]?.class_type?.startsWith("WeightloomSave");

@@ -8,7 +8,7 @@ export const rootGraph = () => app.graph.rootGraph ?? app.graph;
 
 const liveGraphs = () => graphs(rootGraph(), rootGraph().subgraphs?.values());
 
-/** Of a saved workflow, or else of the open one. Returns a function that puts them back. */
+/** Notes the nodes' orders in a saved workflow, or else in the open one. Returns a function that restores them. */
 export function rememberOrders(saved) {
   const nameOf = (graph, index, node) => `${index && graph.id}:${node.id}`;
   const named = (all) => all.flatMap((graph, index) => (graph.nodes ?? []).map((node) => [nameOf(graph, index, node), node]));

@@ -4,12 +4,12 @@ import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
 import { watchDrops } from "./dropped.js";
 import { Panel, shareTheWheel } from "./panel.js";
-import { askAgain, keepTrue, refreshSoon, watchModes } from "./refresh.js";
+import { askAgain, keepUpToDate, refreshSoon, watchModes } from "./refresh.js";
 import { watchRuns } from "./runs.js";
 import { rememberOrders } from "./undo.js";
 import { curveEditor } from "./views/curve.js";
 import { stripEditor } from "./views/strip.js";
-import { stepUsefully } from "./widgets.js";
+import { separateStepFromRounding } from "./widgets.js";
 
 const PANELS = {
   WeightloomLoad: () => ({ previewsItsReport: true, roomy: 20 }),
@@ -50,7 +50,7 @@ app.registerExtension({
 
   nodeCreated(node) {
     if (!node.comfyClass?.startsWith("Weightloom")) return;
-    for (const widget of node.widgets ?? []) if (widget.type === "number" && widget.options.precision) stepUsefully(node, widget);
-    keepTrue(node, new Panel(node, PANELS[node.comfyClass]?.(node) ?? {}));
+    for (const widget of node.widgets ?? []) if (widget.type === "number" && widget.options.precision) separateStepFromRounding(node, widget);
+    keepUpToDate(node, new Panel(node, PANELS[node.comfyClass]?.(node) ?? {}));
   },
 });

@@ -9,7 +9,7 @@ export const widgetOf = (node, name) => node.widgets.find((widget) => widget.nam
 
 export const isWired = (node, name) => node.inputs.find((input) => input.name === name)?.link != null;
 
-/** A Primitive calls its widget's callback whenever a prompt is made, with the value that it already has. */
+/** Calls `listener` only for a real change: a Primitive calls its widget's callback whenever a prompt is made. */
 export function onNewValue(node, widget, listener) {
   let last = widget.value;
   after(node, "onConfigure", () => (last = widget.value));
@@ -19,7 +19,7 @@ export function onNewValue(node, widget, listener) {
   });
 }
 
-/** As one step of undo. */
+/** Sets a widget's value, as one step of undo. */
 export function write(node, name, value) {
   const widget = widgetOf(node, name);
   app.canvas.emitBeforeChange();
@@ -29,8 +29,8 @@ export function write(node, name, value) {
   node.graph?.setDirtyCanvas(true, true);
 }
 
-/** A node can only declare one number for both the arrows' step and the rounding of what is typed. */
-export function stepUsefully(node, widget) {
+/** Gives the arrows a coarse step without rounding what is typed. A node can declare only one number for both. */
+export function separateStepFromRounding(node, widget) {
   const { precision } = widget.options;
   Object.assign(widget.options, { step2: STEP, step: 10 * STEP, round: 0 });
 

@@ -3,7 +3,7 @@ import { heatMap } from "./heat_map.js";
 import { metadataList } from "./metadata.js";
 import { sizeBar, tensorTree } from "./tensors.js";
 
-/** Warnings come first: the rest may be scrolled out of sight. */
+/** A report's elements. Warnings come first, since the rest may be scrolled out of sight. */
 export function reportView({ rows = [], warnings = [], detail = [], view = {} }) {
   const table = view.metadata ? rows.filter(([label]) => label !== "Metadata") : rows;
   const cells = table.flatMap(([label, text]) => [element("dt", {}, label), element("dd", {}, text)]);
@@ -23,7 +23,7 @@ function folded(title, content) {
   return element("details", {}, element("summary", {}, title), content);
 }
 
-/** A hundred reports of Inspect are too much to draw at once. */
+/** A fold that is drawn when first opened: a hundred reports of Inspect are too much to draw at once. */
 function foldedUntilOpened(title, draw) {
   const details = folded(title);
   details.addEventListener("toggle", () => details.append(element("div", {}, draw())), { once: true });

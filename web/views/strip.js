@@ -32,7 +32,7 @@ export function stripEditor(node) {
     return [element("div", { class: "wl-faint wl-stack" }, name), element("div", { class: "wl-strip" }, numbers.map(button))];
   }
 
-  /** The buttons stay, and only their state changes: one of them may have the keyboard's focus. */
+  /** Updates the buttons in place, since one of them may have the keyboard's focus. */
   function update() {
     const blocks = view?.stacks.flatMap((stack) => stack.blocks) ?? [];
     const most = Math.max(0, ...blocks.map((block) => block.influence ?? 0));

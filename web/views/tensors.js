@@ -11,7 +11,7 @@ export function sizeBar(sizes) {
   return element("div", {}, element("div", { class: "wl-size-bar" }, parts), element("div", { class: "wl-legend" }, legend));
 }
 
-/** A branch gets its rows only when it is opened, and a search shows only its first matches. */
+/** A searchable tree of tensors. A branch is drawn only when opened, and a search shows only its first matches. */
 export function tensorTree(tensors) {
   const all = tensors.map(([key, encoding, shape, bytes]) => ({ key, encoding, shape, bytes, path: key.split(".") }));
   all.sort((one, other) => byName(one.key, other.key));
