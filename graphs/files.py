@@ -59,14 +59,21 @@ def apply_settings(graph: Graph, settings: Iterable[str]) -> None:
         name, _, field = target.rpartition(".")
         if not (equals and name and field):
             raise WeightloomError(f"--set {setting} is not of the form NODE.INPUT=VALUE.")
-        found = [name] if name in graph else [node_id for node_id, node in graph.items() if name in _names(node)]
+        found = [name] if name in graph else [node_id for node_id in graph if name in _names(graph, node_id)]
         if len(found) != 1:
             choices = some([title(graph, node_id) for node_id in found or graph], 20)
             raise WeightloomError(f"--set {setting} fits {len(found)} nodes. Use the number of one of: {choices}.")
         graph[found[0]]["inputs"][field] = value
 
 
-def _names(node: dict[str, Any]) -> list[Any]:
+def _names(graph: Graph, node_id: str) -> list[Any]:
+    node, shown = graph[node_id], title(graph, node_id)
     meta = node.get("_meta")
     own_title = isinstance(meta, dict) and meta.get("title")
-    return [node["class_type"], node["class_type"].removeprefix("Weightloom"), own_title]
+    return [
+        node["class_type"],
+        node["class_type"].removeprefix("Weightloom"),
+        own_title,
+        shown,
+        shown.rpartition(" #")[0],
+    ]

@@ -50,7 +50,7 @@ class Step:
         """The number of elements that `fill` iterates over: for a summary, those of its input."""
         return self.inputs[0].numel if self.is_summary else self.numel
 
-    def fed_by(self, parents: Sequence["Step"]) -> "Step":
+    def with_parents(self, parents: Sequence["Step"]) -> "Step":
         """Copy this step with other parents, which must give the same values."""
         twin = copy.copy(self)
         twin.parents = tuple(parents)

@@ -26,7 +26,7 @@ def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:
     twins: dict[Step, Step] = {}
     inlined: dict[Step, Sum] = {}  # those that each reader works out for itself
     for step in order:
-        twin = step.fed_by([twins[it] for it in step.parents]) if step.parents else step
+        twin = step.with_parents([twins[it] for it in step.parents]) if step.parents else step
         if name := _kernels_for(step):
             operands = [inlined.get(it) or Sum.of(twins[it]) for it in step.inputs]
             if is_sum(step):

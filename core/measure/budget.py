@@ -14,10 +14,10 @@ from ..fusion import stream
 from ..model.loadability import comfy_warnings
 from ..model.profile import Profile
 from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor
+from ..model.tensor import LazyTensor, QuantizedTensor
 from ..ops.cast import report_size
 from ..ops.file_size import metadata_bytes, recipe_room
-from ..ops.quantize import quantizable, widened_leftovers
+from ..ops.quantize import quantizable, warn_if_rounded_twice, widened_leftovers
 from ..quant import FORMATS
 from ..steps.rounding import ROUNDINGS, Rounding
 from ..steps.scales import rectangles
@@ -46,7 +46,9 @@ def quantize_to_budget(
     """
     report = Report()
     limit = parse_size(budget.strip().removeprefix("fit "), "`budget`")
-    menu = Menu(state_dict, formats.replace(",", " ").split() if isinstance(formats, str) else formats)
+    if isinstance(formats, str):
+        formats = formats.replace(",", " ").split()
+    menu = Menu(state_dict, formats)
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
@@ -84,6 +86,14 @@ def quantize_to_budget(
     tensors = {**state_dict.tensors, **others, **chosen}
     result = state_dict.edited(report, profile, tensors=tensors, after="Quantize to Budget")
     report_size(report, state_dict, result)
+    before = state_dict.tensors
+    quantized = (key for key, it in chosen.items() if isinstance(it, QuantizedTensor) and it is not before[key])
+    warn_if_rounded_twice([before[key] for key in quantized], report)
+    if result.nbytes > state_dict.nbytes:
+        report.warn(
+            f"{state_dict.name} grows and gains nothing, since it is quantized already in a format that this kind of "
+            "file cannot hold. Use it as it is, or start from the unquantized model."
+        )
     report.warnings += comfy_warnings(result)
     return result
 

@@ -92,7 +92,7 @@ def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
     return [key for key, tensor in tensors if isinstance(tensor, QuantizedTensor) and not is_loaded(key, tensor)]
 
 
-def require_no_new_ruin(result: StateDict, *sources: StateDict) -> None:
+def require_loadable_layers(result: StateDict, *sources: StateDict) -> None:
     """Stop if moving quantized layers has put them where ComfyUI would read their codes as weights."""
 
     def ruined(model: StateDict) -> list[str]:

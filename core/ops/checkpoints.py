@@ -4,7 +4,7 @@ from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..families import BY_ID
 from ..model.anatomy import Component
-from ..model.loadability import comfy_warnings, require_no_new_ruin, wrong_encoder
+from ..model.loadability import comfy_warnings, require_loadable_layers, wrong_encoder
 from ..model.matching import pair_components
 from ..model.prefixes import DIFFUSION, tokenizer_prefix, with_start_replaced
 from ..model.state_dict import StateDict
@@ -55,7 +55,7 @@ def with_components(state_dict: StateDict, addition: StateDict, prefix: str, rep
         ):
             report.warn(f"{component.family} takes the place of {old.family}.")
     result = StateDict(tensors)
-    require_no_new_ruin(result, state_dict, addition)
+    require_loadable_layers(result, state_dict, addition)
     for warning in comfy_warnings(result):
         report.warn(warning)
     return tensors

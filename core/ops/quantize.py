@@ -1,5 +1,5 @@
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
@@ -41,11 +41,7 @@ def quantize(
     formats = _formats_of(state_dict, layers, format, report)
     tensors = dict(state_dict.tensors)
     changed = [key for key, it in formats.items() if tensors[key].encoding != it.name or tensors[key].is_foreign]
-    if twice := [key for key in changed if _is_coarse(tensors[key])]:
-        report.warn(
-            f"{counted(len(twice), 'layer')} will be rounded a second time, which costs quality. If you can, start "
-            "from the unquantized model or an 8-bit one."
-        )
+    warn_if_rounded_twice([tensors[key] for key in changed], report)
     matrices = [key for key in changed if key in state_dict.anatomy.matrices]
     energies = profile.input_energies(state_dict, matrices, report) if profile else {}
     if energies:
@@ -141,6 +137,10 @@ def _formats_of(state_dict: StateDict, layers: list[str], name: str, report: Rep
     return formats
 
 
-def _is_coarse(tensor: LazyTensor) -> bool:
-    """True if it is quantized to fewer than 8 bits a value."""
-    return isinstance(tensor, QuantizedTensor) and tensor.codes.nbytes < tensor.numel
+def warn_if_rounded_twice(layers: Iterable[LazyTensor], report: Report) -> None:
+    """`layers` are about to be quantized. A second rounding costs little only after 8 bits."""
+    if twice := sum(isinstance(it, QuantizedTensor) and it.codes.nbytes < it.numel for it in layers):
+        report.warn(
+            f"{counted(twice, 'layer')} will be rounded a second time, which costs quality. If you can, start from "
+            "the unquantized model or an 8-bit one."
+        )

@@ -42,7 +42,7 @@ def test_a_workflow_runs_with_its_defaults_filled_in(graph, encoding, capsys):
 
 
 def test_set_changes_an_input_by_id_or_type(graph):
-    assert run(graph, "--set", "3.weight_1=0", "--set", "Save.filename=./a=b", "--set", "Merge.normalize=true") == 0
+    assert run(graph, "--set", "3.weight_1=0", "--set", "Save.filename=./a=b", "--set", "Merge #3.normalize=true") == 0
     assert_same(read_all(Path("output/a=b.safetensors")), models.wan(1))
 
 

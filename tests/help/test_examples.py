@@ -12,7 +12,6 @@ import torch
 
 from support import models
 from support.graphs import Graph
-from support.layouts import layout
 from support.layouts.networks import open_clip_g
 from support.tensors import lazy, written
 from weightloom import core, host, nodes
@@ -261,14 +260,15 @@ def test_the_size_after_a_cast(example):
 
 
 @each_example("format", nodes.Quantize)
-def test_the_card_and_the_error_of_a_format(example):
-    flux = random_model({key: shape for key, (_, shape) in layout("flux1_dev_bfl").items()}, 0, "bf16")
-    for model, card in zip((flux, random_model(WAN_14B, 0, "bf16")), numbers(example.claim), strict=True):
-        needed = result(example, state_dict=model).nbytes / 2**30 + 2.5
-        assert card == min(size for size in (6, 8, 10, 12, 16, 20, 24) if size >= needed)
+def test_the_size_and_the_error_of_a_format(example):
+    wide = wan_14b()
+    sizes = [
+        sum(it.tensors[key].nbytes for key in wide.anatomy.linear) for it in (result(example, state_dict=wide), wide)
+    ]
+    assert [100 * sizes[0] / sizes[1]] == pytest.approx(numbers(example.cells["Size"]), abs=1)
     layer = lazy(models.random_tensors({"blocks.0.a.weight": (256, 2048)}))
     error = 100 * core.compare(layer, result(example, state_dict=layer)).total.relative_error
-    assert [error] == pytest.approx(numbers(example.cells["Error in the weights"]), rel=0.08)
+    assert [error] == pytest.approx(numbers(example.claim), rel=0.08)
 
 
 @each_example("budget", nodes.QuantizeToBudget)

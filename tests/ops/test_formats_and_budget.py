@@ -118,10 +118,17 @@ def test_the_file_fits_its_budget_and_more_bytes_lose_less(tmp_path):
 
 
 def test_a_budget_that_cannot_be_met_says_the_least():
-    with pytest.raises(core.WeightloomError, match="the least is") as refusal:
-        core.quantize_to_budget(lazy(models.wan()), "1MB")
+    with pytest.raises(core.WeightloomError, match="with int8_per_row, nvfp4 the least is") as refusal:
+        core.quantize_to_budget(lazy(models.wan()), "1MB", formats="int8_per_row,nvfp4")
     least = str(refusal.value).split("(")[1].split()[0].replace(",", "")
     assert ("nvfp4", "40 layers") in core.quantize_to_budget(lazy(models.wan()), f"{least}B").report.rows
+
+
+def test_a_budget_warns_if_it_rounds_a_4_bit_model_again_or_makes_it_larger():
+    small = core.hold(core.quantize(lazy(models.wan()), "Q4_K_M"))
+    assert "rounded a second time" in str(core.quantize_to_budget(small, "2MB").report)
+    assert "grows and gains nothing" in str(core.quantize_to_budget(small, "1GB").report)
+    assert not core.quantize_to_budget(small, "1GB", formats=["Q4_K"]).report.warnings
 
 
 def test_the_bytes_go_to_the_layer_whose_error_is_heard():

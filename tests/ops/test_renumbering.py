@@ -123,6 +123,7 @@ def test_a_replaced_model_takes_its_record_with_it():
         '{"format": 2, "stacks": {}}',
         '{"format": 1, "stacks": {"blocks": []}}',
         '{"format": 1, "stacks": {"other": {"kept": [0], "depth": 2}}}',
+        json.dumps({"format": 1, "stacks": {"blocks": {"kept": list(range(6)), "depth": 10**30}}}),
         *(
             json.dumps({"format": 1, "stacks": {"blocks": {"kept": kept, "depth": 9}}})
             for kept in ([], [0, 1], [5, 4, 3, 2, 1, 0], [0, 1, 2, 3, 4, "5"], [0, 1, 2, 3, 4, 99], list(range(8)))

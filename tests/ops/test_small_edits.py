@@ -166,7 +166,8 @@ def test_nearest_warns_where_it_loses_an_edit_and_only_there(name):
         lora, edit = lora_for(before, size)
         result = stored_as(core.bake_lora(model, lora), name, "nearest")
         kept, warnings = strength(real_values(result)[KEY], before, edit), warnings_of(result)
-        assert (kept < 0.8) == (size < 0.5) == bool(warnings)
+        assert (kept < 0.8) == (size < 0.5)
+        assert bool(warnings) != (0.945 <= kept <= 1.055)
         assert all(f"has {kept:.0%} of its strength. Set `rounding` to `auto`" in it for it in warnings)
         assert not warnings_of(stored_as(core.bake_lora(model, lora), name))
 

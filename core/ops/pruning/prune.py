@@ -6,7 +6,7 @@ from ...basics.report import Report
 from ...basics.wording import counted, ranges_text, require_choice, shape_text, some
 from ...model.anatomy import Stack
 from ...model.block_map import BlockMap
-from ...model.loadability import comfy_warnings, require_no_new_ruin, warn_if_unknown
+from ...model.loadability import comfy_warnings, require_loadable_layers, warn_if_unknown
 from ...model.profile import Profile
 from ...model.renumbering import after_pruning
 from ...model.state_dict import StateDict
@@ -60,7 +60,7 @@ def prune(
         report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")
 
     result = _all_pruned(state_dict, kept, dropped, label, report)
-    require_no_new_ruin(result, state_dict)
+    require_loadable_layers(result, state_dict)
     report.add("Parameters", f"{state_dict.parameters:,} -> {result.parameters:,}")
     report_size(report, state_dict, result)
     report.warnings += comfy_warnings(result)
