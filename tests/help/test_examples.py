@@ -261,11 +261,10 @@ def test_the_size_after_a_cast(example):
 
 @each_example("format", nodes.Quantize)
 def test_the_size_and_the_error_of_a_format(example):
-    wide = wan_14b()
-    sizes = [
-        sum(it.tensors[key].nbytes for key in wide.anatomy.linear) for it in (result(example, state_dict=wide), wide)
-    ]
-    assert [100 * sizes[0] / sizes[1]] == pytest.approx(numbers(example.cells["Size"]), abs=1)
+    small = result(example, state_dict=wan_14b())
+    layers = [small.tensors[key] for key in small.anatomy.linear]
+    size = sum(it.nbytes for it in layers) / sum(2 * it.numel for it in layers)
+    assert [100 * size] == pytest.approx(numbers(example.cells["Size"]), abs=1)
     layer = lazy(models.random_tensors({"blocks.0.a.weight": (256, 2048)}))
     error = 100 * core.compare(layer, result(example, state_dict=layer)).total.relative_error
     assert [error] == pytest.approx(numbers(example.claim), rel=0.08)
