@@ -1,7 +1,10 @@
 """Text so large that anything but a linear reading of it would never end."""
 
+import faulthandler
 import json
 import random
+import signal
+import sys
 
 import pytest
 import torch
@@ -12,6 +15,20 @@ from weightloom import core
 from weightloom.core.basics.wording import suggestion
 
 WAN = lazy(models.wan())
+SECONDS = 15  # the slowest needs about one
+
+
+@pytest.fixture(autouse=True)
+def time_limit():
+    """Of processor time, so that a busy machine does not count. Where no signal gets through, the process is ended."""
+    faulthandler.dump_traceback_later(20 * SECONDS, exit=True, file=sys.__stderr__)
+    if has_timer := hasattr(signal, "setitimer"):
+        signal.signal(signal.SIGPROF, lambda *_: pytest.fail(f"still reading after {SECONDS} s"))
+        signal.setitimer(signal.ITIMER_PROF, SECONDS)
+    yield
+    if has_timer:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+    faulthandler.cancel_dump_traceback_later()
 
 
 @pytest.mark.parametrize(
