@@ -3,36 +3,44 @@ from contextlib import suppress
 
 # Before torch is imported. Its idle threads would spin on a core that another test needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Or each worker and each ComfyUI would compile its sources again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 from xdist.scheduler import LoadFileScheduling
 
-from support.comfy import find_comfy, find_oldest_comfy, running
-
-_NO_COMFY = "no ComfyUI was found: set COMFYUI_DIR"
-_NO_OLDEST = "no ComfyUI 0.3.64 was found: set COMFYUI_OLDEST_DIR"
-
-
-def _server(folder, reason, tmp_path_factory):
-    if folder is None:
-        pytest.skip(reason)
-    with running(folder, tmp_path_factory.mktemp("comfy")) as server:
-        yield server
+from support import tiers
+from support.comfy import find_comfy, find_gguf_pack, find_oldest_comfy, running
 
 
 @pytest.fixture(scope="session")
 def comfy(tmp_path_factory):
-    yield from _server(find_comfy(), _NO_COMFY, tmp_path_factory)
+    with running(find_comfy(), tmp_path_factory.mktemp("comfy")) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
 def oldest_comfy(tmp_path_factory):
-    yield from _server(find_oldest_comfy(), _NO_OLDEST, tmp_path_factory)
+    with running(find_oldest_comfy(), tmp_path_factory.mktemp("comfy")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def comfy_with_flags(tmp_path_factory):
+    """One server for all the tests that need a flag."""
+    with running(find_comfy(), tmp_path_factory.mktemp("comfy"), "--disable-metadata", "--cache-classic") as server:
+        yield server
 
 
 @pytest.fixture(params=["comfy", "oldest_comfy"])
 def any_comfy(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def gguf_pack():
+    tiers.full_tier_only()
+    return find_gguf_pack() or pytest.skip("ComfyUI-GGUF is neither in ComfyUI's custom_nodes nor beside it")
 
 
 @pytest.fixture
@@ -44,18 +52,40 @@ def links(tmp_path_factory):
         pytest.skip("symbolic links cannot be made here")
 
 
-class _EditorAsOneFile(LoadFileScheduling):
-    """Its files share their windows, which each worker would have to open again."""
+class _ByServer(LoadFileScheduling):
+    """Tests that share servers and windows go to one worker, or each would have to start its own."""
 
     def _split_scope(self, nodeid):
-        return "editor" if nodeid.startswith("tests/editor/") else super()._split_scope(nodeid)
+        if nodeid.startswith("tests/editor/"):
+            return "newer frontend" if "newer-" in nodeid else "own frontend"
+        return "host" if nodeid.startswith("tests/host/") else super()._split_scope(nodeid)
 
 
 def pytest_xdist_make_scheduler(config, log):
-    return _EditorAsOneFile(config, log) if config.getvalue("dist") == "loadfile" else None
+    return _ByServer(config, log) if config.getvalue("dist") == "loadfile" else None
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only what is fast and needs no host, browser or download")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: takes too long for the quick tier")
+    tiers.is_quick = config.getoption("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow"):
+        tiers.full_tier_only()
+
+
+def pytest_report_teststatus(report):
+    """Counted apart, so that a skip still means that this machine lacks something."""
+    return (tiers.LEFT_OUT, "", "") if report.skipped and tiers.LEFT_OUT in str(report.longrepr) else None
 
 
 def pytest_terminal_summary(terminalreporter):
-    for folder, reason in ((find_comfy(), _NO_COMFY), (find_oldest_comfy(), _NO_OLDEST)):
-        if folder is None:
-            terminalreporter.write_line(f"NOT TESTED in the real host: {reason}.", yellow=True, bold=True)
+    hosts = {"COMFYUI_DIR": find_comfy(), "COMFYUI_OLDEST_DIR": find_oldest_comfy()}
+    for variable, folder in hosts.items():
+        if folder is None and not tiers.is_quick:
+            terminalreporter.write_line(f"NOT TESTED in a real host: set {variable}.", yellow=True, bold=True)

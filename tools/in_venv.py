@@ -12,29 +12,45 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # Oracles and contenders. Most of what they depend on is of no use to us.
 PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4", "mlxtend==0.25.0"]
 BENCHMARKS = ("speed", "steps", "scale", "flat", "rounding", "loras", "blocks", "sweeps", "bridges")
-# The extras that each task needs, and its commands. `-I` keeps our `nodes` folder off the import path.
+# Each task's commands. `-I` keeps our `nodes` folder off the import path.
+PYTEST = ["-I", "-m", "pytest", "--dist", "loadfile", "--no-loadscope-reorder"]
 TASKS = {
-    "demo": ("[fast]", [["-I", "-m", "weightloom", "demo"]]),
-    "test": ("[test,fast]", [["-I", "-m", "pytest", "-n", "2", "--dist", "loadfile", "--no-loadscope-reorder"]]),
-    "lint": ("[lint]", [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]]),
-    **{name: ("[test,fast]", [[f"benchmarks/{name}.py"]]) for name in BENCHMARKS},
-    "fidelity": ("[test,fast]", [["benchmarks/fidelity_of_digits.py"], ["benchmarks/fidelity.py"]]),
+    "demo": [["-I", "-m", "weightloom", "demo"]],
+    "quick": [[*PYTEST, "-n", "2", "--quick"]],
+    "test": [[*PYTEST, "-n", "3"]],  # for two cores: the browser tests mostly wait
+    "lint": [["-m", "ruff", "check"], ["-m", "ruff", "format", "--check"], ["tools/type_check.py"]],
+    **{name: [[f"benchmarks/{name}.py"]] for name in BENCHMARKS},
+    "fidelity": [["benchmarks/fidelity_of_digits.py"], ["benchmarks/fidelity.py"]],
+}
+INSTALLS = {
+    "demo": [["--editable", ".[fast]"]],
+    "development": [["--editable", ".[test,fast,lint]"], ["--no-deps", *PEERS]],
 }
 
 
-def main() -> int:
-    if len(sys.argv) < 2 or sys.argv[1] not in TASKS:
-        print(f"usage: python tools/in_venv.py {'|'.join(TASKS)} [ARGUMENTS]", file=sys.stderr)
-        return 2
-    extras, commands = TASKS[sys.argv[1]]
+def run(commands: list[list[str]]) -> None:
+    for command in commands:
+        if status := subprocess.call([PYTHON, *command], cwd=ROOT):
+            sys.exit(status)
+
+
+def install(name: str) -> None:
+    """Only if the requirements have changed since the last time: pip is slow, and needs the network."""
     if not PYTHON.exists():
         print(f"Setting up {VENV}. Installing torch takes a few minutes, once.", flush=True)
         venv.create(VENV, with_pip=True)
-    installs = [["--editable", f".{extras}"], *([["--no-deps", *PEERS]] if "test" in extras else [])]
-    steps = [["-m", "pip", "install", "--quiet", *what] for what in installs]
-    for step in steps + [[*command, *sys.argv[2:]] for command in commands]:
-        if status := subprocess.call([PYTHON, *step], cwd=ROOT):
-            return status
+    stamp, wanted = VENV / f"installed-{name}", repr((ROOT, INSTALLS[name], (ROOT / "pyproject.toml").read_bytes()))
+    if not stamp.exists() or stamp.read_bytes() != wanted.encode():
+        run([["-m", "pip", "install", "--quiet", *what] for what in INSTALLS[name]])
+        stamp.write_bytes(wanted.encode())
+
+
+def main() -> int:
+    if len(sys.argv) < 2 or (task := sys.argv[1]) not in TASKS:
+        print(f"usage: python tools/in_venv.py {'|'.join(TASKS)} [ARGUMENTS]", file=sys.stderr)
+        return 2
+    install("demo" if task == "demo" else "development")
+    run([[*command, *sys.argv[2:]] for command in TASKS[task]])
     return 0
 
 

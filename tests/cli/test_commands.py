@@ -158,8 +158,8 @@ def test_a_damaged_or_endless_workflow_is_refused(workflow, capsys):
     assert weightloom("run w.json") == 1 and "w.json" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
+@pytest.mark.slow  # and pip downloads setuptools
+def test_installed_outside_the_checkout_the_demo_runs(tmp_path):
     def python(*arguments, **options):
         return subprocess.run(
             [sys.executable, *map(str, arguments)], check=True, capture_output=True, text=True, **options
@@ -167,11 +167,7 @@ def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
 
     if not (PACK / ".git").exists():
         pytest.skip("this is no git checkout")
-    wanted = f"git+{PACK.resolve().as_uri()}"
-    if source == "wheel":
-        python("-m", "pip", "wheel", "--no-deps", wanted)
-        (wanted,) = tmp_path.glob("*.whl")
-    python("-m", "pip", "install", "--no-deps", "--target", "site", wanted)
+    python("-m", "pip", "install", "--no-deps", "--target", "site", f"git+{PACK.resolve().as_uri()}")  # via a wheel
     script = "import sys; sys.path.insert(0, 'site'); from weightloom.cli import main; print(main.__file__)"
     script += "; sys.exit(main.main(['demo']))"
     shown = python("-I", "-c", script)
@@ -180,6 +176,7 @@ def test_installed_outside_the_checkout_the_demo_runs(source, tmp_path):
 
 
 @pytest.mark.parametrize("total", [None, 1, 1.5])
+@pytest.mark.slow
 def test_merge_takes_any_number_of_models(total, tmp_path):
     checkpoints = [models.checkpoint(seed, c=4) for seed in range(21)]
     lacks = "first_stage_model."

@@ -111,6 +111,7 @@ def test_wrong_usage_exits_with_2():
         main(["run"])
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_clone_that_was_never_installed(tmp_path):
     done = subprocess.run(
         [sys.executable, ROOT, "demo", "--keep", tmp_path], capture_output=True, text=True, cwd=tmp_path

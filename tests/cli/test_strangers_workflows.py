@@ -97,6 +97,7 @@ def assert_only_plain_text(capsys):
 
 
 @pytest.mark.parametrize("workflow", [api_workflow, ui_workflow])
+@pytest.mark.slow
 def test_any_value_in_any_place_of_a_workflow(workflow, capsys):
     assert run(workflow()) == 0
     assert [tensor[0, 0] for tensor in read_all(Path("output/made.safetensors")).values()] == [1, 3]
@@ -149,6 +150,7 @@ def test_a_node_id_starts_no_line_of_its_own(capsys):
     assert run(graph) == 1 and capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_reroutes_cannot_multiply_the_work_without_end(capsys):
     nodes = [{"id": number, "type": "Reroute", "inputs": [{"link": number - 1}]} for number in range(1, 4000)]
     nodes += [{"id": 0, "type": "X"}, {"id": 4000, "type": "X", "inputs": [{"name": "a", "link": 3999}] * 500_000}]

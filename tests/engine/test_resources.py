@@ -38,6 +38,7 @@ for name, job in jobs.items():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it limits memory as Linux does")
+@pytest.mark.slow
 def test_out_of_memory_is_our_own_error():
     environment = {"MALLOC_MMAP_THRESHOLD_": "65536"}  # so that freed memory goes back at once
     run = subprocess.run([sys.executable, "-I", "-c", STARVED], capture_output=True, text=True, env=environment)

@@ -104,6 +104,7 @@ def test_mutated_quantization_records(tmp_path):
             assert ours.get("a.weight_scale", ours.get("a.scale_weight")) == 2
 
 
+@pytest.mark.slow
 def test_mutated_indexes(tmp_path):
     index, rng = sharded(tmp_path, TENSORS), random.Random(2)
     whole = index.read_bytes()
@@ -118,6 +119,7 @@ def test_mutated_indexes(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("part", ["legacy", "zip", "pickle in zip", "deflated zip"])
+@pytest.mark.slow
 def test_mutated_pickles(part, tmp_path):
     path, rng, compared = tmp_path / "a.pt", random.Random(3), 0
     torch.save(TENSORS, path, _use_new_zipfile_serialization=part != "legacy")
@@ -209,6 +211,7 @@ for path in sys.argv[1:]:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
+@pytest.mark.slow
 def test_past_the_limits_comes_a_refusal(tmp_path):
     expected = oversized_files(tmp_path)
     run = subprocess.run([sys.executable, "-I", "-c", CAPPED, *expected], cwd=tmp_path, capture_output=True, text=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import Failure, find_comfy, running, sample
+from support.comfy import Failure, sample
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.loras import lora_of, wan_lora
@@ -196,23 +196,20 @@ def test_hooks_work_on_our_model(comfy):
     assert relative_error(run.tensors(latents[0])["samples"], comfy.sample_file("hooked.safetensors", "wan")) > 0.05
 
 
-def test_changing_a_weight_reruns_only_what_follows_and_memory_stays_level(tmp_path):
-    if find_comfy() is None:
-        pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
-    # The default cache keeps old results on purpose, until RAM runs short.
-    with running(find_comfy(), tmp_path, "--cache-classic") as server:
-        graph, used = Graph(), []
-        a, b = (graph.load(server.add(f"diffusion_models/{n}.safetensors", models.wan(n, depth=24))) for n in (0, 1))
-        merged = graph.add("Merge", state_dict_1=graph.add("Hold", a), state_dict_2=b)
-        latent = graph[sample(graph, graph.add("ToModel", merged), "wan")[0]]["inputs"]["value"]
-        probe = graph.stock("ProbeMemory", after=latent, round=0)
-        for round in range(12):
-            graph[merged[0]]["inputs"]["weight_2"] = 1 + round / 10
-            run = server.run(graph)
-            used.append(int(run.tensors(probe)["bytes"]))
-            assert not round or ({"1", "2", "3"} <= run.cached and merged[0] not in run.cached)
-        one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=24).values())
-        assert min(used[-3:]) - max(used[:3]) < 2 * one_model
+def test_changing_a_weight_reruns_only_what_follows_and_memory_stays_level(comfy_with_flags):
+    """With the classic cache: the default one keeps old results on purpose, until RAM runs short."""
+    server, graph, used = comfy_with_flags, Graph(), []
+    a, b = (graph.load(server.add(f"diffusion_models/{n}.safetensors", models.wan(n, depth=24))) for n in (0, 1))
+    merged = graph.add("Merge", state_dict_1=graph.add("Hold", a), state_dict_2=b)
+    latent = graph[sample(graph, graph.add("ToModel", merged), "wan")[0]]["inputs"]["value"]
+    probe = graph.stock("ProbeMemory", after=latent, round=0)
+    for round in range(12):
+        graph[merged[0]]["inputs"]["weight_2"] = 1 + round / 10
+        run = server.run(graph)
+        used.append(int(run.tensors(probe)["bytes"]))
+        assert not round or ({"1", "2", "3"} <= run.cached and merged[0] not in run.cached)
+    one_model = 4 * sum(tensor.numel() for tensor in models.wan(depth=24).values())
+    assert min(used[-3:]) - max(used[:3]) < 2 * one_model
 
 
 def temporary_files(server):

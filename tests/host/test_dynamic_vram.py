@@ -1,14 +1,13 @@
 """The mode that ComfyUI takes on an NVIDIA card. `support/dynamic_vram.py` says what stands in for the card."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
 from support import models
-from support.comfy import find_comfy, python_of
+from support.comfy import find_comfy, printed_in
 from support.layouts import layout, sparse_file
 from support.tensors import written
 from weightloom.cli.demo.random_wan import wan_shapes
@@ -31,8 +30,7 @@ def faulty_files():
 
 @pytest.fixture(scope="module")
 def seen(tmp_path_factory):
-    if (comfy := find_comfy()) is None:
-        pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
+    comfy = find_comfy()
     folder = tmp_path_factory.mktemp("dynamic")
     (folder / "faulty").mkdir()
     for name, tensors in faulty_files().items():
@@ -40,10 +38,7 @@ def seen(tmp_path_factory):
     for name, tensors in {"a": models.wan(0), "b": models.wan(1), "checkpoint": models.loadable_checkpoint()}.items():
         written(folder / f"{name}.safetensors", tensors)
     sparse_file(folder / "large.safetensors", {key: ("BF16", it) for key, it in wan_shapes(5, 1536, 8960).items()})
-    command = [python_of(comfy), Path(__file__).parent / "in_host" / "dynamic_bridges.py", comfy, folder]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(printed_in(comfy, Path(__file__).parent / "in_host" / "dynamic_bridges.py", comfy, folder)[-1])
 
 
 def test_the_verdicts_are_those_of_the_classic_mode_and_cost_no_ram(seen):

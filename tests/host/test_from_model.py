@@ -1,14 +1,13 @@
 """From Model against what the host's own layers multiply by."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 
 from support import models
-from support.comfy import find_comfy, python_of, sample
+from support.comfy import find_comfy, printed_in, sample
 from support.graphs import Graph
 from support.loras import wan_lora
 from support.tensors import lazy, metadata_of, read_all, relative_error, written
@@ -94,12 +93,9 @@ def test_a_round_trip_keeps_the_metadata_and_the_kept_blocks(any_comfy):
 
 
 def test_embeddings_experts_settings_lost_files_and_dynamic_vram(tmp_path):
-    if (comfy := find_comfy()) is None:
-        pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
+    comfy = find_comfy()
     wan = models.wan(depth=len(FORMATS))
     written(tmp_path / "formats.safetensors", in_every_format())
     written(tmp_path / "wide.safetensors", wan)
     written(tmp_path / "lora.safetensors", wan_lora(wan))
-    command = [python_of(comfy), Path(__file__).parent / "in_host" / "from_model.py", comfy, tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
+    printed_in(comfy, Path(__file__).parent / "in_host" / "from_model.py", comfy, tmp_path)

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import find_gguf_pack, sample
+from support.comfy import sample
 from support.gguf_files import stored_in, values_in
 from support.graphs import Graph
 from support.tensors import lazy, read_all, relative_error
 from weightloom import core
 
-pytestmark = pytest.mark.skipif(find_gguf_pack() is None, reason="ComfyUI-GGUF is not beside ComfyUI")
+pytestmark = pytest.mark.usefixtures("gguf_pack")
 MODELS = {"wan": models.wan, "flux": models.flux, "unet": lambda: models.unet(dtype=torch.bfloat16)}
 KEY = "blocks.1.ffn.0.weight"
 

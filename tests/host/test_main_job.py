@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import Failure, find_comfy, running, sample
+from support.comfy import Failure, sample
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.tensors import dequantized, files_under, metadata_of, read_all, relative_error, sharded, written
@@ -71,11 +71,10 @@ def test_the_workflow_is_embedded_without_the_hosts_stamps(comfy):
     assert metadata_of(comfy.output / "diffusion_models" / "not_embedded.safetensors") == {"format": "pt"}
 
 
-def test_disable_metadata_keeps_the_workflow_out(tmp_path, comfy):
-    with running(find_comfy(), tmp_path, "--disable-metadata") as server:
-        graph = Graph()
-        graph.add("Save", graph.load(server.add("diffusion_models/a.safetensors", models.wan())), filename="bare")
-        server.run(graph, extra_data={"extra_pnginfo": {"workflow": {"nodes": [], "version": 0.4}}})
+def test_disable_metadata_keeps_the_workflow_out(comfy_with_flags):
+    server, graph = comfy_with_flags, Graph()
+    graph.add("Save", graph.load(server.add("diffusion_models/a.safetensors", models.wan())), filename="bare")
+    server.run(graph, extra_data={"extra_pnginfo": {"workflow": {"nodes": [], "version": 0.4}}})
     assert metadata_of(server.output / "diffusion_models" / "bare.safetensors") == {"format": "pt"}
 
 

@@ -40,6 +40,7 @@ def change(tuned, base):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
 def test_kohya_loras_merged_and_converted_give_diffusers_their_sum(name):
     base = twin(name).weights
     native = core.to_comfy_keys(lazy(base))

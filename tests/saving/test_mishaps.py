@@ -46,6 +46,7 @@ for point in itertools.count():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks once for each point")
 @SHAPES
+@pytest.mark.slow
 def test_a_kill_at_any_point_loses_nothing(shard_size, tmp_path):
     name = core.save(lazy(OLD), tmp_path / "start" / "x", shard_size).path.name
     subprocess.run([sys.executable, "-I", "-c", KILLED, tmp_path, shard_size], check=True)
@@ -64,6 +65,7 @@ def test_a_kill_at_any_point_loses_nothing(shard_size, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks once for each point")
+@pytest.mark.slow
 def test_a_replaced_folder_never_comes_back_after_a_kill(tmp_path):
     core.save(lazy(OLD), tmp_path / "start" / "x", "tensor")
     subprocess.run([sys.executable, "-I", "-c", KILLED, tmp_path, "tensor"], check=True)

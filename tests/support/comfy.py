@@ -12,10 +12,12 @@ import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
 from support.graphs import Graph
 from support.tensors import written
+from support.tiers import full_tier_only
 
 PACK = Path(__file__).parents[2]
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -49,19 +51,29 @@ def _if_comfy(folder):
 
 
 def python_of(comfy):
+    """Whatever starts a host asks here first, so this is where tests leave that cannot have one."""
+    full_tier_only()
+    if comfy is None:
+        pytest.skip("that ComfyUI was not found: set COMFYUI_DIR, or COMFYUI_OLDEST_DIR for 0.3.64")
     places = [f"{venv}/{exe}" for venv in (".venv", "venv") for exe in ("bin/python", "Scripts/python.exe")]
     places.append("../python_embeded/python.exe")
     own = next((comfy / place for place in places if (comfy / place).exists()), sys.executable)
     return os.environ.get("COMFYUI_PYTHON", own)
 
 
+def printed_in(comfy, *arguments, **environment):
+    """The lines that ComfyUI's own Python prints, when it is run with these arguments."""
+    command = [python_of(comfy), *arguments]
+    done = subprocess.run(command, cwd=comfy, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout.splitlines()
+
+
 @contextmanager
 def running(comfy, base, *flags):
     """The pack is copied in under a folder name that is no Python name, as clones often are."""
-    pack = base / "custom_nodes" / "my-loom-main"
-    shutil.copytree(
-        PACK, pack, ignore=shutil.ignore_patterns(".*", "tests", "__pycache__", "models", "output", "build")
-    )
+    python, pack = python_of(comfy), base / "custom_nodes" / "my-loom-main"
+    shutil.copytree(PACK, pack, ignore=shutil.ignore_patterns(".*", "tests", "*.nb?", "models", "output", "build"))
     shutil.copy(Path(__file__).with_name("probe_nodes.py"), base / "custom_nodes")
     if gguf_pack := find_gguf_pack():
         shutil.copytree(gguf_pack, base / "custom_nodes" / "ComfyUI-GGUF", ignore=shutil.ignore_patterns(".*"))
@@ -69,16 +81,7 @@ def running(comfy, base, *flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [
-        python_of(comfy),
-        "main.py",
-        "--cpu",
-        "--disable-api-nodes",
-        "--listen",
-        "127.0.0.1",
-        "--port",
-        str(port),
-    ]
+    command = [python, "main.py", "--cpu", "--disable-api-nodes", "--listen", "127.0.0.1", "--port", str(port)]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", *flags]
     with (base / "log.txt").open("w") as log:
         process = subprocess.Popen(command, cwd=comfy, stdout=log, stderr=log)
@@ -121,10 +124,11 @@ class Server:
         return (self.base / "log.txt").read_text(errors="replace")
 
     def wait_until(self, condition, seconds=300):
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         while not (value := condition()):
-            assert self.process.poll() is None and time.monotonic() < deadline, self.log()[-3000:]
-            time.sleep(0.02)
+            waited = time.monotonic() - start
+            assert self.process.poll() is None and waited < seconds, self.log()[-3000:]
+            time.sleep(min(0.02 + waited / 20, 0.2))  # each question takes the server from its work
         return value
 
     def add(self, name, tensors, metadata=None):

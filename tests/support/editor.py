@@ -4,12 +4,14 @@ import itertools
 import re
 import shutil
 import subprocess
+import time
 from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import sync_playwright
 
 from support.comfy import find_comfy
+from support.tiers import full_tier_only
 
 _FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 # Nothing but loopback is reached. A Playwright route would do that too, but takes every request through Python.
@@ -23,6 +25,7 @@ once_per_frontend = pytest.mark.parametrize("window", WINDOWS[:2], indirect=True
 
 @contextmanager
 def chromium():
+    full_tier_only()
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if path is None:
         pytest.skip("no Chromium on PATH: the editor is not tested")
@@ -57,7 +60,7 @@ class Editor:
         self.page, self.server, self.vue, self.errors = page, server, vue, []
         self._settings = {"TutorialCompleted": True, "VueNodes.Enabled": vue, "ColorPalette": palette}
         self._settings |= {"Minimap.Visible": False}
-        self._numbers = itertools.count(1)
+        self._numbers, self._last_click = itertools.count(1), 0
         page.set_default_timeout(30_000)
         page.on("pageerror", lambda error: self._note(error.stack or ""))
         page.on("console", lambda it: it.type == "error" and self._note(f"{it.text} {it.location['url']}"))
@@ -178,11 +181,12 @@ class Editor:
         )
 
     def click(self, point, **options):
+        self.page.wait_for_timeout(max(0, 300 - 1000 * (time.monotonic() - self._last_click)))  # or it is a double one
         self.page.mouse.click(*point, **options)
+        self._last_click = time.monotonic()
         self.settle()
 
     def click_nothing(self):
-        self.page.wait_for_timeout(300)  # or two in a row are a double click
         self.click((800, 1075))
 
     def select(self, *nodes):
@@ -232,7 +236,6 @@ class Editor:
         return self.point(node, x, 0)[0], y
 
     def type(self, node, name, text):
-        self.page.wait_for_timeout(300)
         self.click(self.field(node, name))
         self.page.keyboard.press("Control+a")
         self.page.keyboard.type(text)

@@ -13,7 +13,6 @@ import sys
 from pathlib import Path
 
 folder = Path(sys.argv[2])
-sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).parents[2]))
 importlib.import_module("support.in_host").enter_comfy(sys.argv[1], folder)
 

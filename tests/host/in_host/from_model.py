@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 
 FOLDER, CPU = Path(sys.argv[2]), torch.device("cpu")
-sys.dont_write_bytecode = True
 sys.path.insert(0, str(Path(__file__).parents[2]))
 importlib.import_module("support.in_host").enter_comfy(sys.argv[1], FOLDER)
 

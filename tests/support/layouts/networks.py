@@ -1,15 +1,13 @@
 """Each key's shape in a network that is built on the meta device, where it takes no memory."""
 
 import json
-import subprocess
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-import pytest
 import torch
 
-from support.comfy import find_comfy, python_of
+from support.comfy import find_comfy, printed_in
 from support.models import layers
 
 # ComfyUI looks for a GPU when it is imported, unless it has been told to read its flags.
@@ -18,13 +16,8 @@ LAUNCH = "import comfy.options, runpy, sys; comfy.options.enable_args_parsing();
 
 @cache
 def _comfy_networks():
-    if (comfy := find_comfy()) is None:
-        pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
     script = Path(__file__).with_name("in_comfy.py")
-    command = [python_of(comfy), "-c", LAUNCH, script, "--cpu", "--disable-api-nodes"]
-    done = subprocess.run(command, cwd=comfy, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout.splitlines()[-1])
+    return json.loads(printed_in(find_comfy(), "-c", LAUNCH, script, "--cpu", "--disable-api-nodes")[-1])
 
 
 def from_comfy(name):
