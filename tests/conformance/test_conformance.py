@@ -2,34 +2,40 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from support.comfy import find_comfy, find_gguf_pack, python_of
+from support.comfy import find_comfy, find_gguf_pack, printed_in
+
+LISTED_BY_THE_HOST = ["diffusion", "checkpoint", "text", "vae", "gguf"]
+LEFT_OUT = {
+    "gguf": find_gguf_pack() is None and "ComfyUI-GGUF is neither in ComfyUI's custom_nodes nor beside it",
+    "sample": os.environ.get("WEIGHTLOOM_DYNAMIC_VRAM") and "dynamic VRAM samples only on a card",
+}
 
 
-@pytest.fixture(scope="module", params=["diffusion", "checkpoint", "text", "vae", "sample", "gguf"])
-def result(request):
-    if (comfy := find_comfy()) is None:
-        pytest.skip("no ComfyUI was found: set COMFYUI_DIR")
-    command = [python_of(comfy), Path(__file__).parent / "in_host" / "main.py", comfy, f"{request.param}_checks"]
-    if request.param == "gguf" and find_gguf_pack() is None:
-        pytest.skip("ComfyUI-GGUF was not found: set COMFYUI_GGUF_DIR")
-    if request.param == "sample" and os.environ.get("WEIGHTLOOM_DYNAMIC_VRAM"):
-        pytest.skip("dynamic VRAM samples only on a card")
-    environment = os.environ | {"COMFYUI_GGUF_DIR": str(find_gguf_pack())}
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout.splitlines()[-1])
+@pytest.fixture(scope="module")
+def results(request):
+    """The suites that are asked for share one process, since the host is slow to import."""
+    asked = dict.fromkeys(it.callspec.params["suite"] for it in request.session.items if it.path == request.path)
+    suites, comfy = [it for it in asked if not LEFT_OUT.get(it)], find_comfy()
+    script = Path(__file__).parent / "in_host" / "main.py"
+    return json.loads(printed_in(comfy, script, comfy, ",".join(suites), COMFYUI_GGUF_DIR=str(find_gguf_pack()))[-1])
 
 
+@pytest.fixture
+def result(results, suite):
+    if reason := LEFT_OUT.get(suite):
+        pytest.skip(reason)
+    return results[suite]
+
+
+@pytest.mark.parametrize("suite", LISTED_BY_THE_HOST)
 def test_all_that_the_host_loads_has_a_case(result):
     assert result["uncovered"] == []
 
 
+@pytest.mark.parametrize("suite", [*LISTED_BY_THE_HOST, "sample"])
 def test_every_case_passes_every_check(result):
-    checks = result["failures"]
-    failed = [f"{case}: {check}: {text}" for check, cases in checks.items() for case, text in cases.items() if text]
-    assert checks and not failed, "\n".join(failed)
+    assert result["checked"] and not result["failures"], "\n".join(result["failures"])

@@ -6,14 +6,15 @@ from functools import cache, lru_cache
 import comfy.model_detection
 import comfy.sd
 import diffusion_cases
-import text_cases
+import text_checks
 import torch
-import vae_cases
+import vae_checks
 from comfy.quant_ops import QuantizedTensor
 from diffusion_oracle import without_data
 from files import opened, quantized, saved
 from lora_names import misplaced_in_text_encoders
 from names import DIFFUSION, name_of
+from shallow import shallow
 from text_oracle import lacks_tokenizer_files
 
 from weightloom import core
@@ -35,8 +36,8 @@ _UNSTATED_CHANNELS = (
 def parts():
     """The first whole case of each family of encoders, and of each kind of latents."""
     found = {}
-    for case in (*text_cases.CASES.values(), *vae_cases.CASES.values()):
-        part = opened(case.build())
+    vaes = (opened(vae_checks.tensors_of(name)) for name in vae_checks.CASES)
+    for part in (*map(text_checks.case, text_checks.CASES), *vaes):
         family = part.anatomy.components[0].family
         found.setdefault(("vae", family.latents) if family.kind == "vae" else family.id, part)
     return found
@@ -45,7 +46,7 @@ def parts():
 @lru_cache(1)
 def built(name):
     case = diffusion_cases.CASES[CASES[name]]
-    checkpoint = model = opened(case.build(), case.metadata)
+    checkpoint = model = shallow(opened(case.build(), case.metadata))
     family = model.anatomy.components[0].family
     additions = [parts()["vae", family.latents], *(parts()[id] for id in _ONE_OF.get(name, family.encoders))]
     for addition in additions:

@@ -8,13 +8,12 @@ from diffusion_oracle import load
 from files import FORMATS, only_family, opened, quantized, saved
 from lora_names import misplaced_in_diffusion_model
 from names import BASES, name_of
+from shallow import ONLY_TO_KNOWN_DEPTHS, shallow
 
 from weightloom import core
 from weightloom.core.files.saving.target import folder_for
 from weightloom.host.comfy.admission import check_model
 
-# These are pruned with a warning: some other depths, though not the one tried here, are those of a known model.
-ONLY_TO_KNOWN_DEPTHS = re.compile(r"input_blocks\.\d+\.1\.transformer_blocks")
 # ComfyUI rebuilds these as it loads: PixelDiT's interleaved modulation, and SAM 3's tracker. Bake calls them unmatched.
 BEYOND_OUR_LORAS = re.compile(r"pixel_blocks\.\d+\.adaLN_modulation_m|tracker\.")
 
@@ -25,9 +24,16 @@ def case(name):
     return opened(tensors, CASES[name].metadata), load(tensors, CASES[name].metadata)
 
 
+@lru_cache(1)
+def few_blocks(name):
+    model, stock = case(name)
+    small = shallow(model)
+    return small, stock if small is model else loaded(small, stock)
+
+
 @lru_cache(len(FORMATS))
 def in_format(name, format):
-    return quantized(case(name)[0], format)
+    return quantized(few_blocks(name)[0], format)
 
 
 def loaded(model, like):
@@ -45,7 +51,7 @@ def it_is_known(name):
 
 
 def the_host_honours_every_scale_and_detects_the_same(name):
-    _, stock = case(name)
+    _, stock = few_blocks(name)
     for format in FORMATS:
         result = in_format(name, format)
         found = loaded(result, stock)
@@ -54,7 +60,7 @@ def the_host_honours_every_scale_and_detects_the_same(name):
 
 
 def each_stack_is_pruned_whole_or_refused_by_name(name):
-    model, stock = case(name)
+    model, stock = few_blocks(name)
     for stack in {re.sub(r"\d+", "N", it.name): it for it in model.anatomy.stacks if it.depth > 1}.values():
         keep = [block for position, block in enumerate(stack.blocks) if position != stack.depth // 2]
         try:

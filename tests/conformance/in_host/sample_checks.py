@@ -114,7 +114,3 @@ def were_its_family_new_to_us_the_host_would_stop_the_save(name):
 
 
 CHECKS = (it_samples_as_the_unquantized_one_does, were_its_family_new_to_us_the_host_would_stop_the_save)
-
-
-def uncovered():
-    return set()

@@ -10,9 +10,13 @@ from weightloom.host.comfy.admission import check_vae
 
 
 @cache
+def tensors_of(name):
+    return CASES[name].build()
+
+
+@cache
 def case(name):
-    tensors = CASES[name].build()
-    return opened(tensors, CASES[name].metadata), load(tensors, CASES[name].metadata)
+    return opened(tensors_of(name), CASES[name].metadata), load(tensors_of(name), CASES[name].metadata)
 
 
 def it_is_known(name):
