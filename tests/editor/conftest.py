@@ -16,7 +16,7 @@ def browser():
 
 
 @pytest.fixture(scope="package")
-def newer_comfy(comfy, tmp_path_factory):
+def newer_comfy(tmp_path_factory):
     """The same ComfyUI, with the frontend that the `test` extra pins."""
     frontend = files("comfyui_frontend_package") / "static"
     with running(find_comfy(), tmp_path_factory.mktemp("newer"), "--front-end-root", frontend) as server:

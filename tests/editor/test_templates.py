@@ -47,7 +47,8 @@ return app.graph.findNodesByType("WeightloomRepair").map((repair) => {
 """
 SWEEPS = ("Find the best ratio", "Release in five precisions")
 PICK_MODELS = """
-const models = ["model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
+const needsDepth = app.graph.nodes.some((it) => /Prune|Budget/.test(it.type));
+const models = [needsDepth ? "deep" : "model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
 const others = {
   "Load the LoRA": "loras/my_lora.safetensors",
   "Load a LoRA": "loras/my_lora.safetensors",
@@ -85,7 +86,8 @@ return app.graph.nodes.flatMap((it) => {
 
 def add_models(server):
     for seed, name in enumerate(("model_a", "model_b", "base")):
-        server.add(f"diffusion_models/{name}.safetensors", models.wan(seed, depth=30))
+        server.add(f"diffusion_models/{name}.safetensors", models.wan(seed))
+    server.add("diffusion_models/deep.safetensors", models.wan(depth=30))
     server.add("loras/my_lora.safetensors", wan_lora(models.wan()))
     server.add("loras/other_lora.safetensors", wan_lora(models.wan(), 100))
     server.add("vae/my_vae.safetensors", models.vae())

@@ -68,6 +68,7 @@ def test_a_report_follows_edits_undo_bypass_and_its_file(editor):
     expect_report(editor, saved, "Not saved", is_old=True)
 
 
+@once_per_frontend
 def test_a_save_tells_only_its_own_tab_and_says_why_it_did_not_happen(editor):
     idle_tab, *_, saved = cast_and_save(editor, "idle", "../outside")
     assert "prompt_id" not in editor.start()

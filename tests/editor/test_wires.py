@@ -138,6 +138,7 @@ def test_each_click_drag_and_preset_is_one_step_of_undo_and_survives_a_reload(ed
     assert torch.equal(found["single_blocks.1.linear1.weight"], a["single_blocks.2.linear1.weight"])
 
 
+@once_per_frontend
 def test_a_random_walk_ends_at_the_prompt_that_was_meant(editor):
     """`meant` is what the actions so far should have made: the Merge's wires and weights, and Prune's list."""
     rng, graph = random.Random(editor.vue), Graph()
