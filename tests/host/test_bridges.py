@@ -14,6 +14,7 @@ from support.graphs import Graph
 from support.layouts import sparse_file
 from support.loras import lora_of, wan_lora
 from support.tensors import lazy, read_all, relative_error
+from support.tiers import full_tier_only
 from weightloom import core
 from weightloom.cli.demo.random_wan import wan_shapes
 
@@ -28,6 +29,7 @@ def assert_equal_outputs(server, graph, *pairs):
 
 @pytest.fixture(scope="module")
 def full_checkpoint():
+    full_tier_only()
     return models.loadable_checkpoint()
 
 
