@@ -15,13 +15,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from jobs import JOBS, KEEP, Job
+from jobs import JOBS, KEEP, Workload
 
 Work = Callable[[], object]
 _BLOCK_LINEAR = re.compile(r"blocks\.\d+\.(\w+_attn\.[qkvo]|ffn\.\d)\.weight")
 
 
-def bare_io(job: Job, folder: Path, out: Path) -> Work:
+def bare_io(job: Workload, folder: Path, out: Path) -> Work:
     """One thread, one buffer: it reads what the job must read, and writes as much as the job writes."""
     size, share = int(sys.argv[5]), 0.8 if "prune" in job.steps else 1.0
     plan = [(file, int(share * file.stat().st_size)) for file in job.files(folder)]
@@ -40,10 +40,10 @@ def bare_io(job: Job, folder: Path, out: Path) -> Work:
     return work
 
 
-def weightloom(job: Job, folder: Path, out: Path, kernels: str = "auto") -> Work:
+def weightloom(job: Workload, folder: Path, out: Path, kernels: str = "auto") -> Work:
     from weightloom import host
+    from weightloom.cli.command_graph import run_graph
     from weightloom.cli.host import FolderHost
-    from weightloom.cli.jobs import run_graph
 
     os.environ["WEIGHTLOOM_KERNELS"] = kernels
     for module in ("edits", "ties") if kernels == "auto" else ():
@@ -56,7 +56,7 @@ def weightloom(job: Job, folder: Path, out: Path, kernels: str = "auto") -> Work
     return work
 
 
-def floor(job: Job, folder: Path, out: Path) -> Work:
+def floor(job: Workload, folder: Path, out: Path) -> Work:
     """Our own planning, threads, reading, writing and flushing, with the arithmetic taken out."""
     from weightloom.core.engine import Step
     from weightloom.core.engine.plan import inputs_first
@@ -80,7 +80,7 @@ def floor(job: Job, folder: Path, out: Path) -> Work:
     return weightloom(job, folder, out, "always")
 
 
-def graph_of(job: Job, folder: Path, filename: str) -> dict[str, Any]:
+def graph_of(job: Workload, folder: Path, filename: str) -> dict[str, Any]:
     graph: dict[str, Any] = {}
 
     def add(node: str, **inputs: Any) -> list[Any]:
@@ -107,7 +107,7 @@ def graph_of(job: Job, folder: Path, filename: str) -> dict[str, Any]:
     return graph
 
 
-def load_everything(job: Job, folder: Path, out: Path) -> Work:
+def load_everything(job: Workload, folder: Path, out: Path) -> Work:
     """The usual script: load, compute, `save_file`."""
     import torch
     from huggingface_hub import save_torch_state_dict
@@ -119,7 +119,8 @@ def load_everything(job: Job, folder: Path, out: Path) -> Work:
 
     def work() -> None:
         models = [
-            {k: v for file in Job("", (name,)).files(folder) for k, v in load_file(file).items()} for name in job.inputs
+            {k: v for file in Workload("", (name,)).files(folder) for k, v in load_file(file).items()}
+            for name in job.inputs
         ]
         result = {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)} if "quantize" in job.steps else {}
         for key, tensor in models[0].items():
@@ -145,7 +146,7 @@ def load_everything(job: Job, folder: Path, out: Path) -> Work:
     return work
 
 
-def mergekit(job: Job, folder: Path, out: Path) -> Work:
+def mergekit(job: Workload, folder: Path, out: Path) -> Work:
     from mergekit.scripts.merge_raw_pytorch import main
 
     files = [str(file) for file in job.files(folder)]
@@ -158,7 +159,7 @@ def mergekit(job: Job, folder: Path, out: Path) -> Work:
     return lambda: main([str(out / "recipe.yml"), str(out)], standalone_mode=False)
 
 
-def sd_mecha(job: Job, folder: Path, out: Path) -> Work:
+def sd_mecha(job: Workload, folder: Path, out: Path) -> Work:
     import sd_mecha as mecha
     import torch
 
@@ -171,7 +172,7 @@ def sd_mecha(job: Job, folder: Path, out: Path) -> Work:
     return work
 
 
-def convert_to_quant(job: Job, folder: Path, out: Path) -> Work:
+def convert_to_quant(job: Workload, folder: Path, out: Path) -> Work:
     from convert_to_quant.convert_to_quant import main
 
     sys.argv[1:] = [
@@ -186,7 +187,7 @@ def convert_to_quant(job: Job, folder: Path, out: Path) -> Work:
     return lambda: main()
 
 
-def comfyui_nodes(job: Job, folder: Path, out: Path) -> Work:
+def comfyui_nodes(job: Workload, folder: Path, out: Path) -> Work:
     """Runs in ComfyUI's folder, with its Python."""
     sys.path.insert(0, os.getcwd())
     sys.argv[1:] = ["--cpu", "--bf16-unet", "--output-directory", str(out)]
@@ -209,7 +210,7 @@ def comfyui_nodes(job: Job, folder: Path, out: Path) -> Work:
 
 
 # Each contender, and the jobs that it can do.
-CONTENDERS: dict[str, tuple[Callable[[Job, Path, Path], Work], set[str]]] = {
+CONTENDERS: dict[str, tuple[Callable[[Workload, Path, Path], Work], set[str]]] = {
     "weightloom": (weightloom, set(JOBS)),
     "bare I/O": (bare_io, set(JOBS)),
     "floor": (floor, set(JOBS)),

@@ -10,7 +10,7 @@ KEEP = [block for block in range(30) if block % 5 != 3]
 
 
 @dataclass(frozen=True)
-class Job:
+class Workload:
     title: str
     inputs: tuple[str, ...]
     steps: tuple[str, ...] = ()  # of merge, ties, bake, prune, cast and quantize
@@ -28,19 +28,19 @@ class Job:
 
 _PAIR = ("0.safetensors", "1.safetensors")
 JOBS = {
-    "join": Job("join shards", ("shards_0",)),
-    "reshard": Job("reshard", ("shards_0",), shard_size="500MB"),
-    "prune": Job("prune", _PAIR[:1], ("prune",)),
-    "cast": Job("fp32 shards to plain fp8", ("fp32",), ("cast",)),
-    "merge2": Job("merge of 2", _PAIR, ("merge",)),
-    "merge8": Job("merge of 8", tuple(f"{number}.safetensors" for number in range(8)), ("merge",)),
-    "quantize": Job("bf16 to scaled fp8", _PAIR[:1], ("quantize",)),
-    "requantize": Job(
+    "join": Workload("join shards", ("shards_0",)),
+    "reshard": Workload("reshard", ("shards_0",), shard_size="500MB"),
+    "prune": Workload("prune", _PAIR[:1], ("prune",)),
+    "cast": Workload("fp32 shards to plain fp8", ("fp32",), ("cast",)),
+    "merge2": Workload("merge of 2", _PAIR, ("merge",)),
+    "merge8": Workload("merge of 8", tuple(f"{number}.safetensors" for number in range(8)), ("merge",)),
+    "quantize": Workload("bf16 to scaled fp8", _PAIR[:1], ("quantize",)),
+    "requantize": Workload(
         "two scaled fp8 to scaled fp8", ("fp8_0.safetensors", "fp8_1.safetensors"), ("merge", "quantize")
     ),
-    "chain": Job("shards, merge, prune, scaled fp8", ("shards_0", "shards_1"), ("merge", "prune", "quantize")),
-    "bake": Job("bake a rank-32 LoRA", ("0.safetensors", "lora.safetensors"), ("bake",)),
-    "ties": Job("TIES of 2", ("base.safetensors", *_PAIR), ("ties",)),
+    "chain": Workload("shards, merge, prune, scaled fp8", ("shards_0", "shards_1"), ("merge", "prune", "quantize")),
+    "bake": Workload("bake a rank-32 LoRA", ("0.safetensors", "lora.safetensors"), ("bake",)),
+    "ties": Workload("TIES of 2", ("base.safetensors", *_PAIR), ("ties",)),
 }
 
 

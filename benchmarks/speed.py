@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from contenders import CONTENDERS, graph_of
-from jobs import JOBS, Job, add_job_arguments, make_inputs
+from jobs import JOBS, Workload, add_job_arguments, make_inputs
 from machine import AnonymousMemory, processor_seconds, wake_free_memory
 
 from weightloom import core
@@ -60,7 +60,7 @@ def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> R
     return Run(seconds, processor, memory.rise)
 
 
-def in_comfy(server: Any, job: Job, folder: Path, out: Path, waits: list[float]) -> Run:
+def in_comfy(server: Any, job: Workload, folder: Path, out: Path, waits: list[float]) -> Run:
     """By the server's own clock. Meanwhile we time how long it takes to answer, seldom enough not to slow it."""
     graph = graph_of(job, folder, f"{out.name}/{time.time_ns()}")
     wake_free_memory()

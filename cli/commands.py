@@ -16,8 +16,8 @@ from ..core.files.side_files import find_side_files
 from ..core.quant import FORMAT_CHOICES
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
+from .command_graph import CommandGraph, container_of_dtype, note, run_graph
 from .host import FolderHost
-from .jobs import CommandGraph, container_of_dtype, note, run_graph
 from .many import add_merge
 
 DTYPE_NAMES = {

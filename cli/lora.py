@@ -8,8 +8,8 @@ from typing import Any
 from ..core import WeightloomError
 from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
 from ..host.links import Link
+from .command_graph import CommandGraph, note
 from .commands import DTYPE_NAMES, as_dtype, dtype_name
-from .jobs import CommandGraph, note
 
 _MOST_LORAS = 8
 # kohya's method, as Resize LoRA's `measure` and `keep`.

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..core import WeightloomError, load
 from ..host.links import Link
-from .jobs import CommandGraph
+from .command_graph import CommandGraph
 
 _SLOTS = 8
 

@@ -7,10 +7,17 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
+import torch
 from xdist.scheduler import LoadFileScheduling
 
 from support import tiers
 from support.comfy import find_comfy, find_gguf_pack, find_oldest_comfy, running
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that no test's random numbers depend on which tests ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -12,8 +12,8 @@ from ... import core, host
 from ...core.basics.wording import size_text
 from ...graphs.files import read_workflow
 from ...host.links import Graph
+from ..command_graph import run_graph
 from ..host import FolderHost
-from ..jobs import run_graph
 from .peak_memory import peak_memory
 from .random_wan import random_model, wan_shapes
 

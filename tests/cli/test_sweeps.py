@@ -12,8 +12,8 @@ from support.gguf_files import stored_in
 from support.graphs import Graph
 from support.tensors import assert_same, files_under, metadata_of, read_all, real_values, refused, written
 from weightloom import core, host
+from weightloom.cli.command_graph import run_graph
 from weightloom.cli.host import FolderHost
-from weightloom.cli.jobs import run_graph
 from weightloom.cli.main import main
 from weightloom.graphs.editor import ANSWERS
 from weightloom.host.sweeps.values import Value, read_axis

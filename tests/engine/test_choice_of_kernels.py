@@ -11,6 +11,8 @@ from support import models
 from support.tensors import lazy, refused
 from weightloom import core
 
+pytestmark = pytest.mark.slow
+
 # Prints a line for each of two saves.
 SAVES = """
 import hashlib, sys, torch

@@ -222,6 +222,7 @@ def test_another_tools_layers_are_respelled_for_comfy(dtype, scale_name, scale_s
         assert_same(found, {f"{L}.weight": codes, f"{L}.weight_scale": scale.bfloat16().float().squeeze(0)})
 
 
+@pytest.mark.slow
 def test_any_few_parts_of_a_layer_load_or_get_our_own_error(tmp_path):
     pool = [(name, part) for parts in UNDECODABLE.values() for name, part in parts.items()]
     pool += [("comfy_quant", tag(format=name)) for name in (*NAMES.values(), "mxfp8", None, [1])]

@@ -10,8 +10,8 @@ from support import models
 from support.graphs import Graph
 from support.tensors import assert_same, metadata_of, read_all, refused, written
 from weightloom import core, host, nodes
+from weightloom.cli.command_graph import run_graph
 from weightloom.cli.host import FolderHost
-from weightloom.cli.jobs import run_graph
 from weightloom.graphs.files import apply_settings, read_workflow
 from weightloom.graphs.ui_format import to_api_format
 from weightloom.host.recipes.cleaning import Cleaner

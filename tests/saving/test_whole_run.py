@@ -8,8 +8,8 @@ import torch
 from support.graphs import Graph
 from support.tensors import files_under, read_all, refused, sharded, written
 from weightloom import core, host
+from weightloom.cli.command_graph import run_graph
 from weightloom.cli.host import FolderHost
-from weightloom.cli.jobs import run_graph
 
 A, MINE = "checkpoints/a.safetensors", "diffusion_models/mine.safetensors"
 
