@@ -13,7 +13,7 @@ from ..core.files.listing import is_weights, originals
 from ..core.files.load import find_entry
 from ..core.files.shards import find_set
 from ..core.files.side_files import find_side_files
-from ..core.quant import FORMAT_CHOICES
+from ..core.quant import FORMAT_CHOICES, format_name
 from ..graphs.files import apply_settings, read_workflow
 from ..host.recipes.recipe import differing_sources
 from .command_graph import CommandGraph, container_of_dtype, note, run_graph
@@ -93,11 +93,7 @@ def convert(arguments: Namespace) -> None:
         model = graph.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     elif not paths:
         model = _diffusion_only_if_gguf(graph, model, source, arguments.dtype, arguments.convert)
-    format = FORMAT_CHOICES.get(arguments.dtype)
-    if arguments.profile and not (format and format.base.uses_importance):
-        raise WeightloomError("--profile goes with one of GGUF's formats, such as --dtype Q4_K_M.")
-    if arguments.dtype:
-        model = as_dtype(graph, model, arguments.dtype, arguments.rounding, arguments.profile)
+    model = _in_its_format(graph, model, arguments)
     if arguments.inspect or not arguments.convert:
         graph.add("Inspect", state_dict=model)
     if arguments.convert:
@@ -132,12 +128,31 @@ def prune(arguments: Namespace) -> None:
     graph.run(arguments.dry_run)
 
 
-def as_dtype(
-    graph: CommandGraph, model: list[Any], name: str, rounding: str = "auto", profile: Path | None = None
-) -> list[Any]:
+def _in_its_format(graph: CommandGraph, model: list[Any], arguments: Namespace) -> list[Any]:
+    """What `convert` does for --dtype or --like."""
+    if arguments.like and arguments.dtype:
+        raise WeightloomError("--like gives every layer its type. Leave --dtype out.")
+    options = {"matmul": arguments.matmul}
+    if arguments.profile:
+        options["profile"] = graph.load_profile(arguments.profile)
+    if arguments.like:
+        return graph.add(
+            "Quantize", state_dict=model, like=graph.load(arguments.like), rounding=arguments.rounding, **options
+        )
+    format = FORMAT_CHOICES.get(DTYPE_NAMES.get(arguments.dtype, ""))
+    if arguments.matmul != "auto" and not format:
+        raise WeightloomError("--matmul goes with --dtype fp8_scaled, mxfp8 or nvfp4.")
+    if arguments.profile and not (format and (format.base.uses_importance or arguments.matmul == "fast")):
+        raise WeightloomError(
+            "--profile goes with one of GGUF's formats, such as --dtype Q4_K_M, or with --matmul fast."
+        )
+    return as_dtype(graph, model, arguments.dtype, arguments.rounding, **options) if arguments.dtype else model
+
+
+def as_dtype(graph: CommandGraph, model: list[Any], name: str, rounding: str = "auto", **options: Any) -> list[Any]:
+    """Add a Quantize, which gets the `options`, or a Cast."""
     if DTYPE_NAMES[name] in FORMAT_CHOICES:
-        measured = {"profile": graph.load_profile(profile)} if profile else {}
-        return graph.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **measured)
+        return graph.add("Quantize", state_dict=model, format=DTYPE_NAMES[name], rounding=rounding, **options)
     if name == "fp8":
         note("`fp8` is the plain kind, with no scales. For the kind that keeps small weights, pass `fp8_scaled`.")
     return graph.add("Cast", state_dict=model, dtype=DTYPE_NAMES[name], dequantize=True, rounding=rounding)
@@ -145,7 +160,7 @@ def as_dtype(
 
 def dtype_name(text: str) -> str:
     """The known dtype that `text` names in any letter case, or else `text`."""
-    return next((name for name in DTYPE_NAMES if name.lower() == text.lower()), text)
+    return next((name for name in DTYPE_NAMES if name.lower() == text.lower()), format_name(text))
 
 
 def _diffusion_only_if_gguf(

@@ -5,6 +5,7 @@ from pathlib import Path
 from .. import __version__
 from ..core.files.containers import CONTAINERS
 from ..core.ops.pruning.prune import DROPPED
+from ..core.ops.quantizing.matmul import MATMULS
 from ..core.steps.rounding import ROUNDINGS
 from . import commands, lora
 from .demo import demo
@@ -74,7 +75,9 @@ def build_parser() -> ArgumentParser:
     add("--convert", type=Path, metavar="OUT", help="the file to write; without it, the model is only described")
     add("--dtype", type=commands.dtype_name, choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
     add("--rounding", choices=ROUNDINGS, default="auto", help="as in Quantize; default: %(default)s")
-    add("--profile", type=Path, metavar="FILE", help="from Save Profile; makes GGUF's formats more exact")
+    add("--profile", type=Path, metavar="FILE", help="from Save Profile; for GGUF's formats, and for --matmul fast")
+    add("--matmul", choices=MATMULS, default="auto", help="as in Quantize; default: %(default)s")
+    add("--like", type=Path, metavar="FILE", help="a release to quantize like, layer for layer, instead of --dtype")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
     add("--inspect", action="store_true", help="also describe the result")
     add("--join", action="store_true", help="join all the files in the folder, whatever their names")

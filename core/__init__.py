@@ -29,7 +29,7 @@ from .ops.merging.difference import add_difference
 from .ops.merging.weighted import merge
 from .ops.metadata import edit_metadata
 from .ops.pruning.prune import prune
-from .ops.quantize import quantize
+from .ops.quantizing.quantize import quantize
 from .ops.rename import rename
 from .ops.select import select
 from .ops.to_comfy_keys import to_comfy_keys

@@ -1,9 +1,11 @@
+from dataclasses import replace
 from typing import Any
 
 from .. import core, host
 from ..core.measure.budget import DEFAULT_FORMATS
 from ..core.ops.cast import CAST_DTYPES
-from ..core.quant import FORMAT_CHOICES, FORMATS
+from ..core.ops.quantizing.matmul import MATMULS
+from ..core.quant import FORMAT_CHOICES, FORMATS, format_name
 from ..core.steps.rounding import ROUNDINGS
 from . import schema
 from .node import Node
@@ -14,6 +16,11 @@ _ROUNDING = schema.choice(
     "`auto` keeps a small LoRA or merge on a model that was 8-bit or 4-bit already, where `nearest` would round it "
     "away. `stochastic` also keeps it on a 16-bit model, with more noise.",
     ROUNDINGS,
+)
+_MATMUL = schema.choice(
+    "`fast` lets a card that can do so multiply in fp8 or fp4, at some cost in quality, and needs a `profile`. `auto` "
+    "keeps what the source or `like` has, and is otherwise `full_precision`.",
+    MATMULS,
 )
 
 
@@ -45,14 +52,23 @@ class Quantize(Node):
     )
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
-        "format": schema.choice(
-            "Old ComfyUIs read fp8_e4m3fn_scaled too. The int8 formats are far more exact at the same size. Those that "
-            "begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one for a small card.",
-            FORMAT_CHOICES,
+        "format": replace(
+            schema.choice(
+                "Old ComfyUIs read fp8_e4m3fn_scaled too. int8_rotated, also called int8 convrot, is more exact at the "
+                "same size. Those that begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one "
+                "for a small card.",
+                FORMAT_CHOICES,
+            ),
+            our_name=format_name,
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,
-        "profile": schema.profile("For GGUF's formats: rounds most carefully what your prompts rely on most."),
+        "profile": schema.profile("Needed for `matmul` = `fast`. GGUF's formats also round more carefully with it."),
+        "matmul": _MATMUL,
+        "like": schema.Input(
+            schema.STATE_DICT,
+            "A quantized release of the same model. Each layer becomes what it is there, and `format` is not used.",
+        ),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
@@ -72,6 +88,7 @@ class QuantizeToBudget(Node):
         "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,
+        "matmul": _MATMUL,
     }
 
     def run(self, **inputs: Any) -> core.StateDict:

@@ -23,6 +23,7 @@ class Input:
     default: Any = None
     is_required: bool = False
     options: Mapping[str, Any] = field(default_factory=dict)
+    our_name: Callable[[str], str] | None = None  # for a choice that may be typed under other names
 
     @property
     def is_widget(self) -> bool:
@@ -40,6 +41,7 @@ class Input:
     def accepted(self, name: str, value: Any) -> Any:
         """A widget's value as its type. ComfyUI leaves linked values unchecked, and API workflows may hold text."""
         if isinstance(self.type, tuple):
+            value = self.our_name(value) if self.our_name else value
             require_choice(name, value, self.type)
         if not self.is_widget or not isinstance(value, str | int | float | list | dict | None):
             return value

@@ -12,18 +12,19 @@ from ..basics.wording import counted, parse_size, require_choice, size_text
 from ..engine import Figure, Progress, Step, Workspace, estimate_memory, totals
 from ..fusion import stream
 from ..model.loadability import comfy_warnings
-from ..model.profile import Profile
+from ..model.profile import LayerInputs, Profile
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, QuantizedTensor
 from ..ops.cast import report_size
 from ..ops.file_size import metadata_bytes, recipe_room
-from ..ops.quantize import quantizable, warn_if_rounded_twice, widened_leftovers
-from ..quant import FORMATS
+from ..ops.quantizing.layers import quantizable, warn_if_rounded_twice, widened_leftovers
+from ..ops.quantizing.like import sources_of
+from ..ops.quantizing.matmul import Matmul, input_rounding_of, report_fast_layers
 from ..steps.rounding import ROUNDINGS, Rounding
 from ..steps.scales import rectangles
 from .options import Menu, Option
 
-DEFAULT_FORMATS = ("int8_per_row", "nvfp4")
+DEFAULT_FORMATS = ("int8_rotated", "nvfp4")
 
 
 def quantize_to_budget(
@@ -33,6 +34,7 @@ def quantize_to_budget(
     formats: Sequence[str] = DEFAULT_FORMATS,
     keys: str = "",
     rounding: str = "auto",
+    matmul: str = "auto",
     *,
     added_bytes: int = 0,
     label: str = "Quantize to Budget",
@@ -48,7 +50,8 @@ def quantize_to_budget(
     limit = parse_size(budget.strip().removeprefix("fit "), "`budget`")
     if isinstance(formats, str):
         formats = formats.replace(",", " ").split()
-    menu = Menu(state_dict, formats)
+    products = Matmul(state_dict, matmul, profile, sources_of(state_dict))
+    menu = Menu(state_dict, formats, products)
     require_choice("rounding", rounding, ROUNDINGS)
     if profile:
         profile.check(state_dict)
@@ -67,7 +70,8 @@ def quantize_to_budget(
             f"{state_dict.name} cannot fit {size_text(limit)}: with {', '.join(formats)} the least is "
             f"{size_text(least)} ({least:,} bytes). Raise `budget`, add a smaller format, widen `keys`, or Prune first."
         )
-    losses = _losses(options, energies)
+    products.check([option.tensor for choices in options.values() for option in choices], report)
+    losses = _losses(options, energies, profile.measured_inputs(state_dict) if profile else {})
     if dry_run:
         report.add("Memory", f"about {size_text(estimate_memory(losses, workers))} while it measures")
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
@@ -79,12 +83,13 @@ def quantize_to_budget(
     counts = Counter(tensor.encoding for tensor in chosen.values())
     report.rows[:0] = [(encoding, counted(count, "layer")) for encoding, count in counts.most_common()]
     report.add("Chosen by", "output error, from the profile" if profile and profile.energy else "weight error alone")
-    if used := [FORMATS[name] for name in counts if name in FORMATS]:
-        report.add("Needs", menu.container.loader.needs(used))
+    report_fast_layers(chosen, report)
     width = max(map(len, chosen))
     report.detail = [f"{key:<{width}}  {tensor.encoding}" for key, tensor in chosen.items()]
     tensors = {**state_dict.tensors, **others, **chosen}
     result = state_dict.edited(report, profile, tensors=tensors, after="Quantize to Budget")
+    if any(isinstance(it, QuantizedTensor) for it in chosen.values()):
+        report.add("Needs", menu.container.loader.needs(result))
     report_size(report, state_dict, result)
     before = state_dict.tensors
     quantized = (key for key, it in chosen.items() if isinstance(it, QuantizedTensor) and it is not before[key])
@@ -99,29 +104,36 @@ def quantize_to_budget(
 
 
 class _Loss(Step):
-    """Adds up the squared error and the squared weight, each weighted by its input channel's energy."""
+    """Adds up the squared error of a layer's output and its squared size, as its inputs' energy predicts them."""
 
-    def __init__(self, exact: LazyTensor, option: Option, energy: torch.Tensor | None, figure: Figure) -> None:
+    def __init__(self, exact: LazyTensor, option: Option, inputs: LayerInputs, figure: Figure) -> None:
         super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, option.sample.values])
         self.option, self._figure = option, figure
-        self._energy = (torch.ones(1, 1) if energy is None else energy).expand(exact.rows, exact.numel // exact.rows)
+        self._shape, self._energy = (exact.rows, exact.numel // exact.rows), inputs.energy
+        rounding = input_rounding_of(option.tensor)
+        self._noise = rounding.noise(inputs) if rounding else None
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        def weighted(squares: torch.Tensor) -> float:
-            for part, rows, columns in rectangles(start, len(out), self._energy.shape[1]):
-                squares[part].view(rows.stop - rows.start, -1).mul_(self._energy[rows, columns])
+        def weighted(squares: torch.Tensor, by: torch.Tensor) -> float:
+            for part, rows, columns in rectangles(start, len(out), self._shape[1]):
+                squares[part].view(rows.stop - rows.start, -1).mul_(by.expand(self._shape)[rows, columns])
             return float(squares.sum())
 
-        error = weighted(torch.sub(*given, out=out).square_())
-        work.add(self._figure, error, weighted(torch.square(given[0], out=out)))
+        error = weighted(torch.sub(*given, out=out).square_(), self._energy)
+        if self._noise is not None:
+            error += weighted(torch.square(given[0], out=out), self._noise)
+        work.add(self._figure, error, weighted(torch.square(given[0], out=out), self._energy))
 
 
-def _losses(options: Mapping[str, list[Option]], energies: Mapping[str, torch.Tensor]) -> dict[str, _Loss]:
+def _losses(
+    options: Mapping[str, list[Option]], energies: Mapping[str, torch.Tensor], measured: Mapping[str, LayerInputs]
+) -> dict[str, _Loss]:
     losses = {}
     for key, (*lossy, exact) in options.items():
+        inputs = measured.get(key) or LayerInputs.typical(energies.get(key, torch.ones(1, 1)))
         for option in lossy:
             name = f"{key} as {option.tensor.encoding}"
-            losses[name] = _Loss(exact.sample, option, energies.get(key), Figure(name))
+            losses[name] = _Loss(exact.sample, option, inputs, Figure(name))
     return losses
 
 

@@ -12,7 +12,7 @@ from ..basics.errors import WeightloomError
 from ..engine import Step
 from ..model.dtypes import FP32
 from ..model.matching import plain_name
-from ..model.profile import Profile, linear_shapes
+from ..model.profile import Peaks, Profile, linear_shapes
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
 
@@ -39,7 +39,11 @@ def listening(network: torch.nn.Module) -> Iterator[Callable[[], Profile]]:
         energy = {name: (total.float().cpu(), count) for name, (total, count) in hooks.energy.items()}
         if not all(torch.as_tensor(total).isfinite().all() for total, _ in (*blocks.values(), *energy.values())):
             raise WeightloomError("The model produced NaN or inf while it was measured. Check that it samples at all.")
-        return Profile(shapes, blocks, energy)
+        peaks = {
+            name: Peaks(float(hooks.largest[name]), float(total), count)
+            for name, (total, count) in hooks.token_peaks.items()
+        }
+        return Profile(shapes, blocks, energy, peaks)
 
     with ExitStack() as registered:
         for block in anatomy.blocks:
@@ -60,6 +64,8 @@ class _Hooks:
     def __init__(self) -> None:
         self.influence: dict[str, tuple[torch.Tensor, int]] = {}
         self.energy: dict[str, tuple[torch.Tensor, int]] = {}
+        self.token_peaks: dict[str, tuple[torch.Tensor, int]] = {}  # the sums of their squares
+        self.largest: dict[str, torch.Tensor] = {}
         self._inputs: dict[str, list[torch.Tensor]] = {}
 
     def enter(self, name: str, block: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
@@ -79,11 +85,14 @@ class _Hooks:
                 _add(self.influence, name, torch.stack(influences).min(), 1)
 
     def feed(self, name: str, layer: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-        if arguments and isinstance(arguments[0], torch.Tensor):
+        if arguments and isinstance(arguments[0], torch.Tensor) and arguments[0].numel():
             tokens = arguments[0].detach().reshape(-1, arguments[0].shape[-1])
             squares = torch.stack([piece.float().square().sum(0) for piece in tokens.split(_TOKENS_AT_ONCE)]).sum(0)
             is_transposed = not hasattr(layer, "in_features")  # as GPT-2 stores its layers
             _add(self.energy, name, squares[:, None] if is_transposed else squares[None], len(tokens))
+            peaks = torch.maximum(tokens.amax(1), -tokens.amin(1)).float()
+            _add(self.token_peaks, name, peaks.square().sum(), len(tokens))
+            self.largest[name] = torch.maximum(peaks.max(), self.largest.get(name, peaks[0]))
 
 
 def streams_among(values: Any) -> list[torch.Tensor]:

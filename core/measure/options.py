@@ -15,8 +15,9 @@ from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import rounded
 from ..ops.file_size import file_bytes
-from ..ops.quantize import hides_the_family
-from ..quant import FORMAT_CHOICES, FORMATS
+from ..ops.quantizing.layers import hides_the_family
+from ..ops.quantizing.matmul import Matmul
+from ..quant import FORMAT_CHOICES, FORMATS, format_name
 from ..steps.rounding import Rounding
 
 _SAMPLE_VALUES, _SAMPLE_STRIPS = 2**19, 16
@@ -33,11 +34,12 @@ class Option:
 class Menu:
     """The formats to choose from, which one container must hold."""
 
-    def __init__(self, state_dict: StateDict, names: Sequence[str]) -> None:
-        names = [FORMAT_CHOICES[name].base.name if name in FORMAT_CHOICES else name for name in names or [""]]
+    def __init__(self, state_dict: StateDict, names: Sequence[str], matmul: Matmul) -> None:
+        names = [format_name(name) for name in names or [""]]
+        names = [FORMAT_CHOICES[name].base.name if name in FORMAT_CHOICES else name for name in names]
         for name in names:
             require_choice("format", name, FORMATS)
-        self._state_dict = state_dict
+        self._state_dict, self._matmul = state_dict, matmul
         self.formats = [FORMATS[name] for name in names]
         self.container = container_holding(self.formats[0])
         if other := next((it for it in self.formats if not self.container.holds(it)), None):
@@ -49,6 +51,8 @@ class Menu:
     def options(self, key: str, rounding: Rounding, energy: torch.Tensor | None) -> list[Option]:
         """What the layer may become, smallest first. The last is the layer itself, in a form that ComfyUI loads."""
         tensor = self._loadable(self._state_dict.tensors[key], rounding)
+        if isinstance(tensor, QuantizedTensor):
+            tensor = self._matmul.applied(key, tensor)
         is_by_row = energy is not None and len(energy) > 1
         sample = _some_rows(tensor) if all(it.is_sampled for it in self.formats) and not is_by_row else tensor
         versions = self._versions(key, tensor, rounding, energy)
@@ -73,7 +77,8 @@ class Menu:
         """The tensor in each format that suits the layer, and last in bf16."""
         suitable = dict.fromkeys(format.for_layer(self._state_dict, key) for format in self.formats)
         formats = [it for it in suitable if it and not hides_the_family(it, self._state_dict, key)]
-        return [*(format.quantize(tensor, rounding, energy) for format in formats), rounded(tensor, BF16, rounding)]
+        layers = [self._matmul.applied(key, format.quantize(tensor, rounding, energy)) for format in formats]
+        return [*layers, rounded(tensor, BF16, rounding)]
 
 
 def _some_rows(tensor: LazyTensor) -> LazyTensor:

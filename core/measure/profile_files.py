@@ -14,10 +14,11 @@ from ..files.containers.container import is_count, is_shape
 from ..files.load import load
 from ..files.memory import to_tensors
 from ..files.saving.save import Saved, save
-from ..model.profile import Profile
+from ..model.profile import Peaks, Profile
 from ..model.state_dict import StateDict
 
-_ENTRY, _FORMAT, _SUFFIX = "weightloom.profile", 1, ".energy"
+_ENTRY, _SUFFIX = "weightloom.profile", ".energy"
+_FORMAT = 2  # format 1 had no peaks
 
 
 def save_profile(
@@ -30,6 +31,7 @@ def save_profile(
 ) -> Saved:
     counts = {name: count for name, (_, count) in profile.energy.items()}
     record = {"format": _FORMAT, "shapes": profile.shapes, "influence": profile.influence, "tokens": counts}
+    record["peaks"] = profile.peaks
     tensors = {name + _SUFFIX: total for name, (total, _) in profile.energy.items()}
     return save(
         StateDict.from_tensors(tensors, {_ENTRY: json.dumps(record)}),
@@ -45,10 +47,10 @@ def load_profile(path: str | os.PathLike[str], name: str | None = None) -> Profi
     if _ENTRY not in file.metadata:
         raise WeightloomError(f"{path} is no profile. Make one with Calibrate and Save Profile.")
     record = parse_object(file.metadata[_ENTRY], f"The profile in {path}")
-    if record.get("format") != _FORMAT:
+    if record.get("format") not in (1, _FORMAT):
         raise WeightloomError(
-            f"{path} is a profile of format {str(record.get('format'))[:20]}, and this Weightloom reads format "
-            f"{_FORMAT}. Update Weightloom."
+            f"{path} is a profile of format {str(record.get('format'))[:20]}, and this Weightloom reads up to "
+            f"format {_FORMAT}. Update Weightloom."
         )
     try:
         return _profile(record, file)
@@ -66,8 +68,12 @@ def _profile(record: dict[str, Any], file: StateDict) -> Profile:
     tensors = to_tensors(StateDict({name: file.tensors[name + _SUFFIX] for name in record["tokens"]}))
     energy = {name: (tensors[name].float(), count) for name, count in record["tokens"].items()}
     sums = [*influence.values(), *((float(end), count) for total, count in energy.values() for end in total.aminmax())]
+    peaks = {
+        name: Peaks(float(peak), float(total), count) for name, (peak, total, count) in record.get("peaks", {}).items()
+    }
+    sums += [(number, it.tokens) for it in peaks.values() for number in (it.largest, it.squares)]
     is_sound = all(0 <= total < math.inf and is_count(count) and count for total, count in sums)
     are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
     if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):
         raise ValueError
-    return Profile(shapes, influence, energy, file.provenance)
+    return Profile(shapes, influence, energy, peaks, file.provenance)

@@ -3,7 +3,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -19,7 +19,38 @@ from .state_dict import StateDict
 
 Total = TypeVar("Total", float, torch.Tensor)
 T = TypeVar("T")
+_TYPICAL_CREST, _TYPICAL_TOKEN_CREST = 20, 13  # the medians over the layers of SmolLM2
 _BLOCK_NUMBER = re.compile(r"(0|[1-9][0-9]{0,5})(?![^.])")
+
+
+class Peaks(NamedTuple):
+    """The largest magnitudes among a layer's inputs."""
+
+    largest: float
+    squares: float  # the sum over tokens of each one's squared peak
+    tokens: int
+
+    def joined(self, other: "Peaks") -> "Peaks":
+        return Peaks(max(self.largest, other.largest), self.squares + other.squares, self.tokens + other.tokens)
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    energy: torch.Tensor  # the mean square of each channel, shaped to multiply the weight
+    peak: float
+    token_peak_energy: float  # the mean square of a token's peak
+    tokens: int = 0
+
+    @classmethod
+    def typical(cls, energy: torch.Tensor) -> "LayerInputs":
+        """For a layer whose peaks were not measured."""
+        mean = float(energy.mean())
+        return cls(energy, _TYPICAL_CREST * mean**0.5, _TYPICAL_TOKEN_CREST**2 * mean)
+
+    @property
+    def crest(self) -> float:
+        """The peak over the root mean square."""
+        return self.peak / (float(self.energy.mean()) ** 0.5 or 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,12 +60,15 @@ class Profile:
     shapes: Shapes  # of the linear weights inside blocks: what a model is recognised by
     influence: Mapping[str, tuple[float, int]]  # by block: 1 - cosine of its input and output
     energy: Mapping[str, tuple[torch.Tensor, int]]  # by weight: squared inputs, shaped to multiply the weight
+    peaks: Mapping[str, Peaks] = field(default_factory=dict)  # by weight; a profile of format 1 has none
     provenance: Provenance = field(default_factory=Provenance)
 
     def __add__(self, other: "Profile") -> "Profile":
         _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
         influence, energy = _added(self.influence, other.influence), _added(self.energy, other.energy)
-        return Profile(self.shapes, influence, energy, self.provenance.joined(other.provenance))
+        both = {name: self.peaks[name].joined(other.peaks[name]) for name in self.peaks if name in other.peaks}
+        peaks = {**self.peaks, **other.peaks, **both}
+        return Profile(self.shapes, influence, energy, peaks, self.provenance.joined(other.provenance))
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
         """The mean influence of each measured block of a stack."""
@@ -63,6 +97,19 @@ class Profile:
             for key, name in names.items()
         }
 
+    def measured_inputs(self, state_dict: StateDict) -> dict[str, LayerInputs]:
+        """By key, for the layers whose peaks were measured."""
+        profile, anatomy = self._fitted_to(state_dict), state_dict.anatomy
+        if not anatomy.blocks:
+            return {}
+        main, inputs = anatomy.blocks[0].stack.component, {}
+        for key in main.keys:
+            name = plain_name(main, key)
+            if name in profile.peaks and name in profile.energy:
+                (total, count), peaks = profile.energy[name], profile.peaks[name]
+                inputs[key] = LayerInputs(total / count, peaks.largest, peaks.squares / peaks.tokens, peaks.tokens)
+        return inputs
+
     def check(self, state_dict: StateDict) -> None:
         """Raise unless the profile fits the model. Only names and shapes count: fine-tunes and pruned copies pass."""
         self._fitted_to(state_dict)
@@ -81,6 +128,7 @@ class Profile:
                     shapes=_renumbered(profile.shapes, start, blocks),
                     influence=_renumbered(profile.influence, start, blocks),
                     energy=_renumbered(profile.energy, start, blocks),
+                    peaks=_renumbered(profile.peaks, start, blocks),
                 )
         claim = f"The profile is of another model than {state_dict.name}"
         _require_alike(profile.shapes, linear_shapes(state_dict), claim)

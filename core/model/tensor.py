@@ -168,6 +168,7 @@ class QuantizedTensor(LazyTensor):
     tag: Mapping[str, Any] | None = None  # ComfyUI's description; None for a layer in another tool's spelling
     decode: "Callable[[QuantizedTensor], Step] | None" = None  # None if we cannot read its values
     is_ours: bool = False  # quantized by this graph, and not in a file before
+    was_tagged: bool = False  # in its file, or in that of the layer that it was made to be like
     has_true_shape: bool = True  # if not, `shape` is only that of its codes, which may hold several values each
 
     @property

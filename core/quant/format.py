@@ -11,7 +11,7 @@ from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.rounding import Rounding, choose_codes
 from ..steps.rounding.grids import Grid
-from .rotation import rotated
+from .inputs import InputRounding
 from .stored import StoredLayer
 
 
@@ -20,7 +20,7 @@ class Weights:
     """The layer that a format fits its scales to."""
 
     tensor: LazyTensor
-    values: Step  # in fp32, and rotated if the format rotates
+    values: Step  # in fp32, as the format has prepared them
     unedited: Step | None  # the same before a LoRA or merge, if the layer was quantized then
     rounding: Rounding
     importance: torch.Tensor | None  # the mean square of each value's input, shaped to multiply the tensor
@@ -57,26 +57,31 @@ class Format(ABC):
     """A way to quantize a layer. It supplies scales, a grid and a packing, and knows no rounding."""
 
     name: str
+    aliases: tuple[str, ...] = ()  # other names that people use for it
     code_dtype = torch.int8  # in which `pack` gets the codes
     multiples = (1, 1)  # that the rows and columns must be; nothing is padded
-    is_rotated = False  # it quantizes each group of columns after a Hadamard rotation
     changes_width = False  # several codes share a byte, so a file shows fewer columns
     is_legacy = False  # the legacy layout holds it, so the oldest ComfyUI loads it
+    is_newer = False  # ComfyUI 0.33 does not know it yet
+    input_rounding: InputRounding | None = None  # what ComfyUI may do to the layer's inputs
     uses_importance = False  # it fits better scales with a profile
     is_sampled = False  # it is slow, and each short run stands alone, so Quantize to Budget measures some rows only
 
     def quantize(
         self, tensor: LazyTensor, rounding: Rounding, importance: torch.Tensor | None = None
     ) -> QuantizedTensor:
-        values, unedited = tensor.values, tensor.unedited
-        if self.is_rotated:
-            values, unedited = rotated(values), unedited and rotated(unedited)
+        values = self.prepared(tensor.values)
+        unedited = tensor.unedited and self.prepared(tensor.unedited)
         fit = self.fit(Weights(tensor, values, unedited, rounding, importance))
         codes = fit.codes or choose_codes(values, unedited, fit.grid, fit.scales, rounding, self.code_dtype)
         layer = self.pack(tensor.shape, codes, fit)
         if any(part.stored.nbytes != part.nbytes for part in (layer.codes, *layer.parts.values())):
             raise ValueError(f"{self.name} gives a part whose shape is not that of its data")
         return replace(layer, is_ours=True, rounded_from=tensor.exact)
+
+    def prepared(self, values: Step) -> Step:
+        """The values that get codes. A format may rotate or rescale a layer's first."""
+        return values
 
     @abstractmethod
     def fit(self, weights: Weights) -> Fit:
@@ -89,6 +94,10 @@ class Format(ABC):
     def recognise(self, stored: StoredLayer) -> LazyTensor | None:
         """A layer that a file holds as codes beside scales, or None if that is in another format."""
         return None
+
+    def like(self, layer: QuantizedTensor) -> "Format":
+        """This format with the settings of a layer that is in it, such as the size of its groups."""
+        return self
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == 2 and all(size and size % it == 0 for size, it in zip(shape, self.multiples, strict=True))

@@ -8,6 +8,7 @@ from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.rounding.grids import NumberGrid
 from ..steps.scales import TensorScale
 from .format import Fit, Format, Weights
+from .inputs import TO_FP8
 from .names import FULL_PRECISION, SCALE, TAG_FORMATS
 from .scaled import recognise_scaled, times_scales
 from .scales import aligned, scales_of
@@ -17,7 +18,8 @@ from .stored import StoredLayer
 class ScaledFp8(Format):
     def __init__(self, dtype: DType) -> None:
         self.name, self.code_dtype, self._dtype = f"{dtype.name}_scaled", dtype.carrier, dtype
-        self.is_legacy = dtype is E4M3
+        if dtype is E4M3:  # no card multiplies e5m2 by e5m2
+            self.aliases, self.is_legacy, self.input_rounding = ("fp8", "fp8_scaled", "fp8_e4m3_scaled"), True, TO_FP8
 
     def fit(self, weights: Weights) -> Fit:
         tensor, label, grid = weights.tensor, weights.rounding.label, NumberGrid.within(self.code_dtype)

@@ -7,6 +7,7 @@ from ..model.dtypes import FP32, INT8
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..steps.rounding.grids import INT8_GRID
 from .format import Fit, Format, Weights
+from .inputs import to_integers
 from .names import SCALE, TAG_FORMATS
 from .scaled import recognise_scaled, times_scales
 from .scales import row_scales, scales_of
@@ -15,6 +16,9 @@ from .stored import StoredLayer
 
 class Int8PerRow(Format):
     name = "int8_per_row"
+    aliases = ("int8_rowwise",)
+    multiples = (4, 4)  # or it cannot multiply on CUDA
+    input_rounding = to_integers(127)
 
     def fit(self, weights: Weights) -> Fit:
         if own := scales_of(weights.tensor, (self.name,)):  # only its spelling changes

@@ -11,6 +11,7 @@ from ..steps.casts import widened
 from ..steps.functions import Blockwise
 from ..steps.rounding.grids import E4M3_GRID
 from .format import Fit, Format, Weights
+from .inputs import TO_MXFP8
 from .names import CODES, SCALE
 from .scales import peaks
 from .stored import StoredLayer
@@ -23,6 +24,7 @@ class MxFp8(Format):
     name = "mxfp8"
     code_dtype = E4M3.carrier
     multiples = (32, 32)
+    input_rounding = TO_MXFP8
 
     def fit(self, weights: Weights) -> Fit:
         def exponents_for(runs: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,7 @@ TAG = "comfy_quant"  # L.comfy_quant: JSON as bytes
 SCALE = "weight_scale"
 TENSOR_SCALE = "weight_scale_2"  # nvfp4's one for the layer, beside those of its runs
 INPUT_SCALE = "input_scale"
+COLUMN_SCALES = "pre_quant_scale"  # AWQ's, by which the host multiplies a layer's input
 HEADER = "_quantization_metadata"  # the tags of all layers, in the file's metadata
 MARKER = "scaled_fp8"  # the legacy layout's one key for a model
 FULL_PRECISION_MARKER_SIZE = 2  # a marker of any other size lets a GPU multiply in fp8

@@ -20,9 +20,10 @@ class StoredLayer:
 
     @property
     def fields(self) -> Mapping[str, Any]:
-        """The fields of the tag. Some tools nest them under `params`."""
-        nested = (self.tag or {}).get("params")
-        return {**(nested if isinstance(nested, dict) else {}), **(self.tag or {})}
+        return fields_of(self.tag)
+
+    def has_only(self, *parts: str) -> bool:
+        return self.parts.keys() - {INPUT_SCALE} == set(parts)
 
     def has_sizes(self, sizes: Mapping[str, tuple[int, int]]) -> bool:
         """True if the layer has just these members. `sizes` gives the bits and the number of elements of each."""
@@ -33,3 +34,9 @@ class StoredLayer:
         self, name: str, shape: tuple[int, ...], decode: Callable[[QuantizedTensor], Step] | None
     ) -> QuantizedTensor:
         return QuantizedTensor(shape, name, self.codes, self.parts, self.tag, decode)
+
+
+def fields_of(tag: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """The fields of a tag. Some tools nest them under `params`."""
+    nested = (tag or {}).get("params")
+    return {**(nested if isinstance(nested, dict) else {}), **(tag or {})}

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ..engine import Span, Step, Workspace
+from ..engine import Span, Step, Workspace, run_steps
 from ..model.dtypes import E4M3, UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise, Function
+from ..steps.pieces import part_of
 from .names import SCALE
 
 _BAND = 128  # rows
+_CLEARLY = 1.5
 
 
 def _padded(rows: int, columns: int) -> tuple[int, int]:
@@ -53,11 +55,33 @@ def tiled(scales: Step, rows: int) -> PlainTensor:
 def untiled(tensor: QuantizedTensor, run: int) -> Step:
     rows, columns = tensor.shape[0], tensor.shape[1] // run
     width = _padded(rows, columns)[1]
+    return _Rearranged(
+        lambda grid: _untile(grid)[:, :columns], tensor.parts[SCALE].data, (width, columns), rows, torch.uint8
+    )
 
-    def untile(grid: torch.Tensor) -> torch.Tensor:
-        return grid.view(-1, width // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(-1, width)[:, :columns]
 
-    return _Rearranged(untile, tensor.parts[SCALE].data, (width, columns), rows, torch.uint8)
+def _untile(grid: torch.Tensor) -> torch.Tensor:
+    return grid.view(-1, grid.shape[1] // 4, 32, 4, 4).permute(0, 3, 2, 1, 4).reshape(grid.shape)
+
+
+def is_in_plain_order(scales: PlainTensor, rows: int) -> bool:
+    """True if scales that could be tiled are clearly not. It reads the first band of them.
+
+    The rows and columns of a real weight differ in size, so in the right order they explain more of the scales.
+    """
+
+    def explained(grid: torch.Tensor) -> float:
+        sizes = grid.float()  # the bits of a float are close to its logarithm
+        return float(sizes.mean(0).var(correction=0) + sizes.mean(1).var())
+
+    band = torch.empty(_BAND * (scales.numel // rows), dtype=torch.uint8)
+
+    def keep(name: str, start: int, chunk: torch.Tensor) -> None:
+        band[start:][: len(chunk)] = chunk.view(torch.uint8)
+
+    run_steps({"": part_of(scales.data, 0, len(band))}, keep, workers=1)
+    grid = band.view(_BAND, -1)
+    return explained(grid) > _CLEARLY * explained(_untile(grid))
 
 
 def times_run_scales(codes: Step, scales: Step) -> Step:

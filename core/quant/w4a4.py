@@ -10,36 +10,36 @@ from ..model.tensor import PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise
 from ..steps.rounding.grids import NumberGrid
 from ..steps.scales import MultiplyByScales
-from .format import Fit, Format, Weights
+from .format import Fit, Weights
 from .names import CODES, SCALE
-from .rotation import GROUP, GROUPS, rotated
+from .rotation import GROUP_FIELD, RotatedFormat, group_of, rotated
 from .scales import row_scales
 from .stored import StoredLayer
 
 _GRID = NumberGrid.integers(7)
 
 
-class W4A4(Format):
+class W4A4(RotatedFormat):
     name = "convrot_w4a4"
-    multiples = (1, GROUP)
-    is_rotated = changes_width = True
+    aliases = ("w4a4", "int4_convrot", "convrot_int4")
+    changes_width = True
+    input_limit = 7
 
     def fit(self, weights: Weights) -> Fit:
         return Fit(_GRID, row_scales(weights, _GRID.limit, (self.name,), least=1e-10 / _GRID.limit))
 
     def pack(self, shape: tuple[int, ...], codes: Step, fit: Fit) -> QuantizedTensor:
         parts = {SCALE: PlainTensor((shape[0],), FP32, fit.scales)}
-        tag = {"format": self.name, "convrot_groupsize": GROUP}
-        return QuantizedTensor(shape, self.name, in_nibbles(shape, codes), parts, tag, partial(_decode, GROUP))
+        tag = {"format": self.name, GROUP_FIELD: self.group}
+        return QuantizedTensor(shape, self.name, in_nibbles(shape, codes), parts, tag, partial(_decode, self.group))
 
     def recognise(self, stored: StoredLayer) -> QuantizedTensor | None:
         if stored.fields.get("format") != self.name or len(stored.codes.shape) != 2:
             return None
         rows, pairs = stored.codes.shape
-        group = stored.fields.get("convrot_groupsize", GROUP)
-        is_sound = group in GROUPS and rows * pairs and 2 * pairs % group == 0
-        is_sound = is_sound and stored.has_sizes({CODES: (8, rows * pairs), SCALE: (32, rows)})
-        return stored.read_as(self.name, (rows, 2 * pairs), partial(_decode, int(group)) if is_sound else None)
+        group = group_of(stored.fields, 2 * pairs)
+        is_sound = rows and group and stored.has_sizes({CODES: (8, rows * pairs), SCALE: (32, rows)})
+        return stored.read_as(self.name, (rows, 2 * pairs), partial(_decode, group) if is_sound else None)
 
 
 def in_nibbles(shape: tuple[int, ...], codes: Step) -> PlainTensor:

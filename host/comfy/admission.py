@@ -6,13 +6,12 @@ from functools import partial
 from ...core import Report, StateDict, WeightloomError
 from ...core.basics.wording import counted, some
 from ...core.model.loadability import checkpoint_faults, comfy_faults
-from ...core.model.tensor import QuantizedTensor
 from ...core.ops.checkpoints import as_checkpoint
 from ...core.ops.select import standalone
 from .trials.diffusion import try_diffusion_model
 from .trials.text import try_text_encoders
 from .trials.vae import try_vae
-from .trials.verdict import KIND_NAMES, Check, can_load, check_text, checks_for, unused_keys
+from .trials.verdict import KIND_NAMES, Check, check_text, checks_for, unreadable_layers, unused_keys
 
 
 def check_model(state_dict: StateDict, report: Report) -> StateDict:
@@ -71,10 +70,9 @@ def _components(state_dict: StateDict, kind: str) -> list[StateDict]:
 
 
 def _readable(state_dict: StateDict) -> StateDict:
-    for key, tensor in state_dict.tensors.items():
-        if isinstance(tensor, QuantizedTensor) and not can_load(tensor):
-            raise WeightloomError(
-                f"{key} of {state_dict.name} is {tensor.format}, which this ComfyUI cannot load. "
-                "Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."
-            )
+    if keys := unreadable_layers(state_dict):
+        raise WeightloomError(
+            f"{keys[0]} of {state_dict.name} is {state_dict.tensors[keys[0]].encoding}, which this ComfyUI cannot "
+            "load. Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."
+        )
     return state_dict

@@ -9,9 +9,10 @@ from typing import Any
 import comfy.lora
 import torch
 
+from ...core.quant.names import COLUMN_SCALES, LEGACY_PARTS, SCALE
 from .versions import is_dynamic
 
-COLUMN_SCALES, _LEGACY_SCALE = "pre_quant_scale", "scale_weight"
+_LEGACY_SCALE = LEGACY_PARTS[SCALE]
 _SMALL_LAYER = 16 * 1024  # bytes; dynamic VRAM leaves a layer up to this size in the type of its file
 
 

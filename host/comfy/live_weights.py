@@ -11,9 +11,9 @@ from ...core.basics.wording import some
 from ...core.engine import Workspace
 from ...core.model.dtypes import BF16, BY_TORCH, E4M3, E5M2
 from ...core.model.tensor import LazyTensor, PlainTensor
-from ...core.quant.names import INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
+from ...core.quant.names import COLUMN_SCALES, INPUT_SCALE, LEGACY_PARTS, MARKER, TAG
 from ...core.steps.sources import Source
-from .layer_weight import COLUMN_SCALES, LayerWeight
+from .layer_weight import LayerWeight
 from .packed_weights import PLACEHOLDER, is_packed, packed_tensor
 
 _QUANTIZATION_PARTS = (TAG, MARKER, INPUT_SCALE, *LEGACY_PARTS.values(), COLUMN_SCALES)

@@ -16,12 +16,13 @@ import torch
 from ...core import Report, StateDict, WeightloomError, cast, select
 from ...core.basics.wording import size_text
 from ...core.files.containers import DEFAULT
+from ...core.files.layers.spell import without_need_of_tags
 from ...core.ops.cast import widened_for
 from ...core.ops.checkpoints import as_checkpoint
 from .admission import check_checkpoint, check_clip, check_model, check_vae
 from .handover import handed_over
 from .trials.stand_ins import stand_ins
-from .versions import supported, with_tags
+from .versions import READS_TAGS, supported, with_tags
 
 
 def load_model(state_dict: StateDict, label: str, report: Report, disable_dynamic: bool = False) -> Any:
@@ -125,6 +126,8 @@ def _rebuild(build: Callable[..., Any], inputs: tuple[StateDict, ...], disable_d
 
 def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
     """Decode the layers that the stock loaders cannot keep packed."""
+    if not READS_TAGS:
+        state_dict = without_need_of_tags(state_dict)
     if not (widened := widened_for(DEFAULT, state_dict.tensors, label)):
         return state_dict
     result = replace(state_dict, tensors={**state_dict.tensors, **widened})

@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import comfy.utils
@@ -12,8 +13,14 @@ import torch
 TorchTensors = dict[str, torch.Tensor]
 
 READS_TAGS = hasattr(comfy.utils, "convert_old_quants")
+_TAG_FORMATS = import_module("comfy.quant_ops").QUANT_ALGOS if READS_TAGS else {}
 _MEMORY: Any = getattr(comfy, "memory_management", None)  # 0.3.64 has no dynamic VRAM, and caches only the last run
 _switching = threading.RLock()
+
+
+def knows_format(name: object) -> bool:
+    """True if this ComfyUI loads layers whose tag has this `format`."""
+    return isinstance(name, str) and name in _TAG_FORMATS
 
 
 def has_dynamic_vram() -> bool:

@@ -1,7 +1,7 @@
 """The interface that every container provides, and checks that their readers share."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -45,7 +45,7 @@ class Loader:
 
     decodes: Callable[[StateDict, str], bool]  # whether it would decode this key
     also_by_default: Callable[[StateDict], list[str]]  # the keys to quantize besides the linear layers in blocks
-    needs: Callable[[Collection[Format]], str]  # what the user must have to load these formats
+    needs: Callable[[StateDict], str]  # what the user must have to load its quantized layers
     why_spared: str  # ends "3 tensors ..."
     why_none: str  # a sentence with a place for the model
 

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import torch
 
@@ -26,15 +27,16 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
             remedies.append("For another kind of file, put Cast with `dequantize` before this.")
         remedy = " ".join(remedies) or "Start from the unquantized model."
         raise WeightloomError(f"{packed} is {layers[packed].format}, which only a GGUF can hold. {remedy}")
-    ours = {key: tensor for key, tensor in layers.items() if tensor.tag is not None}
+    ours = _tagged(state_dict)
     misfit = next((key for key, tensor in ours.items() if not is_legacy(tensor.format)), None)
     if layout == "legacy" and misfit:
         raise WeightloomError(
             f"{misfit} is {ours[misfit].format}, and ComfyUI reads every layer of the legacy layout as "
             "fp8_e4m3fn with one scale. Set `quant_layout` to `auto` or `tagged`."
         )
-    is_in_vae = any(state_dict.anatomy.component_of[key].kind == "vae" for key in ours)  # its loader reads only tags
-    legacy = layout != "tagged" and not misfit and not is_in_vae
+    legacy = layout != "tagged" and fits_legacy(state_dict) and (layout == "legacy" or not keeps_tags(state_dict))
+    if legacy and _has_mixed_matmul(state_dict):
+        report.warn("The legacy layout has one `matmul` for all layers, so the fast ones are now at full precision.")
     if ours:
         report.add("Scales", "legacy layout" if legacy else "tagged layout, which ComfyUI 0.3.64 cannot read")
     if foreign := sorted({tensor.format for tensor in layers.values() if tensor.tag is None}):
@@ -48,6 +50,38 @@ def spell_out(state_dict: StateDict, layout: str, report: Report) -> dict[str, d
         groups |= _markers(state_dict, ours)
     _refuse_collisions(groups)
     return groups
+
+
+def fits_legacy(state_dict: StateDict) -> bool:
+    """True if every layer that ComfyUI reads is scaled e4m3fn, and none is in a VAE, whose loader reads only tags."""
+    component_of = state_dict.anatomy.component_of
+    return all(is_legacy(it.format) and component_of[key].kind != "vae" for key, it in _tagged(state_dict).items())
+
+
+def keeps_tags(state_dict: StateDict) -> bool:
+    """True if the legacy layout would lose the layers' `matmul`, or the keys of the release that they are like."""
+    return _has_mixed_matmul(state_dict) or any(it.is_ours and it.was_tagged for it in _tagged(state_dict).values())
+
+
+def without_need_of_tags(state_dict: StateDict) -> StateDict:
+    """For a ComfyUI that reads no tags. If only some layers are fast, none is."""
+    if not keeps_tags(state_dict):
+        return state_dict
+    extra = {FULL_PRECISION: True} if _has_mixed_matmul(state_dict) else {}
+    layers = {
+        key: replace(it, tag={**(it.tag or {}), **extra}, was_tagged=False) for key, it in _tagged(state_dict).items()
+    }
+    return replace(state_dict, tensors={**state_dict.tensors, **layers})
+
+
+def _tagged(state_dict: StateDict) -> dict[str, QuantizedTensor]:
+    return {key: it for key, it in state_dict.tensors.items() if isinstance(it, QuantizedTensor) and it.tag is not None}
+
+
+def _has_mixed_matmul(state_dict: StateDict) -> bool:
+    component_of = state_dict.anatomy.component_of
+    tags = [it.tag or {} for key, it in _tagged(state_dict).items() if component_of[key].kind != "text"]
+    return len({bool(tag.get(FULL_PRECISION)) for tag in tags}) > 1
 
 
 def _layer(key: str, tensor: QuantizedTensor, legacy: bool) -> dict[str, PlainTensor]:

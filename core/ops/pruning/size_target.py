@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from ...basics.errors import WeightloomError
 from ...basics.wording import parse_size, require_choice, size_text
 from ...model.state_dict import StateDict
-from ...quant import FORMAT_CHOICES
+from ...quant import FORMAT_CHOICES, format_name
 from ..cast import cast
 from ..file_size import file_sizes, recipe_room
-from ..quantize import quantize
+from ..quantizing.quantize import quantize
 
 _NAMES = ("bf16", "fp16", *FORMAT_CHOICES)
-_SHORT_NAMES = {"fp8": "fp8_e4m3fn_scaled", "int8": "int8_per_row"} | {name.lower(): name for name in _NAMES}
 _WIDEST_FIRST = ("bf16", "fp8_e4m3fn_scaled", "Q6_K", "Q5_K_M", "Q4_K_M")
 
 
@@ -25,7 +24,7 @@ class SizeTarget:
     @classmethod
     def of(cls, text: str) -> "SizeTarget":
         size, *formats = re.split(r"\s(?:in|as)\s", text.strip().lower().removeprefix("fit "), maxsplit=1)
-        name = "".join(_SHORT_NAMES.get(it.strip(), it.strip()) for it in formats)
+        name = "".join(format_name(it.strip()) for it in formats)
         if name:
             require_choice("format in `target`", name, _NAMES)
         return cls(parse_size(size, "`target`"), name)

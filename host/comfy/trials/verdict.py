@@ -9,10 +9,11 @@ from functools import cached_property, partial
 from ....core import Report, StateDict, WeightloomError
 from ....core.basics.wording import counted, some
 from ....core.families import BY_ID
+from ....core.files.layers.spell import keeps_tags
 from ....core.model.loadability import comfy_warnings
 from ....core.model.tensor import BlockTensor, QuantizedTensor
 from ....core.quant import is_legacy
-from ..versions import READS_TAGS
+from ..versions import READS_TAGS, knows_format
 from .diffusion import try_diffusion_model
 from .outcome import Outcome, Trial, attempt
 from .stand_ins import stand_ins
@@ -166,8 +167,7 @@ def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]
 def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
     """Report how ComfyUI would load the file. With `stops`, raise if this graph's Quantize would ruin it."""
     report = Report()
-    layers = [it for it in state_dict.tensors.values() if isinstance(it, QuantizedTensor)]
-    if unread := [it.format for it in layers if not can_load(it, quant_layout)]:
+    if unread := [state_dict.tensors[key].encoding for key in unreadable_layers(state_dict, quant_layout)]:
         report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
         return report
     checks = checks_for(state_dict, quant_layout)
@@ -191,8 +191,16 @@ def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = Fal
     return report
 
 
-def can_load(tensor: QuantizedTensor, quant_layout: str = "auto") -> bool:
-    return not tensor.is_foreign and (READS_TAGS or (is_legacy(tensor.format) and quant_layout != "tagged"))
+def unreadable_layers(state_dict: StateDict, quant_layout: str = "auto") -> list[str]:
+    """The quantized layers that this ComfyUI cannot load as a file would hold them."""
+    has_tags = quant_layout == "tagged" or (quant_layout == "auto" and keeps_tags(state_dict))
+
+    def can_load(layer: QuantizedTensor) -> bool:
+        if layer.tag is None:
+            return not layer.is_foreign
+        return knows_format(layer.tag.get("format")) if READS_TAGS else is_legacy(layer.format) and not has_tags
+
+    return [key for key, it in state_dict.tensors.items() if isinstance(it, QuantizedTensor) and not can_load(it)]
 
 
 def ignored_layers(check: Check) -> str:

@@ -48,7 +48,7 @@ def _embeddings(state_dict: StateDict) -> list[str]:
 COMFYUI_GGUF = Loader(
     decodes=takes_blocks,
     also_by_default=_embeddings,
-    needs=lambda formats: "the ComfyUI-GGUF pack, and a `filename` that ends in `.gguf`",
+    needs=lambda state_dict: "the ComfyUI-GGUF pack, and a `filename` that ends in `.gguf`",
     why_spared="that ComfyUI-GGUF would not decode",
     why_none="ComfyUI-GGUF would decode no selected tensor of {}. It takes the linear layers of diffusion models and "
     "text encoders.",

@@ -1,76 +1,32 @@
-from collections import Counter
+"""Which layers may be quantized, and which format each one can have."""
+
 from collections.abc import Iterable, Mapping
 
-from ..basics.errors import WeightloomError
-from ..basics.report import Report
-from ..basics.wording import counted, require_choice, some
-from ..families import InComfy
-from ..files.containers import container_holding
-from ..files.containers.container import Loader
-from ..model.loadability import comfy_warnings, takes_packing, warn_if_unknown
-from ..model.profile import Profile
-from ..model.selector import select_weights
-from ..model.state_dict import StateDict
-from ..model.tensor import LazyTensor, QuantizedTensor
-from ..quant import FORMAT_CHOICES, Format
-from ..steps.rounding import ROUNDINGS, Rounding
-from .cast import narrow_default, report_size, widened_for
-
-
-def quantize(
-    state_dict: StateDict,
-    format: str = "fp8_e4m3fn_scaled",
-    keys: str = "",
-    rounding: str = "auto",
-    profile: Profile | None = None,
-    *,
-    label: str = "Quantize",
-) -> StateDict:
-    """Store linear layers as codes with scales. Only weights that ComfyUI would decode are touched."""
-    require_choice("format", format, FORMAT_CHOICES)
-    require_choice("rounding", rounding, ROUNDINGS)
-    report, base = Report(), FORMAT_CHOICES[format].base
-    container = container_holding(base)
-    layers = quantizable(state_dict, keys, container.loader, report)
-    if profile and not base.uses_importance:
-        report.warn(f"{format} has no use for a `profile`. GGUF's formats have, and so has Quantize to Budget.")
-        profile = None
-    if profile:
-        profile.check(state_dict)
-
-    formats = _formats_of(state_dict, layers, format, report)
-    tensors = dict(state_dict.tensors)
-    changed = [key for key, it in formats.items() if tensors[key].encoding != it.name or tensors[key].is_foreign]
-    warn_if_rounded_twice([tensors[key] for key in changed], report)
-    matrices = [key for key in changed if key in state_dict.anatomy.matrices]
-    energies = profile.input_energies(state_dict, matrices, report) if profile else {}
-    if energies:
-        report.add("Rounded by", "what your prompts use, from the profile")
-    for key in changed:
-        tensors[key] = formats[key].quantize(tensors[key], Rounding(rounding, key, label), energies.get(key))
-    if not keys.strip():
-        tensors |= widened_leftovers(state_dict, tensors, layers, base, label, report)
-
-    copied = [key for key, tensor in tensors.items() if tensor is state_dict.tensors[key]]
-    already = sum(isinstance(tensors[key], QuantizedTensor) for key in set(layers).intersection(copied))
-    report.rows[:0] = [
-        ("Quantized", f"{counted(len(changed), 'layer')} to {format}"),
-        ("Copied", counted(len(copied), "tensor") + (f", {already:,} of them already {format}" if already else "")),
-        ("Needs", container.loader.needs([base])),
-    ]
-    result = state_dict.edited(report, profile, tensors=tensors, after="Quantize")
-    report_size(report, state_dict, result)
-    report.warnings += comfy_warnings(result)
-    return result
+from ...basics.errors import WeightloomError
+from ...basics.report import Report
+from ...basics.wording import counted, some
+from ...families import InComfy
+from ...files.containers import container_holding
+from ...files.containers.container import Loader
+from ...model.loadability import takes_packing, warn_if_unknown
+from ...model.selector import select_weights
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor, QuantizedTensor
+from ...quant import FORMAT_CHOICES, Format
+from ..cast import narrow_default, widened_for
 
 
 def quantizable(state_dict: StateDict, keys: str, loader: Loader, report: Report) -> list[str]:
     """The selected layers that the loader would decode."""
-    anatomy = state_dict.anatomy
     default = ", ".join([narrow_default(state_dict), *loader.also_by_default(state_dict)])
+    return decodable(state_dict, select_weights(state_dict, keys, default), loader, report)
+
+
+def decodable(state_dict: StateDict, keys: list[str], loader: Loader, report: Report) -> list[str]:
+    anatomy = state_dict.anatomy
     layers: list[str] = []
     spared: list[str] = []
-    for key in select_weights(state_dict, keys, default):
+    for key in keys:
         family = anatomy.component_of[key].family
         if family.in_comfy is InComfy.CONVERTS:
             remedy = (
@@ -114,7 +70,7 @@ def widened_leftovers(
     return leftovers
 
 
-def _formats_of(state_dict: StateDict, layers: list[str], name: str, report: Report) -> dict[str, Format]:
+def formats_of(state_dict: StateDict, layers: list[str], name: str, report: Report) -> dict[str, Format]:
     """The format of each layer that can have one."""
     choice = FORMAT_CHOICES[name]
     position = {key: index for index, block in enumerate(state_dict.anatomy.blocks) for key in block.keys}
@@ -131,9 +87,6 @@ def _formats_of(state_dict: StateDict, layers: list[str], name: str, report: Rep
         cause = "by whose width ComfyUI tells the model"
         report.add("Spared", f"{counted(len(telling), 'layer')} {cause}: {some(telling, 2)}")
         formats = {key: format for key, format in formats.items() if key not in telling}
-    counts = Counter(format.name for format in formats.values())
-    if counts.keys() - {name}:
-        report.add("Types", ", ".join(f"{count:,} {it}" for it, count in counts.most_common()))
     return formats
 
 

@@ -1,0 +1,1 @@
+"""Quantize: which layers, in which format, and how ComfyUI multiplies with them."""
