@@ -67,8 +67,8 @@ class _SixBitGrid(Grid):
 
     def section(self, values: Floats, unedited: Floats | None, scales: Floats) -> Section:
         def level(numbers: Floats) -> Floats:
-            levels: Floats = np.rint(numbers * run_scales).clip(-INT8_GRID.limit, INT8_GRID.limit)
-            return levels * row_scales
+            levels: Floats = np.rint(numbers * run_scales).clip(-INT8_GRID.limit, INT8_GRID.limit) * row_scales
+            return levels
 
         run_scales, row_scales = (np.repeat(it, values.shape[1]) for it in scales.T)
         flat = values.ravel()

@@ -20,7 +20,7 @@ KITCHEN = {
 }
 
 
-@pytest.mark.parametrize("shape", [(5, 7), (3, CHUNK + 9), (CHUNK // 100, 301)])
+@pytest.mark.parametrize("shape", [(4, 12), (4, CHUNK + 12), (CHUNK // 128, 300)])
 def test_int8_per_row(shape):
     weight = (torch.randn(shape) * torch.rand(shape[0], 1)).bfloat16()
     scale = weight.float().abs().amax(1, keepdim=True) / 127
@@ -43,7 +43,7 @@ def test_kitchen_formats_are_its_own_bytes_and_read_back_as_its_values(name, sha
     assert_same(real_values(loaded), {KEY: theirs.dequantize()})
 
 
-@pytest.mark.parametrize("name", ["int8_per_row", *KITCHEN, "asym_w4a8_int8"])
+@pytest.mark.parametrize("name", ["int8_per_row", *KITCHEN, "asym_w4a8_int8", "w6a8_int8"])
 def test_zeros_stay_zeros_and_an_overflow_stops(name):
     assert not real_values(core.quantize(lazy({KEY: torch.zeros(32, 256)}), name))[KEY].any()
     huge = lazy({KEY: torch.full((32, 256), 3e38)})
@@ -52,25 +52,35 @@ def test_zeros_stay_zeros_and_an_overflow_stops(name):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"codebook": False}, {"group_size": 32, "convrot_groupsize": 64}, {"scale_dtype": torch.float32}]
+    "options",
+    [
+        {},
+        {"codebook": False},
+        {"group_size": 32, "convrot_groupsize": 64},
+        {"scale_dtype": torch.float32},
+        {"bits": 6},
+        {"bits": 6, "group_size": 32},
+    ],
 )
-def test_kitchens_w4a8_is_read_as_its_values(options, tmp_path):
+def test_kitchens_w4a8_and_w6a8_are_read_as_its_values(options, tmp_path):
     torch.manual_seed(0)
     theirs = QuantizedTensor.from_float(torch.randn(700, 768) * torch.rand(700, 1), "AsymW4A8Int8Layout", **options)
     fields = {name: it for name, it in options.items() if name.endswith("size")}
-    tensors = theirs.state_dict(KEY) | {"blocks.0.a.comfy_quant": tag(format="asym_w4a8_int8", **fields)}
+    format = "w6a8_int8" if "bits" in options else "asym_w4a8_int8"
+    tensors = theirs.state_dict(KEY) | {"blocks.0.a.comfy_quant": tag(format=format, **fields)}
     assert (
         relative_error(real_values(core.load(written(tmp_path / "x.safetensors", tensors)))[KEY], theirs.dequantize())
         < 1e-6
     )
 
 
-def test_kitchen_reads_our_w4a8_which_has_no_more_error_than_its_own():
+@pytest.mark.parametrize(("name", "bits"), [("asym_w4a8_int8", 4), ("w6a8_int8", 6)])
+def test_kitchen_reads_our_w4a8_and_w6a8_which_have_no_more_error_than_its_own(name, bits):
     torch.manual_seed(0)
     weight = torch.randn(700, 768) * torch.rand(700, 1)
     theirs, ours = (
-        QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout"),
-        core.quantize(lazy({KEY: weight}), "asym_w4a8_int8"),
+        QuantizedTensor.from_float(weight, "AsymW4A8Int8Layout", bits=bits),
+        core.quantize(lazy({KEY: weight}), name),
     )
     error, stored = relative_error(theirs.dequantize(), weight), core.to_tensors(ours)
     for key, part in theirs.state_dict(KEY).items():
@@ -103,7 +113,9 @@ def test_a_packed_format_from_the_future_is_not_taken_at_its_packed_shape(in_hea
 
 
 def test_layers_of_a_shape_that_the_format_cannot_hold_are_reported():
-    assert "Not quantized: 36 layers" in str(core.quantize(lazy(models.wan()), "int8_rotated").report)
+    model = lazy({f"blocks.{n}.a.weight": torch.ones(shape) for n, shape in enumerate([(4, 64), (6, 64), (4, 66)])})
+    for name in ("int8_per_row", "int8_rotated"):  # on CUDA, int8 multiplies only with both sides a multiple of 4
+        assert "Not quantized: 2 layers" in str(core.quantize(model, name).report)
     with refused("columns in multiples of 32"):
         core.quantize(lazy(models.t5()), "mxfp8")
 
@@ -124,6 +136,29 @@ def test_a_budget_that_cannot_be_met_says_the_least():
     assert ("nvfp4", "40 layers") in core.quantize_to_budget(lazy(models.wan()), f"{least}B").report.rows
 
 
+@pytest.mark.parametrize(("outlier", "chosen"), [(1, "int8_per_row"), (300, "fp8_e4m3fn_scaled")])
+def test_a_budget_counts_what_the_host_loses_by_rounding_int8_inputs(outlier, chosen):
+    torch.manual_seed(0)
+    network = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.Sequential(torch.nn.Linear(256, 256))])})
+    layer, inputs = network["blocks"][0][0], torch.randn(1, 64, 256)
+    inputs[..., 0] *= outlier
+    layer.weight.data[:, 0] /= outlier
+    with core.listening(network) as profile:
+        network["blocks"][0](inputs)
+        fitted = core.quantize_to_budget(lazy(network.state_dict()), "80kB", profile(), "int8_per_row, fp8")
+    assert fitted.tensors["blocks.0.0.weight"].encoding == chosen
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [("int8_convrot", "int8_rotated"), (" W6A8", "w6a8_int8"), ("q4_k_s", "Q4_K"), ("NVFP4", "nvfp4")],
+)
+def test_a_format_may_be_typed_as_people_call_it(typed, name):
+    model = lazy({KEY: torch.ones(32, 256)})
+    assert core.quantize(model, typed).tensors[KEY].encoding == name
+    assert core.quantize_to_budget(model, "12kB", formats=typed).tensors[KEY].encoding == name
+
+
 def test_a_budget_warns_if_it_rounds_a_4_bit_model_again_or_makes_it_larger():
     small = core.hold(core.quantize(lazy(models.wan()), "Q4_K_M"))
     assert "rounded a second time" in str(core.quantize_to_budget(small, "2MB").report)
@@ -139,7 +174,7 @@ def test_the_bytes_go_to_the_layer_whose_error_is_heard():
     shapes, loud = dict.fromkeys(model.tensors, (64, 64)), torch.ones(1, 64).index_fill(1, torch.tensor(0), 1e6)
     for sensitive in (0, 1):
         energy = {f"blocks.{n}.a.weight": (torch.ones(1, 64) if n == sensitive else loud, 1) for n in (0, 1)}
-        fitted = core.quantize_to_budget(model, "14kB", core.Profile(shapes, {}, energy), ["int8_per_row"])
+        fitted = core.quantize_to_budget(model, "14kB", core.Profile(shapes, {}, energy), ["fp8"])
         assert [it.encoding == "bf16" for it in fitted.tensors.values()] == [n == sensitive for n in (0, 1)]
         assert relative_error(real_values(fitted)[KEY], weight) < 0.03
 

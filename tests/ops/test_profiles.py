@@ -89,7 +89,10 @@ def test_profiles_add_up_and_survive_a_file(tmp_path):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"format": 2}, "Update Weightloom"),
+        ({"format": 3}, "Update Weightloom"),
+        ({"peaks": {"blocks.0.a.weight": [-1, 1, 1]}}, "damaged"),
+        ({"peaks": {"blocks.0.a.weight": [1, 1, 0]}}, "damaged"),
+        ({"peaks": [1]}, "damaged"),
         ({"influence": {"blocks.0": [1, 0]}}, "damaged"),
         ({"shapes": {}}, "damaged"),
         ({"tokens": 1}, "damaged"),

@@ -140,7 +140,7 @@ def test_a_budget_keeps_it():
     before = real_values(model)[KEY]
     lora, edit = lora_for(before, 0.002)
     baked = core.bake_lora(model, lora)
-    for budget, format in (("190kB", "nvfp4"), ("340kB", "int8_per_row")):
+    for budget, format in (("190kB", "nvfp4"), ("340kB", "int8_rotated")):
         fitted = core.quantize_to_budget(baked, budget)
         assert fitted.tensors[KEY].encoding == format
         assert strength(real_values(fitted)[KEY], before, edit) == pytest.approx(1, abs=0.02)

@@ -62,6 +62,13 @@ def test_a_saved_profile_opens_whole():
     assert [(total.tolist(), count) for total, count in profile.energy.values()] == [([list(range(8))], 16)] * 4
 
 
+def test_a_saved_profile_with_peaks_opens_whole():
+    old, new = (core.load_profile(HERE / f"profile_{version}.safetensors") for version in (1, 2))
+    assert (new.shapes, new.influence) == (old.shapes, old.influence) and not old.peaks
+    torch.testing.assert_close(new.energy, old.energy)
+    assert list(new.peaks.values()) == [(n + 1.5, 32, 16) for n in range(4)]
+
+
 def test_a_saved_record_of_kept_blocks_pairs_them():
     whole = core.StateDict.from_tensors({f"blocks.{n}.mix.weight": torch.full((2, 2), 10.0 * n) for n in range(4)})
     merged = core.to_tensors(core.merge([core.load(HERE / "kept_blocks_1.safetensors"), whole], normalize=False))

@@ -119,9 +119,13 @@ def _inherited_scale(
         or not (old := _optional_rounding(precedent))
     ):
         return None
-    if scale.numel != 1 or precedent.parts.get(COLUMN_SCALES) is not layer.parts.get(COLUMN_SCALES):
+    if (
+        scale.numel != 1
+        or not scale.dtype.is_real
+        or precedent.parts.get(COLUMN_SCALES) is not layer.parts.get(COLUMN_SCALES)
+    ):
         return None
-    if old.limit == rounding.limit:
+    if old.limit == rounding.limit and scale.dtype is FP32:
         return scale
     if not (old.limit and rounding.limit):
         return None
