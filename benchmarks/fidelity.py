@@ -7,6 +7,7 @@ import heapq
 import math
 import tempfile
 from collections.abc import Container, Iterable
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from pydoc_data.topics import topics  # English prose that every Python has
@@ -14,11 +15,13 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from comfy_kitchen.tensor import QuantizedTensor
 from diffusers import UNet2DModel
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from weightloom import core
+from weightloom.core.ops.quantizing.matmul import input_rounding_of
 from weightloom.core.quant import FORMAT_CHOICES
 
 JUDGED = ("exceptions", "import")
@@ -57,6 +60,25 @@ def divergence(expected: torch.Tensor, logits: torch.Tensor) -> float:
     return float((expected.exp() * (expected - logits.log_softmax(-1))).sum(-1).mean())
 
 
+def round_inputs_as_comfy_does(network: torch.nn.Module, state_dict: core.StateDict) -> None:
+    """Each token of a layer with integer codes goes through comfy-kitchen's quantizer and back."""
+
+    def rounded(layout: str, options: dict[str, Any], layer: Any, arguments: Any) -> torch.Tensor:
+        tokens = QuantizedTensor.from_float(arguments[0].flatten(0, -2), layout, **options)
+        result: torch.Tensor = tokens.dequantize().view_as(arguments[0])
+        return result
+
+    for key, tensor in state_dict.tensors.items():
+        if input_rounding_of(tensor):
+            group = (getattr(tensor, "tag", None) or {}).get("convrot_groupsize")
+            layer = next(it for name, it in network.named_modules() if f".{name}.weight".endswith(f".{key}"))
+            options: dict[str, Any] = {"convrot_groupsize": group or 256}
+            layout = "TensorCoreConvRotW4A4Layout"
+            if tensor.encoding != "convrot_w4a4":
+                layout, options = "TensorWiseINT8Layout", options | {"per_channel": True, "convrot": bool(group)}
+            layer.register_forward_pre_hook(partial(rounded, layout, options))
+
+
 class LanguageModel:
     def __init__(self, name: str) -> None:
         folder = download(name)
@@ -77,7 +99,9 @@ class LanguageModel:
             return profile()
 
     def kl(self, state_dict: core.StateDict) -> float:
-        return divergence(self.expected, self.network(state_dict)(self.judging).logits)
+        network = self.network(state_dict)
+        round_inputs_as_comfy_does(network, state_dict)
+        return divergence(self.expected, network(self.judging).logits)
 
     def kl_without(self, blocks: Container[int]) -> float:
         return self.kl(core.prune(self.state_dict, [block for block in range(self.depth) if block not in blocks]))
@@ -132,7 +156,7 @@ def outer_blocks_first(state_dict: core.StateDict, limit: int) -> core.StateDict
     """The usual guess: all layers at the widest format that fits, then wider ones from both ends inwards."""
     depth = len(state_dict.anatomy.trunk)
     order = sorted(range(depth), key=lambda block: min(block, depth - 1 - block))
-    narrow, middle = (core.quantize(state_dict, name) for name in ("nvfp4", "int8_per_row"))
+    narrow, middle = (core.quantize(state_dict, name) for name in ("nvfp4", "int8_rotated"))
     floor, better = (middle, state_dict) if middle.nbytes <= limit else (narrow, middle)
     tensors, spare = dict(floor.tensors), limit - floor.nbytes
     for key in (key for block in order for key in state_dict.anatomy.trunk[block].keys):

@@ -1,9 +1,15 @@
 """What formats, budgets and pruning cost a diffusion transformer: the first half of `python tools/in_venv.py fidelity`.
 
 The error is that of its prediction, along the original's sampling path. Fitting and judging never share noise.
+Safetensors files are run by ComfyUI itself, with its fp8 and fp4 paths forced, so that rounded inputs count.
 """
 
 import math
+import sys
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import digits
@@ -12,6 +18,12 @@ from fidelity import every_format, outer_blocks_first, row, table
 from PIL import Image, ImageDraw, ImageFont
 
 from weightloom import core
+from weightloom.core.model.tensor import PlainTensor, QuantizedTensor
+from weightloom.core.quant.names import INPUT_SCALE
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.comfy import find_comfy, python_of
+from support.fast_matmul import predictions
 
 _ALL = list(range(10))
 _CELL, _MARGIN = 64, 230
@@ -36,7 +48,16 @@ class Digits:
         network = digits.network(
             core.to_diffusers_keys(state_dict) if "head.modulation" in state_dict.tensors else state_dict
         )
-        missed = sum((network(*call).sample - wanted).square().sum() for call, wanted in self._judging)
+        return self._error_of(network(*call).sample for call, _ in self._judging)
+
+    def errors_in_comfy(self, state_dicts: Iterable[core.StateDict]) -> list[float]:
+        comfy, calls = find_comfy(), [call for call, _ in self._judging]
+        with tempfile.TemporaryDirectory() as folder:
+            files = [core.save(it, Path(folder, "digits")).path for it in state_dicts]
+            return [self._error_of(outputs) for outputs, _ in predictions(comfy, python_of(comfy), files, calls)]
+
+    def _error_of(self, outputs: Iterable[torch.Tensor]) -> float:
+        missed = sum((it - wanted).square().sum() for it, (_, wanted) in zip(outputs, self._judging, strict=True))
         return math.sqrt(missed / sum(wanted.square().sum() for _, wanted in self._judging))
 
     def repaired(self, pruned: core.StateDict) -> core.StateDict:
@@ -69,11 +90,29 @@ def picture(models: dict[str, core.StateDict]) -> Image.Image:
 
 
 def formats(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
-    table("Each format", "Format", "Size of the blocks", "Error", "With a profile")
-    for name, changed in ({"bf16": wide} | every_format(wide)).items():
+    table("Each format", "Format", "Size of the blocks", "Weights alone", "In ComfyUI", "With a profile")
+    versions = {"bf16": wide} | every_format(wide)
+    stock = {name: it for name, it in versions.items() if not name.startswith("Q") and name != "w6a8_int8"}
+    in_comfy = dict(zip(stock, model.errors_in_comfy(stock.values()), strict=True))
+    for name, changed in versions.items():
         measured = f"{model.error(core.quantize(wide, name, profile=profile)):.2%}" if name.startswith("Q") else ""
         sizes = [sum(it.tensors[key].nbytes for key in wide.anatomy.linear) for it in (changed, wide)]
-        row(name, f"{sizes[0] / sizes[1]:.0%}", f"{model.error(changed):.2%}", measured)
+        hosted = f"{in_comfy[name]:.2%}" if name in in_comfy else ""
+        row(name, f"{sizes[0] / sizes[1]:.0%}", f"{model.error(changed):.2%}", hosted, measured)
+
+
+def fast_files(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
+    def with_scales_of_1(state_dict: core.StateDict) -> core.StateDict:
+        one = PlainTensor.of(torch.ones(()), "one")
+        layers = {key: it for key, it in state_dict.tensors.items() if isinstance(it, QuantizedTensor)}
+        changed = {key: replace(it, parts={**it.parts, INPUT_SCALE: one}) for key, it in layers.items()}
+        return replace(state_dict, tensors={**state_dict.tensors, **changed})
+
+    table("Fast files", "Format", "Fast layers", "Full precision", "Fast", "Fast, with input scales of 1")
+    for name in ("fp8_e4m3fn_scaled", "mxfp8", "nvfp4"):
+        fast = core.quantize(wide, name, profile=profile, matmul="fast")
+        errors = model.errors_in_comfy([core.quantize(wide, name), fast, with_scales_of_1(fast)])
+        row(name, dict(fast.report.rows)["Fast"], *(f"{it:.2%}" for it in errors))
 
 
 def budgets(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
@@ -83,7 +122,7 @@ def budgets(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
         limit = int(low + share * (wide.nbytes - low))
         ours = [core.quantize_to_budget(wide, f"{limit}B", it) for it in (None, profile)]
         guess = outer_blocks_first(wide, max(it.nbytes for it in ours))
-        row(f"{limit / 1e6:.1f} MB", *(f"{model.error(it):.2%}" for it in (guess, *ours)))
+        row(f"{limit / 1e6:.1f} MB", *(f"{it:.2%}" for it in model.errors_in_comfy([guess, *ours])))
 
 
 def in_comfy_names(model: Digits) -> tuple[core.StateDict, core.Profile]:
@@ -92,7 +131,8 @@ def in_comfy_names(model: Digits) -> tuple[core.StateDict, core.Profile]:
     new = {tensor: key for key, tensor in renamed.tensors.items()}
     shapes = {new[model.state_dict.tensors[key]]: it for key, it in profile.shapes.items()}
     energy = {new[model.state_dict.tensors[key]]: it for key, it in profile.energy.items()}
-    return core.cast(renamed, "bf16"), core.Profile(shapes, profile.influence, energy)
+    peaks = {new[model.state_dict.tensors[key]]: it for key, it in profile.peaks.items()}
+    return core.cast(renamed, "bf16"), core.Profile(shapes, profile.influence, energy, peaks)
 
 
 if __name__ == "__main__":
@@ -100,4 +140,5 @@ if __name__ == "__main__":
         trained = Digits()
         pruning(trained)
         formats(trained, *in_comfy_names(trained))
+        fast_files(trained, *in_comfy_names(trained))
         budgets(trained, *in_comfy_names(trained))

@@ -274,7 +274,7 @@ def test_the_size_and_the_error_of_a_format(example):
 def test_a_budget_is_met(example):
     fitted = result(example, "plan", state_dict=wan_14b())
     assert 0.95 < fitted.nbytes / (numbers(example.claim)[-1] * 1e9) <= 1
-    formats = example.widgets.get("formats", "int8_per_row, nvfp4").split(", ")
+    formats = example.widgets.get("formats", "int8_rotated, nvfp4").split(", ")
     assert {it.encoding for it in fitted.tensors.values()} <= {"fp32", "bf16", *formats}
 
 

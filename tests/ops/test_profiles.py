@@ -59,6 +59,10 @@ def test_the_measures_are_those_of_plain_torch():
         key = f"model.diffusion_model.blocks.{index}.mix.weight"
         energy = profile.input_energies(MODEL, [key], core.Report())[key]
         torch.testing.assert_close(energy, x.square().mean((0, 1))[None])
+        peaks = x.abs().amax(-1)
+        assert profile.peaks[f"blocks.{index}.mix.weight"] == pytest.approx(
+            (float(peaks.max()), float(peaks.square().sum()), 10)
+        )
         x = after
 
 
@@ -84,6 +88,7 @@ def test_profiles_add_up_and_survive_a_file(tmp_path):
     added = core.load_profile(core.save_profile(profile_of(Tower(), X) + profile_of(Tower(), Y), tmp_path / "p").path)
     assert influence(added, MODEL) == pytest.approx(influence(together, MODEL))
     torch.testing.assert_close(added.energy, together.energy)
+    torch.testing.assert_close(added.peaks, together.peaks, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """What ComfyUI's diffusion models predict on a card that multiplies in fp8 and fp4.
 
-Only the three questions about the card are answered for it. The host's own layers then round their inputs and
-multiply through comfy-kitchen, whose plain torch backend stands in for the CUDA kernels.
+Only the three questions about the card are answered for it. The host's own layers then round their inputs, and
+multiply in fp8 or int8 through comfy-kitchen's plain torch backend. A CPU has no product for mxfp8 and nvfp4, so there
+the rounded inputs and the weights are multiplied in fp32.
 """
 
 import logging
@@ -36,17 +37,19 @@ def _predict(path, calls):
     network = comfy.sd.load_diffusion_model(path, {"dtype": torch.float32}).model.diffusion_model
     fast = set()
 
-    def watched(name, multiply):
-        def forward(input, *others):
+    def watched(name, format, multiply):
+        def forward(input, weight, bias):
             if isinstance(input, QuantizedTensor):
                 fast.add(f"{name}.weight")
-            return multiply(input, *others)
+                if format in ("mxfp8", "nvfp4"):
+                    input, weight = input.dequantize(), weight.dequantize()
+            return multiply(input, weight, bias)
 
         return forward
 
     for name, layer in network.named_modules():
         if hasattr(layer, "quant_format"):
-            layer._forward = watched(name, layer._forward)
+            layer._forward = watched(name, layer.quant_format, layer._forward)
     return [network(latents, timesteps, context=prompts) for latents, timesteps, prompts in calls], sorted(fast)
 
 
