@@ -86,7 +86,8 @@ def ruined_layers(state_dict: StateDict, component: Component) -> list[str]:
     def is_loaded(key: str, tensor: QuantizedTensor) -> bool:
         if isinstance(tensor, BlockTensor):
             return takes_blocks(state_dict, key)
-        return takes_scale(state_dict, key) and (tensor.codes.shape == tensor.shape or takes_packing(state_dict, key))
+        keeps_width = tensor.codes.shape == tensor.shape or tensor.is_foreign  # Quantize has yet to decide that
+        return takes_scale(state_dict, key) and (keeps_width or takes_packing(state_dict, key))
 
     tensors = ((key, state_dict.tensors[key]) for key in component.keys)
     return [key for key, tensor in tensors if isinstance(tensor, QuantizedTensor) and not is_loaded(key, tensor)]

@@ -56,11 +56,12 @@ def cast(
 
 
 def widened_for(container: Container[Any], tensors: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:
-    """The quantized tensors that the container cannot hold, decoded to bf16."""
+    """The quantized tensors that the container cannot hold or ComfyUI cannot read, decoded to bf16."""
     return {
         key: rounded(tensor, BF16, Rounding("auto", key, label))
         for key, tensor in tensors.items()
-        if isinstance(tensor, QuantizedTensor) and not container.holds(tensor)
+        if isinstance(tensor, QuantizedTensor)
+        and (not container.holds(tensor) or (tensor.is_foreign and tensor.decode))
     }
 
 

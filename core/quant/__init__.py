@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from ..model.dtypes import E4M3, E5M2
 from ..model.tensor import LazyTensor, QuantizedTensor
+from .awq import read_awq
+from .bitsandbytes import read_eight_bits, read_four_bits
 from .format import Format
 from .fp8 import ScaledFp8
 from .gguf.blocks import BLOCK_FORMATS
@@ -34,6 +36,7 @@ _LIST: tuple[Format | Mix, ...] = (
     W4A8(),
     W6A8(),
 )
+_READ_ONLY = (read_four_bits, read_eight_bits, read_awq)  # each gives a layer, or None for one in another format
 FORMAT_CHOICES = {it.name: it for it in _LIST}  # what Quantize offers for a model
 FORMATS = {it.name: it for it in (*_LIST, *BLOCK_FORMATS.values()) if isinstance(it, Format)}  # what a layer can be
 _NAMES = {name.lower(): name for name in (*FORMAT_CHOICES, *FORMATS)} | {
@@ -51,7 +54,8 @@ def read_layer(stored: StoredLayer) -> LazyTensor:
     if stored.tag is not None and "format" not in stored.fields and stored.codes.dtype in TAG_FORMATS:
         stored = replace(stored, tag={"format": TAG_FORMATS[stored.codes.dtype], **stored.tag})
     formats = () if maker_of(stored) or TAG in stored.parts else FORMATS.values()
-    layer = next(filter(None, (format.recognise(stored) for format in formats)), None) or as_opaque(stored)
+    readers = (*_READ_ONLY, *(format.recognise for format in formats))
+    layer = next(filter(None, (read(stored) for read in readers)), None) or as_opaque(stored)
     return replace(layer, was_tagged=True) if stored.tag and isinstance(layer, QuantizedTensor) else layer
 
 

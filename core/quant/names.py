@@ -15,6 +15,7 @@ LEGACY_PARTS = {SCALE: "scale_weight", INPUT_SCALE: "scale_input"}
 BLOCK_SCALE = "weight_scale_inv"  # despite its name, a multiplier like the others
 SCALE_NAMES = (SCALE, LEGACY_PARTS[SCALE], BLOCK_SCALE)
 FULL_PRECISION = "full_precision_matrix_mult"
+GROUP_SIZE = "group_size"  # in a tag: the length of a run, or the side of a tile, that shares a scale
 
 # The formats that are simply codes times a scale.
 TAG_FORMATS = {E4M3: "float8_e4m3fn", E5M2: "float8_e5m2", INT8: "int8_tensorwise"}

@@ -18,9 +18,10 @@ FOREIGN_SIGNS = {
     "weight._data._data": "quanto",
     "biases": "MLX",
     "W_q": "HQQ",
+    "_weight_qdata": "torchao",
     "qweight": "packed integers",
 }
-_VALUES_IN_A_CODE = {"nvfp4": 2, "mxfp8": 1} | dict.fromkeys(TAG_FORMATS.values(), 1)
+_VALUES_IN_A_CODE = {"nvfp4": 2, "awq_w4a16": 2, "mxfp8": 1} | dict.fromkeys(TAG_FORMATS.values(), 1)
 _SHOWN = 80  # characters of a stranger's text
 
 
@@ -52,4 +53,6 @@ def _name(stored: StoredLayer) -> str:
         return f"int8_rotated in groups of {str(fields.get('convrot_groupsize', 256))[:20]}"
     if extra := extra_fields(stored):
         return f"{format} with {extra[0][:_SHOWN]}"
-    return f"{dtype.name} codes with {', '.join(stored.parts)}"
+    parts = f"{dtype.name} codes with {', '.join(stored.parts)}"
+    method = stored.settings.get("quant_method") if isinstance(stored.settings, dict) else None
+    return f"{method[:_SHOWN]} ({parts})" if isinstance(method, str) else parts

@@ -1,10 +1,17 @@
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..engine import Step
+import torch
+
+from ..engine import Step, run_steps
+from ..engine.bits import as_bytes
+from ..model.dtypes import UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
-from .names import CODES, INPUT_SCALE
+from .names import CODES, INPUT_SCALE, TAG
+
+MOST_TAG_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -40,3 +47,20 @@ def fields_of(tag: Mapping[str, Any] | None) -> Mapping[str, Any]:
     """The fields of a tag. Some tools nest them under `params`."""
     nested = (tag or {}).get("params")
     return {**(nested if isinstance(nested, dict) else {}), **(tag or {})}
+
+
+def with_foreign_tag(parts: Mapping[str, PlainTensor], tag: Mapping[str, Any] | None) -> dict[str, PlainTensor]:
+    """Keep a tag that stock ComfyUI refuses as one more part. The layer is then foreign, and is still saved with it."""
+    return {**parts, TAG: PlainTensor.of_bytes(json.dumps(tag).encode(), TAG)}
+
+
+def bytes_of(part: PlainTensor) -> bytes:
+    """Read a few bytes that describe a layer. Empty if the part is anything else."""
+    data = bytearray()
+
+    def keep(name: str, start: int, chunk: torch.Tensor) -> None:
+        data.extend(as_bytes(chunk))
+
+    if part.dtype is UINT8 and 0 < part.numel <= MOST_TAG_BYTES:
+        run_steps({part.data.origin: part.data}, keep, workers=1)
+    return bytes(data)

@@ -134,6 +134,8 @@ def _unpacked(state_dict: StateDict, label: str, report: Report) -> StateDict:
     if state_dict.anatomy.of_kind("text"):  # the host builds an encoder in the type of its norms, which are fp32 here
         result = cast(result, "bf16", "@text", label=label)
     remedy = "Saved as a GGUF and opened with ComfyUI-GGUF's loader, it stays small."
+    if any(state_dict.tensors[key].is_foreign for key in widened):
+        remedy = "With Quantize before this node, it stays small."
     report.add("Unpacked", f"{size_text(state_dict.nbytes)} to {size_text(result.nbytes)}. {remedy}")
     return result
 

@@ -152,7 +152,8 @@ UNDECODABLE = {
     "weight_zero_point": {"weight": I8, "weight_scale": ROWS, "weight_zero_point": ROWS},
     "int8 codes with weight_scale": {"weight": I8, "weight_scale": torch.ones(4, 2)},
     "bitsandbytes 4-bit": {"weight": u8(12, 1), "weight.absmax": ROWS, "weight.quant_state.bitsandbytes__nf4": u8(5)},
-    "bitsandbytes int8": {"weight": I8, "SCB": ROWS[:, 0]},
+    "bitsandbytes int8": {"weight": I8, "SCB": ROWS[:, 0], "weight_format": u8()},
+    "torchao": {"_weight_qdata": I8.to(E4M3), "_weight_scale": ROWS},
     "GPTQ or AWQ": {"qweight": I8.int(), "qzeros": I8.int(), "scales": ROWS.half(), "g_idx": torch.arange(4)},
     "MLX": {"weight": I8.to(torch.uint32), "scales": ROWS, "biases": ROWS},
     "quanto": {"weight._data": I8, "weight._scale": ROWS, "input_scale": torch.ones(())},
@@ -195,7 +196,7 @@ def test_a_scale_cannot_collide_with_another_key():
 
 def test_a_folders_config_does_not_mislead_its_library(tmp_path):
     (tmp_path / "config.json").write_text('{"a": 1, "quantization_config": {}}')
-    loaded = core.load(written(tmp_path / "model.safetensors", *spelled("untagged", *layer(E4M3))))
+    loaded = core.load(written(tmp_path / "model.safetensors", *spelled("untagged", *layer(E4M3, shape=(4, 8)))))
     plain = core.save(core.cast(loaded, "fp8_e4m3fn", dequantize=True), tmp_path / "plain", as_folder=True)
     assert json.loads((plain.path / "config.json").read_text()) == {"a": 1} and not plain.report.warnings
     ours = core.save(core.quantize(loaded, "int8_per_row"), tmp_path / "ours", as_folder=True)
@@ -211,7 +212,7 @@ def test_a_folders_config_does_not_mislead_its_library(tmp_path):
     ],
 )
 def test_another_tools_layers_are_respelled_for_comfy(dtype, scale_name, scale_shape, format, tmp_path):
-    codes, scale = layer(dtype, scale_shape=scale_shape)
+    codes, scale = layer(dtype, shape=(4, 8), scale_shape=scale_shape)
     (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "compressed-tensors"}}')
     parts = {f"{L}.weight": codes, f"{L}.{scale_name}": scale.bfloat16(), f"{L}.input_scale": torch.ones(1)}
     loaded = core.load(written(tmp_path / "model.safetensors", parts))
@@ -219,6 +220,7 @@ def test_another_tools_layers_are_respelled_for_comfy(dtype, scale_name, scale_s
         saved = core.save(result, tmp_path / "out" / "x", quant_layout="tagged")
         found = read_all(saved.path)
         assert json.loads(bytes(found.pop(f"{L}.comfy_quant")))["format"] == NAMES[dtype] and not saved.report.warnings
+        found.pop(f"{L}.input_scale", None)
         assert_same(found, {f"{L}.weight": codes, f"{L}.weight_scale": scale.bfloat16().float().squeeze(0)})
 
 

@@ -26,11 +26,11 @@ from ...quant.names import (
     split_member,
 )
 from ...quant.opaque import FOREIGN_SIGNS
+from ...quant.stored import MOST_TAG_BYTES
 from .stale_scales import LEFTOVERS, find_stale
 
-_MOST_TAG_BYTES = 10_000
 _TAG_TYPES = ("uint8", "int8", "fp16", "bf16", "fp32")  # a converter may cast a tag like any other tensor
-_CODES = ("weight", "qweight", "weight_packed", "weight._data", "weight._data._data", "W_q")
+_CODES = ("weight", "qweight", "weight_packed", "weight._data", "weight._data._data", "W_q", "_weight_qdata")
 _SIGNS = {TAG, SCALE, BLOCK_SCALE, TENSOR_SCALE, LEGACY_PARTS[SCALE], "weight_s_rel", "scales", "scale", *FOREIGN_SIGNS}
 
 
@@ -125,7 +125,7 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
     steps = {
         layer: members[TAG].data
         for layer, members in layers.items()
-        if TAG in members and members[TAG].encoding in _TAG_TYPES and members[TAG].numel <= _MOST_TAG_BYTES
+        if TAG in members and members[TAG].encoding in _TAG_TYPES and members[TAG].numel <= MOST_TAG_BYTES
     }
     texts: dict[str, bytes] = {}
 
