@@ -15,6 +15,7 @@ from ..model.renumbering import ENTRY, from_metadata
 from ..model.state_dict import StateDict
 from ..model.summary import summary
 from .containers import CONTAINERS, stands_alone
+from .containers.gguf.mmproj import find_mmproj, vision_from
 from .layers.lost_scales import with_lost_codes_barred
 from .layers.scale_files import find_scale_file, scales_from
 from .listing import find_models, models_among, originals
@@ -38,14 +39,17 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     scales = scales_from(scale_file, contents.tensors, contents.report) if scale_file else {}
     join = CONTAINERS[contents.container].join
     tensors, entries = join(contents.tensors | scales, contents.metadata, config, entry, contents.report)
+    mmproj = find_mmproj(entry)
+    vision = vision_from(mmproj, tensors, entries, entry, contents.report) if contents.container == "gguf" else {}
+    tensors |= vision
     metadata = {name: value for name, value in entries.items() if isinstance(value, str)}
     typed = {name: value for name, value in entries.items() if isinstance(value, bytes)}
 
     report = Report()
     folder = PurePosixPath(name or "").parent
     named = [replace(file, name=str(folder / shard)) for shard, file in files.shards.items()]
-    if scale_file and scales:
-        named.append(replace(scale_file, name=str(folder / scale_file.path.name)))
+    companions = [file for file, found in ((scale_file, scales), (mmproj, vision)) if file and found]
+    named += [replace(file, name=str(folder / file.path.name)) for file in companions]
     sources = frozenset([*named, files.entry, *beside.values()])
     provenance = Provenance(name or entry.name, stem_of(entry.name), sources, typed_metadata=typed)
     state_dict = StateDict(tensors, metadata, beside, provenance, report)
@@ -70,7 +74,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
 def files_of(entry: Path, side_files: bool = True) -> list[SourceFile]:
     """Every file that `load` would use, without reading a header."""
     files = find_set(entry)
-    beside = [find_scale_file(entry), *find_side_files(entry, side_files).values()]
+    beside = [find_scale_file(entry), find_mmproj(entry), *find_side_files(entry, side_files).values()]
     return [files.entry, *files.shards.values(), *filter(None, beside)]
 
 

@@ -55,8 +55,8 @@ class Strided(Source):
 
 
 class Zeros(Source):
-    def __init__(self, numel: int, origin: str) -> None:
-        super().__init__(numel, torch.float32, origin)
+    def __init__(self, numel: int, origin: str, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__(numel, dtype, origin)
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         out.zero_()

@@ -9,8 +9,10 @@ import pytest
 from support.comfy import find_comfy, find_gguf_pack, printed_in
 
 LISTED_BY_THE_HOST = ["diffusion", "checkpoint", "text", "vae", "gguf"]
+NO_PACK = find_gguf_pack() is None and "ComfyUI-GGUF is neither in ComfyUI's custom_nodes nor beside it"
 LEFT_OUT = {
-    "gguf": find_gguf_pack() is None and "ComfyUI-GGUF is neither in ComfyUI's custom_nodes nor beside it",
+    "gguf": NO_PACK,
+    "mmproj": NO_PACK,
     "sample": os.environ.get("WEIGHTLOOM_DYNAMIC_VRAM") and "dynamic VRAM samples only on a card",
 }
 
@@ -36,6 +38,6 @@ def test_all_that_the_host_loads_has_a_case(result):
     assert result["uncovered"] == []
 
 
-@pytest.mark.parametrize("suite", [*LISTED_BY_THE_HOST, "sample"])
+@pytest.mark.parametrize("suite", [*LISTED_BY_THE_HOST, "sample", "mmproj"])
 def test_every_case_passes_every_check(result):
     assert result["checked"] and not result["failures"], "\n".join(result["failures"])

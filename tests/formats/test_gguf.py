@@ -14,6 +14,7 @@ from weightloom import core
 from weightloom.cli.main import main
 from weightloom.core.engine import CHUNK
 from weightloom.core.files.containers.gguf.types import PACKED_TYPES
+from weightloom.core.quant.gguf.tables import TABLE_TYPES
 from weightloom.core.quant.gguf.types import BLOCK_TYPES
 
 KEY = "blocks.0.a.weight"
@@ -26,7 +27,7 @@ def in_q8(tensors):
     }
 
 
-@pytest.mark.parametrize("name", BLOCK_TYPES)
+@pytest.mark.parametrize("name", [*BLOCK_TYPES, *TABLE_TYPES])
 def test_any_bytes_decode_as_in_the_package(name, tmp_path):
     path = write_gguf(tmp_path / "a.gguf", {KEY: random_blocks(name, (CHUNK // 768 + 5, 768))})
     assert core.load(path).tensors[KEY].encoding == name

@@ -1,7 +1,9 @@
 """Text encoders under llama.cpp's names, which the `gguf` package gives them."""
 
 import base64
+import io
 import json
+import struct
 
 import gguf
 import pytest
@@ -15,8 +17,10 @@ from support.hub import downloaded
 from support.tensors import assert_same, lazy, real_values, refused
 from weightloom import core
 from weightloom.core.basics.source_file import SourceFile
+from weightloom.core.files.containers.gguf.entries import text as text_entry
 from weightloom.core.files.containers.gguf.reader import read
 from weightloom.core.files.containers.gguf.tokenizers import TOKENIZERS
+from weightloom.core.files.load import files_of
 
 SIZES = {"vocab_size": 64, "hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 3, "head_dim": 16}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -123,7 +127,104 @@ def test_a_sentencepiece_tokenizer_is_had_back(tmp_path):
     assert rebuilt.encode(text, add_eos=True) == real.encode(text, add_eos=True)
 
 
-def test_so_is_mistrals(tmp_path):
+def test_gemma_gets_its_tokenizer_and_all_its_rows_and_goes_back_as_it_came(tmp_path):
+    """The tokenizer is trained with Gemma's settings, and listed as llama.cpp's converter lists added tokens."""
+    added, file = ["<start_of_turn>", "<end_of_turn>", "\n", "\n\n", "▁▁", "▁▁▁", "<b>"], io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["the weaver weaves a larger web than the other weavers ever wove"] * 9),
+        model_writer=file,
+        model_type="bpe",
+        vocab_size=310,
+        byte_fallback=True,
+        user_defined_symbols=added,
+        normalization_rule_name="identity",
+        add_dummy_prefix=False,
+        remove_extra_whitespaces=False,
+        pad_id=0,
+        eos_id=1,
+        bos_id=2,
+        unk_id=3,
+        bos_piece="<bos>",
+        eos_piece="<eos>",
+        minloglevel=2,
+    )
+    real = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
+    listed = [(real.id_to_piece(it), real.get_score(it), 6 if real.is_byte(it) else 1) for it in range(310)]
+    listed[:11] = [(text.replace("▁", " "), -1000.0, 3 if at < 6 else 4) for at, (text, _, _) in enumerate(listed[:11])]
+    listed += [(f"[PAD{it}]", -10000.0, 5) for it in range(310, 262145)]
+    columns = zip(("tokens", "scores", "token_type"), zip(*listed, strict=True), strict=True)
+    entries = {f"tokenizer.ggml.{name}": typed_list(column) for name, column in columns}
+    words = torch.randn(262145, 32)
+    tensors = {"token_embd.weight": packed("Q8_0", words), "blk.0.post_ffw_norm.weight": torch.ones(32)}
+    bare = core.load(write_gguf(tmp_path / "bare.gguf", tensors, "gemma3", {"tokenizer.ggml.model": "llama"}))
+    header = {**bare.provenance.typed_metadata, **entries}
+    path = core.save(bare.with_provenance(typed_metadata=header), tmp_path / "a.gguf").path
+
+    model = core.load(path)
+    assert read(SourceFile.at(path)).tensors["token_embd.weight"].shape == (262145, 32)
+    found = real_values(model)
+    assert found["model.embed_tokens.weight"].shape == (262208, 32) and not model.report.warnings
+    torch.testing.assert_close(
+        found["model.embed_tokens.weight"], torch.cat([words, torch.zeros(63, 32)]), atol=0.03, rtol=0
+    )
+    rebuilt = sentencepiece.SentencePieceProcessor(model_proto=found["spiece_model"].numpy().tobytes())
+    text = "<start_of_turn>the weaver  wove    a <b>größer web ☃\n\n\n [PAD400] <bos><end_of_turn> "
+    assert rebuilt.encode(text, add_bos=True) == real.encode(text, add_bos=True)
+    assert core.save(model, tmp_path / "b.gguf", dry_run=True).nbytes == path.stat().st_size
+
+
+def typed_list(column):
+    """A list as a header holds it. The `gguf` package takes many seconds over one of this length."""
+    if isinstance(column[0], str):
+        return struct.pack("<IIQ", 9, 8, len(column)) + b"".join(map(text_entry, column))
+    kind, form = (6, "f") if isinstance(column[0], float) else (5, "i")
+    return struct.pack(f"<IIQ{len(column)}{form}", 9, kind, len(column), *column)
+
+
+def vision(**changes):
+    shapes = {"mm.2.weight": (96, 8), "v.patch_embd.weight": (8, 3, 2, 2), "v.patch_embd.weight.1": (8, 3, 2, 2)}
+    shapes |= {f"v.blk.{block}.attn_{it}.weight": (8, 8) for it in "qkv" for block in range(5)}
+    return {key: torch.randn(shape) for key, shape in (shapes | changes).items() if shape}
+
+
+def test_an_mmproj_is_found_by_name_and_counts_as_a_source(tmp_path):
+    path = as_llama_cpp(tmp_path / "Qwen-VL-UD-Q4_K_XL.gguf", "qwen2vl", weights("qwen2"))
+    for stranger in ("mmproj-F16.gguf", "below/Qwen-VL-mmproj.gguf"):
+        write_gguf(tmp_path / stranger, vision(), "clip")
+    assert "as Qwen-VL-mmproj.gguf" in str(core.load(path).report)
+    write_gguf(tmp_path / "mmproj-qwen-vl-finetune-f16.gguf", vision(), "clip")
+    own = write_gguf(tmp_path / "mmproj-qwen-vl-f16.gguf", vision(), "clip")
+    model = core.load(path)
+    assert {it.path for it in model.provenance.sources} == {it.path for it in files_of(path)} == {path, own}
+    assert model.tensors["visual.blocks.4.attn.qkv.weight"].shape == (24, 8)
+
+    saved = core.save(model, tmp_path / "Qwen-VL-Q8_0.gguf")
+    assert "needs no mmproj" in str(saved.report) and entries_of(saved.path)["qwen2vl.block_count"] == 3
+    assert_same(real_values(core.load(saved.path)), real_values(model))
+
+
+def test_early_names_of_the_feed_forward_and_gemmas_norm_are_put_right(tmp_path):
+    path = as_llama_cpp(tmp_path / "a.gguf", "gemma3", weights("gemma3"))
+    stored = {"mm.input_projection.weight": torch.ones(8, 96), "mm.soft_emb_norm.weight": torch.full((8,), 1.5)}
+    stored |= {"v.blk.0.ffn_down.weight": torch.ones(32, 8), "v.post_ln.weight": torch.ones(8)}
+    write_gguf(tmp_path / "a-mmproj.gguf", stored, "clip")
+    model = core.load(path)
+    for found in map(real_values, (model, core.load(core.save(model, tmp_path / "out" / "b.gguf").path))):
+        assert found["vision_model.encoder.layers.0.mlp.fc1.weight"].shape == (32, 8)
+        assert found["multi_modal_projector.mm_soft_emb_norm.weight"][0] == 0.5
+        assert found["vision_model.post_layernorm.weight"][0] == 1
+
+
+@pytest.mark.parametrize(
+    "change", [{"mm.2.weight": (64, 8)}, {"v.blk.0.attn_k.weight": None}, {"v.patch_embd.weight": (3,)}, {"a.x": (1,)}]
+)
+def test_another_models_mmproj_is_refused(change, tmp_path):
+    write_gguf(tmp_path / "a-mmproj.gguf", vision(**change), "clip")
+    with refused("a-mmproj.gguf", "one release"):
+        core.load(as_llama_cpp(tmp_path / "a.gguf", "qwen2vl", weights("qwen2")))
+
+
+def test_mistrals_tokenizer_is_had_back(tmp_path):
     words = [bytes([byte]) for byte in range(256)] + [" größer".encode()]
     spelled = ["".join(bytes_to_unicode()[byte] for byte in word) for word in words]
     data = tokenizer_from("tekken_model", tmp_path, model="gpt2", tokens=["<s>", *spelled], token_type=[3] + [1] * 257)

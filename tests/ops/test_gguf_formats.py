@@ -1,5 +1,7 @@
 """GGUF's encoders and mixes. The `gguf` package reads every result."""
 
+from contextlib import nullcontext
+
 import gguf
 import pytest
 import torch
@@ -124,6 +126,31 @@ def test_odd_shapes(tmp_path):
     assert [it[:2] for it in stored_in(saved).values()] == [("Q4_K", [80, 256]), ("Q5_0", [15, 32]), ("F32", [7, 9])]
     assert all(relative_error(values_in(saved)[key], it) < 0.08 for key, it in tensors.items())
     assert "Not quantized: 1 layer" in str(result.report)
+
+
+@pytest.mark.parametrize(("width", "is_portable"), [(256, True), (320, False)])
+def test_diffusers_loads_it_unless_the_report_says_not(width, is_portable, tmp_path):
+    """With a width of 256, only the small layers that read the text have rows that no K type fits."""
+    from diffusers import GGUFQuantizationConfig
+    from diffusers.models.model_loading_utils import load_gguf_checkpoint
+    from diffusers.quantizers.gguf import GGUFQuantizer
+    from diffusers.quantizers.gguf.utils import dequantize_gguf_tensor
+
+    shapes = {KEY: (2048, width), OTHER: (2048, width), "blocks.0.text.weight": (64, 320)}
+    tensors = models.random_tensors(shapes, dtype=torch.float32)
+    saved = core.save(core.quantize(lazy(tensors), "Q4_K_S"), tmp_path / "a.gguf")
+    assert ("diffusers and stable-diffusion.cpp" in str(saved.report)) != is_portable
+    loaded, quantizer = load_gguf_checkpoint(saved.path), GGUFQuantizer(GGUFQuantizationConfig())
+    for key, it in tensors.items():
+        with nullcontext() if is_portable else pytest.raises(ValueError, match="expected shape"):
+            quantizer.check_quantized_param_shape(key, it, loaded[key])
+            assert relative_error(dequantize_gguf_tensor(loaded[key]), it) < 0.08
+
+
+@pytest.mark.parametrize("layout", ["sd15_single", "sdxl_single"])
+def test_the_unets_have_whole_rows(layout, tmp_path):
+    model = core.select(core.load(sparse_layout(tmp_path, layout)), "@diffusion")
+    assert "Not for" not in str(core.save(core.quantize(model, "Q4_K_M"), tmp_path / "a.gguf", dry_run=True).report)
 
 
 def baked(model, size):

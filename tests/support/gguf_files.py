@@ -13,6 +13,8 @@ def random_blocks(name, shape, seed=0):
     blocks = np.random.default_rng(seed).integers(0, 256, (np.prod(shape) // size, nbytes), np.uint8)
     for offset in {"Q2_K": (81, 83), "Q3_K": (109,), "Q6_K": (209,)}.get(name, (1, 3)):
         blocks[:, offset] &= 0xAF  # of the fp16 scales
+    if name == "MXFP4":
+        blocks[:, 0] &= 0x8F  # of the exponent
     return blocks.reshape(*shape[:-1], -1), Type[name]
 
 
@@ -59,7 +61,7 @@ def values_in(path):
     """In fp32, with the shapes that ComfyUI-GGUF gives them."""
     entries, values = entries_of(path), {}
     for it in gguf.GGUFReader(path).tensors:
-        flat = it.data if it.tensor_type.name[0] in "IF" else gguf.dequantize(it.data, it.tensor_type)
+        flat = it.data if it.tensor_type.name[1:].isdigit() else gguf.dequantize(it.data, it.tensor_type)
         shape = entries.get(f"comfy.gguf.orig_shape.{it.name}", it.shape[::-1].tolist())
         values[it.name] = torch.from_numpy(flat.astype(np.float32)).reshape(shape)
     return values

@@ -116,5 +116,15 @@ class Anatomy:
             if key in self.matrices and not stack.component.family.spares(stack.component.bare(key))
         )
 
+    @cached_property
+    def uneven_shares(self) -> dict[Component, float]:
+        """For each component, the share of its values that are in `@linear` layers whose width 256 does not divide."""
+        shares = {}
+        for component in self.components:
+            tensors = {key: self._tensors[key] for key in component.keys}
+            uneven = sum(it.numel for key, it in tensors.items() if key in self.linear and it.shape[-1] % 256)
+            shares[component] = uneven / max(sum(it.numel for it in tensors.values()), 1)
+        return shares
+
     def of_kind(self, kind: str) -> list[Component]:
         return [component for component in self.components if component.kind == kind]

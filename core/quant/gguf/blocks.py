@@ -17,9 +17,11 @@ from ..format import Fit, Format, Weights
 from ..scales import keeps_its_grid
 from .layouts import Fields, pack, unpack
 from .search import HALF_LIMIT, Groups, ratio, search
+from .tables import TABLE_TYPES, TableType
 from .types import BLOCK_TYPES, BlockType
 
 _IMPORTANCE_RANGE = (0.05, 1e6)  # times the typical one. An input that the prompts left idle still counts a little
+_FEW_VALUES = 0.05  # of a model's. In a type of 32 they make the file 4% larger at most
 # For values that make no blocks of 256: a type of 32 that is at least as exact.
 SHORTER = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 
@@ -55,32 +57,35 @@ class BlockFormat(Format):
         return block_tensor(kind.name, kind.size, shape, data)
 
     def for_layer(self, state_dict: StateDict, key: str) -> "BlockFormat | None":
-        """ComfyUI-GGUF lets a block run on into the next row. llama.cpp does not."""
-        tensor = state_dict.tensors[key]
-        values = tensor.shape[-1] if state_dict.is_from_llama_cpp else tensor.numel
+        """Only ComfyUI-GGUF lets a block run on into the next row, so that is done only where it saves much."""
+        tensor, anatomy = state_dict.tensors[key], state_dict.anatomy
+        is_cheap = anatomy.uneven_shares[anatomy.component_of[key]] <= _FEW_VALUES
+        has_whole_rows = is_cheap and len(tensor.shape) == 2 and tensor.shape[1] % 32 == 0
+        values = tensor.shape[-1] if has_whole_rows or state_dict.is_from_llama_cpp else tensor.numel
         formats = (self, BLOCK_FORMATS[SHORTER.get(self.name, self.name)])
         return next((it for it in formats if values % it.kind.size == 0), None)
 
 
 BLOCK_FORMATS = {name: BlockFormat(kind) for name, kind in BLOCK_TYPES.items()}
+_READABLE: dict[str, BlockType | TableType] = {**BLOCK_TYPES, **TABLE_TYPES}
 
 
 def block_tensor(name: str, block: int, shape: tuple[int, ...], data: Step) -> BlockTensor:
     """A layer from the bytes of its blocks. A type that we do not know can still be copied."""
-    decode = _decode if name in BLOCK_TYPES else None
+    decode = _decode if name in _READABLE else None
     return BlockTensor(shape, name, PlainTensor((data.numel,), UINT8, data), decode=decode, block=block)
 
 
 def _decode(tensor: QuantizedTensor) -> Step:
-    return _Decoded(BLOCK_TYPES[tensor.format], tensor.codes.data)
+    return _Decoded(_READABLE[tensor.format], tensor.codes.data)
 
 
 class _Decoded(Blockwise):
     is_source = True  # bytes cannot be looked at for NaN, so a damaged scale first shows here
 
-    def __init__(self, kind: BlockType, data: Step) -> None:
+    def __init__(self, kind: BlockType | TableType, data: Step) -> None:
         def values(blocks: torch.Tensor) -> torch.Tensor:
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 return torch.from_numpy(kind.values(unpack(kind.layout, blocks.numpy())))
 
         super().__init__(values, [data], data.numel // kind.nbytes, kind.size, data.origin)

@@ -3,13 +3,14 @@
 import base64
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..container import Metadata
 from .entries import value_of
 
-_CONTROL = 3  # a type of token
+_UNKNOWN, _CONTROL, _USER_DEFINED, _BYTE = 2, 3, 4, 6  # types of token
+_GEMMA_SPECIALS = {"unknown": "<unk>", "bos": "<bos>", "eos": "<eos>", "padding": "<pad>"}
 _SPECIAL_FIELDS = {"unknown": 45, "bos": 46, "eos": 47, "padding": 48}  # of SentencePiece's TrainerSpec
 
 
@@ -26,15 +27,42 @@ def _columns(entries: Metadata, **kinds: type) -> list[tuple[Any, ...]]:
 
 
 def _sentencepiece(entries: Metadata) -> bytes:
-    """Rebuild the SentencePiece file of a unigram model such as T5. Gemma's cannot be rebuilt exactly."""
-    tokens = _columns(entries, tokens=str, scores=float, token_type=int)
-    if _entry(entries, "model") != "t5" or not tokens:
+    """Rebuild the SentencePiece file of a T5 or a Gemma."""
+    tokens, model = _columns(entries, tokens=str, scores=float, token_type=int), _entry(entries, "model")
+    if not tokens or model not in ("t5", "llama"):
         return b""
-    pieces = [
+    return _unigram(tokens, entries) if model == "t5" else _gemma(tokens)
+
+
+def _pieces(tokens: Iterable[tuple[Any, ...]]) -> bytes:
+    return b"".join(
         _field(1, _field(1, text.encode()) + struct.pack("<Bf", 2 << 3 | 5, _within_fp32(score)) + _field(3, kind & 7))
         for text, score, kind in tokens
-    ]
-    trainer = _field(35, any(kind == 6 for _, _, kind in tokens))  # it falls back on bytes if it has tokens for them
+    )
+
+
+def _byte_fallback(tokens: list[tuple[Any, ...]]) -> bytes:
+    return _field(35, any(kind == _BYTE for _, _, kind in tokens))
+
+
+def _gemma(tokens: list[tuple[Any, ...]]) -> bytes:
+    """Gemma's is a BPE that changes no text. llama.cpp has changed its added tokens, which is undone here."""
+
+    def restored(text: str, score: float, kind: int) -> tuple[str, float, int]:
+        if text == _GEMMA_SPECIALS["unknown"]:
+            kind = _UNKNOWN
+        elif kind == _CONTROL and text not in _GEMMA_SPECIALS.values():  # a prompt may spell `<start_of_turn>`
+            kind = _USER_DEFINED
+        return text.replace(" ", "\u2581"), score, kind
+
+    trainer = _field(3, 2) + _byte_fallback(tokens)  # model type 2 is BPE
+    trainer += b"".join(_field(_SPECIAL_FIELDS[name], text.encode()) for name, text in _GEMMA_SPECIALS.items())
+    normalizer = _field(3, False) + _field(4, False)  # it adds no space in front, and removes none
+    return _pieces(restored(*it) for it in tokens) + _field(2, trainer) + _field(3, normalizer)
+
+
+def _unigram(tokens: list[tuple[Any, ...]], entries: Metadata) -> bytes:
+    trainer = _byte_fallback(tokens)
     for name, number in _SPECIAL_FIELDS.items():
         if type(index := _entry(entries, f"{name}_token_id")) is int and 0 <= index < len(tokens):
             trainer += _field(number, tokens[index][0].encode())
@@ -42,7 +70,7 @@ def _sentencepiece(entries: Metadata) -> bytes:
     normalizer = _field(2, bytes(it & 255 for it in folding if type(it) is int)) if isinstance(folding, list) else b""
     for name, number in (("add_space_prefix", 3), ("remove_extra_whitespaces", 4)):
         normalizer += _field(number, _entry(entries, name) is not False)
-    return b"".join(pieces) + _field(2, trainer) + _field(3, normalizer)
+    return _pieces(tokens) + _field(2, trainer) + _field(3, normalizer)
 
 
 def _within_fp32(number: float) -> float:

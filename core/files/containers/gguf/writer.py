@@ -12,7 +12,7 @@ from ....quant.gguf.mixes import nearest_mix
 from ....steps.casts import Round, widened
 from ..container import Metadata, Placement
 from .entries import ARCHITECTURE, FILE_TYPE, SHAPE, text, typed, value_of
-from .llama_names import llama_cpp_entries, to_llama_cpp
+from .llama_names import is_vision, llama_cpp_entries, to_llama_cpp
 from .loader import dtype_in_gguf, loaders_doubt
 from .reader import MAGIC, OF_ONE_FILE
 from .types import RECORD, RECORD_FORMAT, SIGNED_TWINS, type_number
@@ -36,6 +36,13 @@ def spell(state_dict: StateDict, quant_layout: str, report: Report) -> dict[str,
         report.add("Widened", f"{counted(len(changed), 'tensor')}, as ComfyUI-GGUF needs them: {some(changed, 2)}")
     if fp8 := [key for key in changed if tensors[key].nbytes == tensors[key].numel and key in anatomy.linear]:
         report.warn(f"GGUF has no fp8, so {counted(len(fp8), 'layer')} doubled in size. Quantize to Q8_0 instead.")
+    if folded := [key for key, it in stored.items() if it.shape and _stored_shape(it) != it.shape]:
+        cause = f"{counted(len(folded), 'layer')} whose rows are no whole blocks: {some(folded, 2)}"
+        fits_32 = all(stored[key].shape[-1] % 32 == 0 for key in folded)
+        remedy = ". For them, Quantize to Q8_0, Q5_0 or Q4_0" if fits_32 else ""
+        report.add("Not for", f"diffusers and stable-diffusion.cpp, which reject {cause}{remedy}")
+    if state_dict.is_from_llama_cpp and any(map(is_vision, stored)):
+        report.add("Vision", "in this file, under ComfyUI's names, so it needs no mmproj and is not for llama.cpp")
     return {key: {key: tensor} for key, tensor in to_llama_cpp(stored, state_dict).items()}
 
 
