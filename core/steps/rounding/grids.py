@@ -94,7 +94,8 @@ class NumberGrid(Grid):
         return np.maximum(powers, np.float32(self.least_spacing), out=powers)
 
     def section(self, values: Floats, unedited: Floats | None, scales: Floats) -> Section:
-        quotients = self._quotients(values, scales)
+        quotients = divided(values, scales)
+        quotients.clip(-self.limit, self.limit, out=quotients)
         spacing = self.spacing(quotients)
         steps = spacing if unedited is None else spacing * scales  # only keeping an edit needs their true size
         places = np.divide(quotients, spacing, out=quotients)
@@ -103,12 +104,8 @@ class NumberGrid(Grid):
     def nearest(self, values: Floats, scales: Floats) -> Floats:
         if self.relative_spacing or self.least_spacing != 1:
             return super().nearest(values, scales)
-        quotients = self._quotients(values, scales)
-        return np.rint(quotients, out=quotients)
-
-    def _quotients(self, values: Floats, scales: Floats) -> Floats:
-        quotients = divided(values, scales)
-        return quotients.clip(-self.limit, self.limit, out=quotients)
+        quotients = torch.from_numpy(values) / torch.from_numpy(np.where(scales == 0, np.inf, scales))
+        return quotients.round_().clamp_(-self.limit, self.limit).numpy()
 
 
 INT8_GRID = NumberGrid.integers(127)

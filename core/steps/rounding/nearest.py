@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
-from ...engine import Step, Workspace
+from ...engine import CHUNK, Step, Workspace
 from ..casts import count_flushed, finite_peak
 from ..functions import Sectioned
-from .grids import SECTION, Grid
+from .grids import Grid
 
 
 class NearestCodes(Sectioned):
+    temporaries = 4
+
     def __init__(self, values: Step, grid: Grid, scales: Step, origin: str, dtype: torch.dtype) -> None:
         def nearest(first: int, work: Workspace, runs: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
             finite_peak(runs.view(-1), values.origin, work)
@@ -18,7 +20,7 @@ class NearestCodes(Sectioned):
 
         runs = scales.numel // grid.scales_per_run
         run = values.numel // runs
-        super().__init__(nearest, [values, scales], runs, run, origin, dtype, max(1, SECTION // run))
+        super().__init__(nearest, [values, scales], runs, run, origin, dtype, max(1, CHUNK // run))
 
 
 class NearestFloats(Step):
