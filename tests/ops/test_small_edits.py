@@ -136,7 +136,7 @@ def test_it_survives_the_fusing_of_q_k_and_v():
 
 
 def test_a_budget_keeps_it():
-    model = narrow_model("int8_per_row")
+    model = narrow_model("int8_rotated")
     before = real_values(model)[KEY]
     lora, edit = lora_for(before, 0.002)
     baked = core.bake_lora(model, lora)
