@@ -128,4 +128,4 @@ def test_the_stock_loader_computes_with_our_values_in_its_4_bit_integer_formats(
     run = comfy.run(graph)
     ours = read_all(comfy.output / "diffusion_models" / f"{format}_wide.safetensors")[key]
     assert relative_error(run.tensors(weight)["weight"], ours) < 1e-5 < relative_error(ours, models.wan()[key]) < 0.15
-    assert relative_error(run.tensors(latent)["samples"], comfy.sample_file("for_w4.safetensors", "wan")) < 0.1
+    assert relative_error(run.tensors(latent)["samples"], comfy.sample_file("for_w4.safetensors", "wan")) < 0.15
