@@ -70,6 +70,11 @@ class LazyTensor(ABC):
         return self
 
     @property
+    def is_narrow(self) -> bool:
+        """True for a weight of 8 bits or fewer."""
+        return self.narrow_source is self and self.encoding not in ("uint8", "bool")
+
+    @property
     def is_foreign(self) -> bool:
         """True if it is quantized in another tool's spelling, which ComfyUI does not read."""
         return False

@@ -11,7 +11,7 @@ from ...core.ops.select import standalone
 from .trials.diffusion import try_diffusion_model
 from .trials.text import try_text_encoders
 from .trials.vae import try_vae
-from .trials.verdict import KIND_NAMES, Check, check_text, checks_for, unreadable_layers, unused_keys
+from .trials.verdict import KIND_NAMES, Check, check_text, checks_for, remedy_for, unreadable_layers, unused_keys
 
 
 def check_model(state_dict: StateDict, report: Report) -> StateDict:
@@ -73,6 +73,6 @@ def _readable(state_dict: StateDict) -> StateDict:
     if keys := unreadable_layers(state_dict):
         raise WeightloomError(
             f"{keys[0]} of {state_dict.name} is {state_dict.tensors[keys[0]].encoding}, which this ComfyUI cannot "
-            "load. Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`."
+            f"load. {remedy_for(state_dict.tensors[keys[0]])}"
         )
     return state_dict

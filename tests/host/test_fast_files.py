@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import find_comfy, python_of, sample
+from support.comfy import Failure, find_comfy, python_of, sample
 from support.fast_matmul import predictions
 from support.graphs import Graph
 from support.tensors import assert_same, lazy, read_all, relative_error, written
@@ -67,6 +67,21 @@ def test_a_release_with_some_fast_layers_samples_through_to_model_on_both_hosts(
     samples = [sample(graph, graph.add("ToModel", it), "wan") for it in loaded]
     run = any_comfy.run(graph)
     assert_same(*map(run.tensors, samples))
+
+
+def test_the_oldest_host_saves_no_tags_unless_it_is_asked_to(oldest_comfy):
+    def save(layout):
+        graph = Graph()
+        quantized = graph.add("Quantize", graph.load(plain), like=graph.load(tagged))
+        saved = graph.add("Save", quantized, filename=f"like_{layout}", quant_layout=layout)
+        return oldest_comfy.run(graph).text(saved)
+
+    plain = oldest_comfy.add("diffusion_models/for_like.safetensors", models.wan(depth=1))
+    release = core.to_tensors(core.quantize(lazy(models.wan(depth=1))), "tagged")
+    tagged = oldest_comfy.add("diffusion_models/tagged_release.safetensors", release)
+    with pytest.raises(Failure, match="`quant_layout` to `legacy`"):
+        save("auto")
+    assert "ComfyUI loads this as Wan" in save("legacy") and "may make noise" in save("tagged")
 
 
 def test_a_format_that_only_newer_hosts_know_is_saved_with_a_warning(comfy):

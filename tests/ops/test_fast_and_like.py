@@ -124,6 +124,47 @@ def test_a_release_with_a_lora_baked_in_is_quantized_as_it_was(kind, tmp_path):
     assert float((found - before) @ (wanted - before) / (wanted - before).square().sum()) == pytest.approx(1, abs=0.03)
 
 
+def test_a_mixed_release_keeps_its_spared_layers_and_those_finer_than_the_format(tmp_path):
+    tensors, _ = release("all fast", tmp_path)
+    tensors |= {f"{LAYERS[0]}.{name}": part for name, part in members_of("nvfp4", LAYERS[0]).items()}
+    baked = core.bake_lora(core.load(written(tmp_path / "mixed.safetensors", tensors)), lazy(wan_lora(WAN)))
+    assert_alike(core.to_tensors(core.quantize(baked, "nvfp4")), tensors)
+    found = {layer: core.quantize(baked).tensors[f"{layer}.weight"].encoding for layer in LAYERS}
+    assert found == {layer: "bf16" if layer in SPARED else "fp8_e4m3fn_scaled" for layer in LAYERS}
+
+
+@pytest.mark.parametrize("merge", [lambda a, b: core.merge([a, b]), core.blend, lambda a, b: core.merge_deltas(a, [b])])
+def test_a_merge_of_fast_releases_takes_the_larger_input_scale_in_either_order(merge, tmp_path):
+    tensors, one = release("all fast", tmp_path)
+    even = {key: torch.tensor(0.1) for key in tensors if key.endswith("input_scale")}
+    other = core.load(written(tmp_path / "other.safetensors", tensors | even))
+    wanted = {layer: (True, pytest.approx(max(scale, 0.1))) for layer, (_, scale) in settings(one).items()}
+    for merged in (merge(one, other), core.hold(merge(other, one))):
+        assert settings(core.quantize(merged)) == wanted
+
+
+def test_layers_that_the_larger_parent_spared_do_not_count_as_grown(tmp_path):
+    _, model = release("fp8", tmp_path)
+    merged = core.merge([core.hold(core.quantize(lazy(TUNED))), model], [1, 3])
+    assert "grew" not in str(core.save(core.quantize(merged), tmp_path / "merged").report)
+
+
+def test_gptq_is_refused_by_name_though_its_layers_have_other_keys(tmp_path):
+    tensors = {key: it for key, it in WAN.items() if key.removesuffix(".weight") not in LAYERS}
+    packed = torch.zeros(4, 4, dtype=torch.int32)
+    parts = {"qweight": packed, "qzeros": packed, "scales": torch.ones(1, 4).half()}
+    tensors |= {f"{layer}.{name}": part for layer in LAYERS for name, part in parts.items()}
+    gptq, plain = core.load(written(tmp_path / "packed.safetensors", tensors)), lazy(WAN)
+    for attempt in (
+        lambda: core.quantize(gptq),
+        lambda: core.quantize(plain, like=gptq),
+        lambda: core.merge([gptq, plain], on_mismatch="keep_first"),
+        lambda: core.merge([plain, gptq], on_mismatch="keep_first"),
+    ):
+        with refused("GPTQ"):
+            attempt()
+
+
 def test_keys_can_still_quantize_what_a_release_spared(tmp_path):
     _, model = release("fp8", tmp_path)
     assert "2 layers left unquantized" in str(core.quantize(model).report)
@@ -158,6 +199,10 @@ def test_like_refuses_another_model_and_a_format_that_cannot_be_written(tmp_path
         core.quantize(lazy(models.flux()), like=like)
     with refused("blocks.0.ffn.0.weight is [64, 128]", "same model"):
         core.quantize(lazy(TUNED | {"blocks.0.ffn.0.weight": torch.ones(64, 128)}), like=like)
+    with refused("is not quantized", "`state_dict`"):
+        core.quantize(like, like=lazy(TUNED))
+    with refused("To Comfy Keys"):
+        core.quantize(core.to_diffusers_keys(lazy(TUNED)), like=like)
     odd = tensors | {"blocks.0.ffn.0.comfy_quant": tag(format="float8_e4m3fn", secret_sauce=1)}
     with refused("secret_sauce", "cannot write"):
         core.quantize(lazy(TUNED), like=core.load(written(tmp_path / "odd.safetensors", odd)))
@@ -173,7 +218,7 @@ def test_fast_takes_its_scales_from_the_peaks_and_spares_outliers_and_idle_layer
     peaks = {LAYERS[3]: Peaks(80, 9000, 1000), LAYERS[5]: Peaks(4, 9, 1)}
     wanted = {it: (it not in peaks, pytest.approx(2 * (80 if it == LAYERS[3] else 4) / limit)) for it in LAYERS}
     fast = core.quantize(lazy(WAN), format, profile=profile(**peaks), matmul="fast")
-    assert settings(fast) == wanted and "18 layers; 2 stay at full precision" in str(fast.report)
+    assert settings(fast) == wanted and "18 layers; 2 at full precision" in str(fast.report)
     budget = f"{fast.nbytes + 30_000}B"
     fitted = settings(core.quantize_to_budget(lazy(WAN), budget, profile(**peaks), format, matmul="fast"))
     assert len(fitted) > 15 and fitted == {layer: wanted[layer] for layer in fitted}

@@ -103,17 +103,13 @@ def _check_tensors(state_dict: StateDict, tensors: Tensors, report: Report) -> N
             f"The file grew: {counted(grown, 'tensor')} computed from quantized weights went to bf16. "
             "To keep it small, put Quantize or Cast before Save, with `keys` that cover them."
         )
-    if any(it.unedited for it in tensors.values()) and not any(map(_is_narrow, state_dict.tensors.values())):
+    if any(it.unedited for it in tensors.values()) and not any(it.is_narrow for it in state_dict.tensors.values()):
         report.warn(
             "This is an edit of an 8-bit or 4-bit model, which the file does not record. If you quantize the file "
             "later, set `rounding` to `stochastic`, or the edit may be rounded away. Quantizing before Save is better."
         )
     for warning in (*comfy_warnings(state_dict), *borrowed_credit(state_dict)):
         report.warn(warning)
-
-
-def _is_narrow(tensor: LazyTensor) -> bool:
-    return tensor.narrow_source is tensor and tensor.encoding not in ("uint8", "bool")
 
 
 def _fill_shards(groups: list[Tensors], limit: int | None) -> list[Tensors]:

@@ -14,6 +14,7 @@ from ...model.modelspec import credit_in
 from ...model.selector import select_keys, select_weights
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
+from ..quantizing.matmul import with_largest_input_scale
 from . import inpainting
 
 ON_MISMATCH = ("stop", "keep_first")
@@ -67,6 +68,8 @@ class Lineup:
                 tensors[key] = inpainting.on_shared_channels(tensors[key], others, partial(merge, key), self._label)
             else:
                 tensors[key] = merge(key, tensors[key], others)
+            if any(others):
+                tensors[key] = with_largest_input_scale(tensors[key], [self.first.tensors[key], *filter(None, others)])
 
         changed = sum(tensors[key] is not self.first.tensors[key] for key in self.keys)
         self.report.add("Merged", counted(changed, "tensor"))
@@ -109,6 +112,8 @@ class _Partner:
             else:
                 cause = " after pruning" if self.model.provenance.renumbered else ""
                 self.notes["mismatched"].append(f"{key} is missing{cause}")
+        if self.notes["mismatched"]:
+            self._require_readable([key for key in keys if key not in self._matches])
         if not any(key in self._matches for key in keys) and not self.alignment.report.rows:
             raise WeightloomError(
                 f"{self._title} has none of the selected keys of {self._first.name}. The first has "
@@ -144,6 +149,14 @@ class _Partner:
                 self.notes["mismatched"].append(f"{key} is {shape_text(tensor.shape)} there, not {shape_text(shape)}")
                 return
         self.found[key] = tensor
+
+    def _require_readable(self, unmatched: list[str]) -> None:
+        """Layers seem to be missing if one model has them under another tool's names, such as GPTQ's `qweight`."""
+        for key in unmatched:
+            self._first.tensors[key].require_shape()
+        for key in self.alignment.only_in_other if unmatched else ():
+            if self.model.anatomy.component_of[key] in self.alignment.components.values():
+                self.model.tensors[key].require_shape()
 
     def _require_one_spelling(self, keys: list[str]) -> None:
         """Refuse two spellings of one family: they may share many keys, so a merge would half work."""

@@ -18,6 +18,9 @@ from ..cast import narrow_default, widened_for
 
 def quantizable(state_dict: StateDict, keys: str, loader: Loader, report: Report) -> list[str]:
     """The selected layers that the loader would decode."""
+    if not state_dict.anatomy.linear:  # they may be there under another tool's names
+        for tensor in state_dict.tensors.values():
+            tensor.require_shape()
     default = ", ".join([narrow_default(state_dict), *loader.also_by_default(state_dict)])
     return decodable(state_dict, select_weights(state_dict, keys, default), loader, report)
 

@@ -1,6 +1,5 @@
 """Quantizing layer for layer as a release did: another file, or the one that the model was made from."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -28,7 +27,7 @@ def sources_of(state_dict: StateDict) -> dict[str, QuantizedTensor]:
 
 
 def own_release(state_dict: StateDict, layers: list[str], choice: Format | Mix) -> Layers:
-    """The quantized layers of the file behind `layers`, if that file is a release in the chosen format."""
+    """The quantized layers of the file behind `layers`, if that file has the chosen format or mix."""
     component_of = state_dict.anatomy.component_of
     components = {component_of[key] for key in layers}
     sources = {
@@ -40,7 +39,7 @@ def own_release(state_dict: StateDict, layers: list[str], choice: Format | Mix) 
     if isinstance(choice, Mix):
         is_chosen = any(isinstance(it, BlockTensor) for it in sources.values()) and nearest_mix(formats) is choice
     else:
-        is_chosen = [name for name, _ in Counter(formats.values()).most_common(1)] == [choice.name]
+        is_chosen = choice.name in formats.values()
     return sources if is_chosen else {}
 
 
@@ -63,12 +62,27 @@ def partners_in(like: StateDict, state_dict: StateDict, keys: str, report: Repor
                 f"{alignment.partner(key).shape_text} in {like.name}. Wire a release of the same model into `like`, "
                 "or leave that tensor out with `!` in `keys`."
             )
+    _require_narrow_partner(like, state_dict, [alignment.partner(key) for key in paired])
     report.extend(alignment.report)
     component_of = state_dict.anatomy.component_of
     components = {component_of[key] for key in paired}
     if absent := [key for key in selected if key not in alignment.matches and component_of[key] in components]:
         report.warn(f"Left as they are: {counted(len(absent), 'tensor')} that {like.name} lacks: {some(absent, 2)}.")
     return {key: alignment.partner(key) for key in paired}
+
+
+def _require_narrow_partner(like: StateDict, state_dict: StateDict, partners: list[LazyTensor]) -> None:
+    if any(it.is_narrow for it in partners):
+        return
+    if not (narrow := [key for key, it in like.tensors.items() if it.is_narrow]):
+        raise WeightloomError(
+            f"{like.name} is not quantized. Wire the quantized release into `like`, and your model into `state_dict`."
+        )
+    raise WeightloomError(
+        f"No selected layer of {state_dict.name} pairs with a quantized one of {like.name}, such as {narrow[0]} in "
+        f"{like.tensors[narrow[0]].encoding}. Wire a release for ComfyUI into `like`, put To Comfy Keys after a model "
+        "with diffusers names, or widen `keys`."
+    )
 
 
 def format_like(precedent: QuantizedTensor) -> Format | None:

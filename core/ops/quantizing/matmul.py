@@ -1,6 +1,6 @@
 """How ComfyUI multiplies with an fp8 or fp4 layer: at full precision, or fast, with its inputs rounded too."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from statistics import median
 
@@ -72,8 +72,8 @@ class Matmul:
         elif not self._measured:
             raise WeightloomError(
                 f"`matmul` is fast, but nothing tells how large the inputs of {self._state_dict.name} get. Wire "
-                "Calibrate into `profile`, and run it again if the profile is from an older Weightloom. Or set "
-                "`matmul` to `auto`."
+                "Calibrate or a saved profile into `profile`, and run Calibrate again if that is from an older "
+                "Weightloom. Or set `matmul` to `auto`."
             )
 
     def _measured_scale(self, key: str, layer: QuantizedTensor, rounding: InputRounding) -> PlainTensor | None:
@@ -94,7 +94,7 @@ def is_fast(layer: LazyTensor) -> bool:
 def report_fast_layers(layers: Mapping[str, LazyTensor], report: Report) -> None:
     if fast := sum(map(is_fast, layers.values())):
         precise = [key for key, it in layers.items() if _optional_rounding(it) and not is_fast(it)]
-        others = f"; {len(precise):,} stay at full precision: {some(precise, 2)}" if precise else ""
+        others = f"; {len(precise):,} at full precision: {some(precise, 2)}" if precise else ""
         report.add("Fast", counted(fast, "layer") + others)
 
 
@@ -102,6 +102,21 @@ def input_rounding_of(layer: LazyTensor) -> InputRounding | None:
     """How ComfyUI will round this layer's inputs, if it will."""
     rounding = FORMATS[layer.encoding].input_rounding if layer.encoding in FORMATS else None
     return rounding if rounding and (is_fast(layer) or not rounding.is_optional) else None
+
+
+def with_largest_input_scale(merged: LazyTensor, parents: Iterable[LazyTensor]) -> LazyTensor:
+    """A merged layer, which remembers an input scale with room for each parent's inputs. A smaller one would clip."""
+    if not isinstance(merged, PlainTensor) or not isinstance(source := merged.made_from, QuantizedTensor):
+        return merged
+    if not (rounding := _optional_rounding(source)):
+        return merged
+    layers = [source, *(it.narrow_source for it in parents if it.narrow_source is not source)]
+    own, *others = (_inherited_scale(it, source, rounding) for it in layers if isinstance(it, QuantizedTensor))
+    if not (own and any(others)):
+        return merged
+    scales = [it.values for it in (own, *others) if it]
+    largest = PlainTensor(own.shape, FP32, Chunked(lambda *each: torch.cat(each).max(), scales, own.data.origin))
+    return replace(merged, made_from=replace(source, parts={**source.parts, INPUT_SCALE: largest}))
 
 
 def _optional_rounding(layer: LazyTensor) -> InputRounding | None:

@@ -9,7 +9,7 @@ from ...model.dtypes import DType
 from ...model.loadability import comfy_warnings
 from ...model.profile import Profile
 from ...model.state_dict import StateDict
-from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ...model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 from ...quant import FORMAT_CHOICES, Format, format_name
 from ...steps.rounding import ROUNDINGS, Rounding
 from ..cast import report_size, rounded
@@ -110,14 +110,22 @@ def _plan(state_dict: StateDict, name: str, keys: str, report: Report) -> _Plan:
             "As in its source",
             f"{counted(len(spared), 'layer')} left unquantized: {some(spared, 2)}. `keys` can select them",
         )
+    # What is coarser than the chosen format gets that: fp8 must not leave nvfp4 behind, which fewer loaders read.
+    chosen_bits = max((_code_bits(it) for it in release.values() if it.format == name), default=0)
     formats = {}
     for key, source in release.items():
         format = format_like(source)
-        if format is None and state_dict.tensors[key] is not source:
+        is_coarser = not isinstance(source, BlockTensor) and _code_bits(source) < chosen_bits
+        if is_coarser or (format is None and state_dict.tensors[key] is not source):
             format = choice.base.for_layer(state_dict, key)
         if format and loader.decodes(state_dict, key):
             formats[key] = format
-    return _Plan(formats, release)
+    plain = {key: it for key in spared if isinstance(it := state_dict.tensors[key], PlainTensor)}
+    return _Plan(formats, release, {key: it.dtype for key, it in plain.items() if it.has_grown})
+
+
+def _code_bits(layer: QuantizedTensor) -> float:
+    return 8 * layer.codes.nbytes / max(layer.numel, 1)
 
 
 def _plan_like(like: StateDict, state_dict: StateDict, keys: str, report: Report) -> _Plan:

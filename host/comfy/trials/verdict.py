@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from ....core import Report, StateDict, WeightloomError
 from ....core.basics.wording import counted, some
 from ....core.families import BY_ID
-from ....core.files.layers.spell import keeps_tags
+from ....core.files.layers.spell import fits_legacy, keeps_tags
 from ....core.model.loadability import comfy_warnings
-from ....core.model.tensor import BlockTensor, QuantizedTensor
+from ....core.model.tensor import BlockTensor, LazyTensor, QuantizedTensor
 from ....core.quant import is_legacy
 from ..versions import READS_TAGS, knows_format
 from .diffusion import try_diffusion_model
@@ -167,8 +167,17 @@ def checks_for(state_dict: StateDict, quant_layout: str = "auto") -> list[Check]
 def verdict(state_dict: StateDict, quant_layout: str = "auto", stops: bool = False) -> Report:
     """Report how ComfyUI would load the file. With `stops`, raise if this graph's Quantize would ruin it."""
     report = Report()
-    if unread := [state_dict.tensors[key].encoding for key in unreadable_layers(state_dict, quant_layout)]:
-        report.warn(f"This ComfyUI cannot load {some(dict.fromkeys(unread))} as it is stored here.")
+    if unread := unreadable_layers(state_dict, quant_layout):
+        if stops and quant_layout == "auto" and fits_legacy(state_dict) and not unreadable_layers(state_dict, "legacy"):
+            raise WeightloomError(
+                "This ComfyUI would load the file without its scales, and make noise. Set `quant_layout` to `legacy`, "
+                "or to `tagged` if the file is for a newer ComfyUI. Nothing was written."
+            )
+        layers = [state_dict.tensors[key] for key in unread]
+        report.warn(
+            f"This ComfyUI cannot load {some(dict.fromkeys(it.encoding for it in layers))} as it is stored here, and "
+            f"may make noise with no error. {remedy_for(layers[0])}"
+        )
         return report
     checks = checks_for(state_dict, quant_layout)
     if stops and state_dict.newly_quantized:
@@ -201,6 +210,13 @@ def unreadable_layers(state_dict: StateDict, quant_layout: str = "auto") -> list
         return knows_format(layer.tag.get("format")) if READS_TAGS else is_legacy(layer.format) and not has_tags
 
     return [key for key, it in state_dict.tensors.items() if isinstance(it, QuantizedTensor) and not can_load(it)]
+
+
+def remedy_for(unreadable: LazyTensor) -> str:
+    if isinstance(unreadable, QuantizedTensor) and not unreadable.decode:
+        return "Use the pack that it was made for, or start from the unquantized model."
+    update = "" if unreadable.is_foreign else " Or update ComfyUI."
+    return f"Quantize it to fp8_e4m3fn_scaled, or Cast it with `dequantize`.{update}"
 
 
 def ignored_layers(check: Check) -> str:

@@ -61,7 +61,7 @@ def _require_fit(state_dict: StateDict, report: Report) -> None:
         if isinstance(tensor, QuantizedTensor) and not isinstance(tensor, BlockTensor):
             raise WeightloomError(
                 f"{key} is {tensor.format}, which GGUF cannot hold. {_AS_SAFETENSORS} Or Quantize to one of GGUF's "
-                "formats, such as Q8_0 or Q4_K_M, with `keys` empty."
+                "formats, such as Q8_0 or Q4_K_M, with `keys` empty and nothing wired into `like`."
             )
         if isinstance(tensor, PlainTensor) and not tensor.dtype.is_real and type_number(tensor.encoding) is None:
             raise WeightloomError(f"{key} is {tensor.encoding}, which GGUF cannot hold. {_AS_SAFETENSORS}")
