@@ -22,7 +22,7 @@ from weightloom.core.model.tensor import PlainTensor, QuantizedTensor
 from weightloom.core.quant.names import INPUT_SCALE
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.comfy import find_comfy, python_of
+from support.comfy import find_comfy
 from support.fast_matmul import predictions
 
 _ALL = list(range(10))
@@ -54,7 +54,7 @@ class Digits:
         comfy, calls = find_comfy(), [call for call, _ in self._judging]
         with tempfile.TemporaryDirectory() as folder:
             files = [core.save(it, Path(folder, "digits")).path for it in state_dicts]
-            return [self._error_of(outputs) for outputs, _ in predictions(comfy, python_of(comfy), files, calls)]
+            return [self._error_of(outputs) for outputs, _ in predictions(comfy, files, calls)]
 
     def _error_of(self, outputs: Iterable[torch.Tensor]) -> float:
         missed = sum((it - wanted).square().sum() for it, (_, wanted) in zip(outputs, self._judging, strict=True))

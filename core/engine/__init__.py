@@ -1,7 +1,7 @@
 """Pulls chunks through graphs of steps. It knows nothing of models or file formats."""
 
 from .figures import Entry, Figure, Findings, totals
-from .run import Progress, estimate_memory, run_steps
+from .run import Progress, estimate_memory, gathering, read_whole, run_steps
 from .step import CHUNK, Span, Step
 from .workspace import Workspace
 
@@ -15,6 +15,8 @@ __all__ = [
     "Step",
     "Workspace",
     "estimate_memory",
+    "gathering",
+    "read_whole",
     "run_steps",
     "totals",
 ]

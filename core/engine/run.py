@@ -11,6 +11,7 @@ from contextlib import ExitStack
 import torch
 
 from . import memory
+from .bits import as_integers
 from .figures import Findings
 from .plan import group, plan
 from .step import Step
@@ -67,6 +68,24 @@ def run_steps(
             stop.set()
             raise
     return Findings(entry for worker in all_workers for entry in worker.work.figures)
+
+
+def gathering(outputs: Mapping[str, Step]) -> tuple[dict[str, torch.Tensor], Consume]:
+    """A flat tensor for each output, and the consumer that fills them."""
+    flat = {key: memory.allocate(step.numel, step.dtype) for key, step in outputs.items()}
+
+    def keep(key: str, start: int, chunk: torch.Tensor) -> None:
+        as_integers(flat[key])[start : start + len(chunk)] = as_integers(chunk)
+
+    return flat, keep
+
+
+def read_whole(outputs: Mapping[str, Step]) -> dict[str, torch.Tensor]:
+    """Compute a few small outputs, such as tags or samples, into flat tensors."""
+    flat, keep = gathering(outputs)
+    if outputs:
+        run_steps(outputs, keep, workers=1)
+    return flat
 
 
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:

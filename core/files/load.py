@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     join = CONTAINERS[contents.container].join
     tensors, entries = join(contents.tensors | scales, contents.metadata, config, entry, contents.report)
     mmproj = find_mmproj(entry)
-    vision = vision_from(mmproj, tensors, entries, entry, contents.report) if contents.container == "gguf" else {}
+    vision = vision_from(mmproj, tensors, entries, entry, contents.report)
     tensors |= vision
     metadata = {name: value for name, value in entries.items() if isinstance(value, str)}
     typed = {name: value for name, value in entries.items() if isinstance(value, bytes)}

@@ -8,9 +8,7 @@ import torch
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import size_text
-from ..engine import Progress, Step
-from ..engine.bits import as_integers
-from ..engine.memory import allocate
+from ..engine import Progress, Step, gathering
 from ..fusion import stream
 from ..lora.strength import self_contained
 from ..model.state_dict import StateDict
@@ -63,9 +61,5 @@ def spelled_for_torch(
 def _gather(
     steps: Mapping[str, Step], progress: Progress | None, workers: int | None
 ) -> tuple[dict[str, torch.Tensor], Report]:
-    flat = {key: allocate(step.numel, step.dtype) for key, step in steps.items()}
-
-    def keep(key: str, start: int, chunk: torch.Tensor) -> None:
-        as_integers(flat[key])[start : start + len(chunk)] = as_integers(chunk)
-
+    flat, keep = gathering(steps)
     return flat, stream(steps, keep, progress, workers).report

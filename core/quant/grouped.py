@@ -12,13 +12,13 @@ from ..steps.functions import Blockwise, Scales
 from ..steps.rounding.grids import INT8_GRID, SECTION, Grid
 from ..steps.scales import MultiplyByScales
 from .format import Fit, Format, Weights
-from .names import CODES
+from .names import CODES, GROUP_SIZE
 from .rotation import GROUP_FIELD, RotatedFormat, group_of, rotated
 from .scales import keeps_its_grid
 from .stored import StoredLayer
 
 _RUN_SCALE, _ROW_SCALE, _CODEBOOK = "weight_s_rel", "weight_s_channel", "weight_codebook"
-_RUN_FIELD, _USUAL_RUN = "group_size", 16
+_USUAL_RUN = 16
 _RUNS = (4, 8, 16, 32, 64, 128, 256)
 
 
@@ -62,7 +62,7 @@ class GroupedInt8(RotatedFormat):
         return Fit(*self.grid(scales, codebook.values, weights.tensor.shape, is_searched=not old), parts)
 
     def pack(self, shape: tuple[int, ...], codes: Step, fit: Fit) -> QuantizedTensor:
-        tag = {"format": self.name, _RUN_FIELD: self.run, GROUP_FIELD: self.group}
+        tag = {"format": self.name, GROUP_SIZE: self.run, GROUP_FIELD: self.group}
         decode = partial(self._decode, self.group)
         return QuantizedTensor(shape, self.name, self.packed(shape, codes), fit.parts, tag, decode)
 
@@ -70,7 +70,7 @@ class GroupedInt8(RotatedFormat):
         if stored.fields.get("format") != self.name or len(stored.codes.shape) != 2:
             return None
         rows, width = stored.codes.shape
-        columns, run = width * 8 // self.bits, stored.fields.get(_RUN_FIELD, _USUAL_RUN)
+        columns, run = width * 8 // self.bits, stored.fields.get(GROUP_SIZE, _USUAL_RUN)
         group = group_of(stored.fields, columns)
         is_sound = bool(rows and group and run in _RUNS and columns % run == 0 and columns * self.bits == width * 8)
         if is_sound:

@@ -15,7 +15,7 @@ from .inputs import to_integers
 from .stored import fields_of
 
 GROUP_FIELD = "convrot_groupsize"
-_USUAL_GROUP = 256
+USUAL_GROUP = 256
 _GROUPS = (4, 16, 64, 256, 1024)
 
 
@@ -24,7 +24,7 @@ class RotatedFormat(Format):
 
     input_limit = 127  # the largest code of those inputs
 
-    def __init__(self, group: int = _USUAL_GROUP) -> None:
+    def __init__(self, group: int = USUAL_GROUP) -> None:
         self.group, self.multiples = group, (4, group)
         self.input_rounding = to_integers(self.input_limit, group)
 
@@ -49,7 +49,7 @@ class RotatedFormat(Format):
 
 def group_of(fields: Mapping[str, Any], columns: int) -> int:
     """The size of the groups that a tag gives, or 0 if a layer of this width cannot have it."""
-    group = fields.get(GROUP_FIELD, _USUAL_GROUP)
+    group = fields.get(GROUP_FIELD, USUAL_GROUP)
     return int(group) if group in _GROUPS and columns and columns % group == 0 else 0
 
 

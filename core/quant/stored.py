@@ -3,9 +3,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from ..engine import Step, run_steps
+from ..engine import Step, read_whole
 from ..engine.bits import as_bytes
 from ..model.dtypes import UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
@@ -56,11 +54,7 @@ def with_foreign_tag(parts: Mapping[str, PlainTensor], tag: Mapping[str, Any] | 
 
 def bytes_of(part: PlainTensor) -> bytes:
     """Read a few bytes that describe a layer. Empty if the part is anything else."""
-    data = bytearray()
-
-    def keep(name: str, start: int, chunk: torch.Tensor) -> None:
-        data.extend(as_bytes(chunk))
-
-    if part.dtype is UINT8 and 0 < part.numel <= MOST_TAG_BYTES:
-        run_steps({part.data.origin: part.data}, keep, workers=1)
-    return bytes(data)
+    if part.dtype is not UINT8 or not 0 < part.numel <= MOST_TAG_BYTES:
+        return b""
+    (data,) = read_whole({part.data.origin: part.data}).values()
+    return bytes(as_bytes(data))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..engine import Span, Step, Workspace, run_steps
+from ..engine import Span, Step, Workspace, read_whole
 from ..model.dtypes import E4M3, UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise, Function
@@ -74,13 +74,8 @@ def is_in_plain_order(scales: PlainTensor, rows: int) -> bool:
         sizes = grid.float()  # the bits of a float are close to its logarithm
         return float(sizes.mean(0).var(correction=0) + sizes.mean(1).var())
 
-    band = torch.empty(_BAND * (scales.numel // rows), dtype=torch.uint8)
-
-    def keep(name: str, start: int, chunk: torch.Tensor) -> None:
-        band[start:][: len(chunk)] = chunk.view(torch.uint8)
-
-    run_steps({"": part_of(scales.data, 0, len(band))}, keep, workers=1)
-    grid = band.view(_BAND, -1)
+    (band,) = read_whole({"": part_of(scales.data, 0, _BAND * (scales.numel // rows))}).values()
+    grid = band.view(torch.uint8).view(_BAND, -1)
     return explained(grid) > _CLEARLY * explained(_untile(grid))
 
 

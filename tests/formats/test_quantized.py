@@ -220,7 +220,8 @@ def test_another_tools_layers_are_respelled_for_comfy(dtype, scale_name, scale_s
         saved = core.save(result, tmp_path / "out" / "x", quant_layout="tagged")
         found = read_all(saved.path)
         assert json.loads(bytes(found.pop(f"{L}.comfy_quant")))["format"] == NAMES[dtype] and not saved.report.warnings
-        found.pop(f"{L}.input_scale", None)
+        if dtype is not torch.int8:  # only a float format has a use for the source's input scale
+            assert found.pop(f"{L}.input_scale").tolist() == [1]
         assert_same(found, {f"{L}.weight": codes, f"{L}.weight_scale": scale.bfloat16().float().squeeze(0)})
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support import models
-from support.comfy import Failure, find_comfy, python_of, sample
+from support.comfy import Failure, find_comfy, sample
 from support.fast_matmul import predictions
 from support.graphs import Graph
 from support.tensors import assert_same, lazy, read_all, relative_error, written
@@ -44,9 +44,7 @@ def test_calibrated_files_take_the_fast_path_and_need_their_input_scales(comfy, 
 
     torch.manual_seed(0)
     calls = [(torch.randn(1, 16, 2, 8, 8), torch.tensor([700.0]), torch.randn(1, 8, 4096))]
-    *found, ((wanted,), _), (_, fast_unasked), ((unscaled,), _) = predictions(
-        find_comfy(), python_of(find_comfy()), files + others, calls
-    )
+    *found, ((wanted,), _), (_, fast_unasked), ((unscaled,), _) = predictions(find_comfy(), files + others, calls)
     errors = [relative_error(output, wanted) for (output,), _ in found]
     assert all(error < most for error, most in zip(errors, FORMATS.values(), strict=True)), errors
     assert relative_error(unscaled, wanted) > 3 * errors[0] and not fast_unasked

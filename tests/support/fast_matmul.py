@@ -6,7 +6,6 @@ the rounded inputs and the weights are multiplied in fp32.
 """
 
 import logging
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,12 +13,13 @@ from pathlib import Path
 import torch
 
 
-def predictions(comfy, python, files, calls):
+def predictions(comfy, files, calls):
     """For each file: its outputs for the calls of (latents, timesteps, prompts), and the layers that ran fast."""
+    from support.comfy import printed_in  # not at the top, which ComfyUI's Python runs too
+
     with tempfile.TemporaryDirectory() as folder:
         torch.save(([str(file) for file in files], calls), Path(folder, "asked.pt"))
-        done = subprocess.run([python, __file__, comfy, folder], capture_output=True, text=True, check=False)
-        assert done.returncode == 0, done.stderr[-3000:]
+        printed_in(comfy, __file__, comfy, folder)
         return torch.load(Path(folder, "found.pt"))
 
 

@@ -8,7 +8,7 @@ from ...basics.errors import WeightloomError
 from ...basics.json_text import parse_object
 from ...basics.report import Report
 from ...basics.wording import counted
-from ...engine import run_steps
+from ...engine import read_whole
 from ...engine.bits import as_bytes
 from ...model.dtypes import BF16
 from ...model.prefixes import DIFFUSION
@@ -125,19 +125,12 @@ def _read_tags(layers: Mapping[str, dict[str, PlainTensor]]) -> dict[str, Any]:
     steps = {
         layer: members[TAG].data
         for layer, members in layers.items()
-        if TAG in members and members[TAG].encoding in _TAG_TYPES and members[TAG].numel <= MOST_TAG_BYTES
+        if TAG in members and members[TAG].encoding in _TAG_TYPES and 0 < members[TAG].numel <= MOST_TAG_BYTES
     }
-    texts: dict[str, bytes] = {}
-
-    def keep(layer: str, start: int, chunk: torch.Tensor) -> None:
-        texts[layer] = bytes(as_bytes(chunk.to(torch.uint8)))
-
-    if steps:
-        run_steps(steps, keep, workers=1)
     tags = {}
-    for layer, text in texts.items():
+    for layer, text in read_whole(steps).items():
         try:
-            tags[layer] = parse_object(text, layer)
+            tags[layer] = parse_object(bytes(as_bytes(text.to(torch.uint8))), layer)
         except WeightloomError:
             continue
         del layers[layer][TAG]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
-from ...engine import Step, run_steps
+from ...engine import Step, read_whole, run_steps
 from ...engine.bits import peak
 from ...model.dtypes import E4M3, E5M2
 from ...model.tensor import LazyTensor, PlainTensor
@@ -15,14 +15,8 @@ _STRIPS, _STRIP_VALUES = 4, 1024
 
 def read_samples(tensors: Mapping[str, LazyTensor]) -> dict[str, torch.Tensor]:
     """A few evenly spaced strips of each tensor, in fp32."""
-    samples = {key: torch.zeros(1) for key in tensors}
-
-    def keep(key: str, start: int, chunk: torch.Tensor) -> None:
-        samples[key] = _finite(chunk)
-
-    if steps := {key: _strips(_numbers(it)) for key, it in tensors.items() if it.numel}:
-        run_steps(steps, keep, workers=1)
-    return samples
+    strips = read_whole({key: _strips(_numbers(it)) for key, it in tensors.items() if it.numel})
+    return {key: _finite(strips[key]) if key in strips else torch.zeros(1) for key in tensors}
 
 
 def read_peak(tensor: LazyTensor) -> float:

@@ -30,7 +30,7 @@ class Correction:
 
 
 def fit(tokens: Tokens, held_out: Tokens, has_bias: bool, device: torch.device, poll: Callable[[], None]) -> Correction:
-    """Correction a correction, with the ridge that does best on `held_out`. The inputs are centred in place."""
+    """Fit a correction, with the ridge that does best on `held_out`. The inputs are centred in place."""
     mean = tokens.inputs.mean(0) if has_bias else torch.zeros_like(tokens.inputs[0])
     for it in (tokens, held_out):
         it.inputs.sub_(mean)

@@ -13,7 +13,7 @@ from ...model.tensor import BlockTensor, LazyTensor, QuantizedTensor
 from ...quant import FORMATS, Format
 from ...quant.gguf.mixes import Mix, nearest_mix
 from ...quant.names import COLUMN_SCALES, INPUT_SCALE
-from ...quant.rotation import GROUP_FIELD
+from ...quant.rotation import GROUP_FIELD, USUAL_GROUP
 from ...quant.stored import fields_of
 
 Layers = Mapping[str, QuantizedTensor]
@@ -96,7 +96,8 @@ def has_layout_of(layer: LazyTensor, precedent: QuantizedTensor) -> bool:
 
     def layout(it: QuantizedTensor) -> object:
         sizes = {name: part.numel for name, part in it.parts.items() if name != INPUT_SCALE}
-        return it.format, it.is_foreign, sizes, fields_of(it.tag).get(GROUP_FIELD, 256), it.parts.get(COLUMN_SCALES)
+        group = fields_of(it.tag).get(GROUP_FIELD, USUAL_GROUP)
+        return it.format, it.is_foreign, sizes, group, it.parts.get(COLUMN_SCALES)
 
     return isinstance(layer, QuantizedTensor) and layout(layer) == layout(precedent)
 

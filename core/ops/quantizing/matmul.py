@@ -100,7 +100,7 @@ def report_fast_layers(layers: Mapping[str, LazyTensor], report: Report) -> None
 
 def input_rounding_of(layer: LazyTensor) -> InputRounding | None:
     """How ComfyUI will round this layer's inputs, if it will."""
-    rounding = FORMATS[layer.encoding].input_rounding if layer.encoding in FORMATS else None
+    rounding = _possible_rounding(layer)
     return rounding if rounding and (is_fast(layer) or not rounding.is_optional) else None
 
 
@@ -119,8 +119,12 @@ def with_largest_input_scale(merged: LazyTensor, parents: Iterable[LazyTensor]) 
     return replace(merged, made_from=replace(source, parts={**source.parts, INPUT_SCALE: largest}))
 
 
+def _possible_rounding(layer: LazyTensor) -> InputRounding | None:
+    return FORMATS[layer.encoding].input_rounding if layer.encoding in FORMATS else None
+
+
 def _optional_rounding(layer: LazyTensor) -> InputRounding | None:
-    rounding = FORMATS[layer.encoding].input_rounding if layer.encoding in FORMATS else None
+    rounding = _possible_rounding(layer)
     return rounding if rounding and rounding.is_optional else None
 
 

@@ -73,7 +73,8 @@ def vision_from(
 ) -> dict[str, LazyTensor]:
     """The tensors of the mmproj file under ComfyUI's names. Empty unless the text encoder lacks them."""
     architecture = str(value_of(entries, ARCHITECTURE))
-    is_from_llama_cpp = f"{architecture}.block_count" in entries and EMBEDDING in text and text[EMBEDDING].shape
+    has_depth = isinstance(entries.get(f"{architecture}.block_count"), bytes)  # only a GGUF has typed entries
+    is_from_llama_cpp = has_depth and EMBEDDING in text and text[EMBEDDING].shape
     if architecture not in _TABLES or not is_from_llama_cpp or any(map(is_vision, text)):
         return {}
     if file is None:
