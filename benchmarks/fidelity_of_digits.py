@@ -125,14 +125,15 @@ def budgets(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
         row(f"{limit / 1e6:.1f} MB", *(f"{it:.2%}" for it in model.errors_in_comfy([guess, *ours])))
 
 
-def in_comfy_names(model: Digits) -> tuple[core.StateDict, core.Profile]:
+def in_comfy_names(model: Digits, profile: core.Profile | None = None) -> tuple[core.StateDict, core.Profile]:
     """Quantize refuses diffusers' names, which ComfyUI would load wrongly."""
-    renamed, profile = core.to_comfy_keys(model.state_dict), model.profile
+    renamed, profile = core.to_comfy_keys(model.state_dict), profile or model.profile
     new = {tensor: key for key, tensor in renamed.tensors.items()}
-    shapes = {new[model.state_dict.tensors[key]]: it for key, it in profile.shapes.items()}
-    energy = {new[model.state_dict.tensors[key]]: it for key, it in profile.energy.items()}
-    peaks = {new[model.state_dict.tensors[key]]: it for key, it in profile.peaks.items()}
-    return core.cast(renamed, "bf16"), core.Profile(shapes, profile.influence, energy, peaks)
+    changes: dict[str, Any] = {
+        field: {new[model.state_dict.tensors[key]]: it for key, it in getattr(profile, field).items()}
+        for field in ("shapes", "energy", "peaks", "sketches")
+    }
+    return core.cast(renamed, "bf16"), replace(profile, **changes)
 
 
 if __name__ == "__main__":

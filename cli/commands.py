@@ -142,10 +142,8 @@ def _in_its_format(graph: CommandGraph, model: list[Any], arguments: Namespace) 
     format = FORMAT_CHOICES.get(DTYPE_NAMES.get(arguments.dtype, ""))
     if arguments.matmul != "auto" and not format:
         raise WeightloomError("--matmul goes with --dtype fp8_scaled, mxfp8 or nvfp4.")
-    if arguments.profile and not (format and (format.base.uses_importance or arguments.matmul == "fast")):
-        raise WeightloomError(
-            "--profile goes with one of GGUF's formats, such as --dtype Q4_K_M, or with --matmul fast."
-        )
+    if arguments.profile and not format:
+        raise WeightloomError("--profile goes with a quantized format, such as --dtype fp8_scaled or Q4_K_M.")
     return as_dtype(graph, model, arguments.dtype, arguments.rounding, **options) if arguments.dtype else model
 
 

@@ -75,7 +75,12 @@ def build_parser() -> ArgumentParser:
     add("--convert", type=Path, metavar="OUT", help="the file to write; without it, the model is only described")
     add("--dtype", type=commands.dtype_name, choices=commands.DTYPE_NAMES, metavar="DTYPE", help="one of %(choices)s")
     add("--rounding", choices=ROUNDINGS, default="auto", help="as in Quantize; default: %(default)s")
-    add("--profile", type=Path, metavar="FILE", help="from Save Profile; for GGUF's formats, and for --matmul fast")
+    add(
+        "--profile",
+        type=Path,
+        metavar="FILE",
+        help="from Save Profile; rounds with less error, and allows --matmul fast",
+    )
     add("--matmul", choices=MATMULS, default="auto", help="as in Quantize; default: %(default)s")
     add("--like", type=Path, metavar="FILE", help="a release to quantize like, layer for layer, instead of --dtype")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")

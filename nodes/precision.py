@@ -63,7 +63,9 @@ class Quantize(Node):
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,
-        "profile": schema.profile("Needed for `matmul` = `fast`. GGUF's formats also round more carefully with it."),
+        "profile": schema.profile(
+            "Rounds to suit your prompts, with up to half the error. `matmul` = `fast` needs it."
+        ),
         "matmul": _MATMUL,
         "like": schema.Input(
             schema.STATE_DICT,
@@ -84,7 +86,9 @@ class QuantizeToBudget(Node):
     INPUTS = {
         "state_dict": schema.state_dict("The model to quantize."),
         "budget": schema.text("The size that the saved file may have, such as `11GB` or `7.5 GiB`.", "11GB"),
-        "profile": schema.profile("Spends the bytes on the layers that your prompts rely on most."),
+        "profile": schema.profile(
+            "Rounds to suit your prompts, and spends the bytes on the layers that they rely on most."
+        ),
         "formats": schema.text(f"The formats to choose from, among {', '.join(FORMATS)}.", ", ".join(DEFAULT_FORMATS)),
         "keys": Quantize.INPUTS["keys"],
         "rounding": _ROUNDING,

@@ -4,24 +4,21 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-import torch
-
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, parse_size, require_choice, size_text
-from ..engine import Figure, Progress, Step, Workspace, estimate_memory, totals
-from ..fusion import stream
+from ..engine import Progress, estimate_memory
 from ..model.loadability import comfy_warnings
-from ..model.profile import LayerInputs, Profile
+from ..model.profile import Profile
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, QuantizedTensor
 from ..ops.cast import report_size
 from ..ops.file_size import metadata_bytes, recipe_room
-from ..ops.quantizing.layers import quantizable, warn_if_rounded_twice, widened_leftovers
+from ..ops.quantizing.layers import quantizable, sketches_to_use, warn_if_rounded_twice, widened_leftovers
 from ..ops.quantizing.like import sources_of
-from ..ops.quantizing.matmul import Matmul, input_rounding_of, report_fast_layers
+from ..ops.quantizing.matmul import Matmul, report_fast_layers
 from ..steps.rounding import ROUNDINGS, Rounding
-from ..steps.scales import rectangles
+from .losses import losses_of, measure
 from .options import Menu, Option
 
 DEFAULT_FORMATS = ("int8_rotated", "nvfp4")
@@ -58,7 +55,10 @@ def quantize_to_budget(
     layers = quantizable(state_dict, keys, menu.container.loader, report)
     matrices = [key for key in layers if key in state_dict.anatomy.matrices]
     energies = profile.input_energies(state_dict, matrices, report) if profile else {}
-    options = {key: menu.options(key, Rounding(rounding, key, label), energies.get(key)) for key in layers}
+    carrying = sketches_to_use(profile, state_dict, layers, rounding, report)
+    options = {
+        key: menu.options(key, Rounding(rounding, key, label), energies.get(key), carrying.get(key)) for key in layers
+    }
     others = {key: tensor for key, tensor in state_dict.tensors.items() if key not in options}
     if not keys.strip():
         others |= widened_leftovers(state_dict, others, layers, menu.formats[0], label, report)
@@ -71,12 +71,13 @@ def quantize_to_budget(
             f"{size_text(least)} ({least:,} bytes). Raise `budget`, add a smaller format, widen `keys`, or Prune first."
         )
     products.check([option.tensor for choices in options.values() for option in choices], report)
-    losses = _losses(options, energies, profile.measured_inputs(state_dict) if profile else {})
+    measured = profile.measured_inputs(state_dict) if profile else {}
+    losses = losses_of(options, energies, measured, profile.sketches_for(state_dict) if profile else {})
     if dry_run:
         report.add("Memory", f"about {size_text(estimate_memory(losses, workers))} while it measures")
         report.warn("Nothing was measured: the real choice of formats will differ, at about this size.")
     else:
-        _measure(losses, bool(energies), progress, workers)
+        measure(losses, bool(energies), progress, workers)
     spare = limit - least - max(recipe_room(limit) - reserved, 0)
     chosen = _spend(options, max(spare, 0))
 
@@ -101,50 +102,6 @@ def quantize_to_budget(
         )
     report.warnings += comfy_warnings(result)
     return result
-
-
-class _Loss(Step):
-    """Adds up the squared error of a layer's output and its squared size, as its inputs' energy predicts them."""
-
-    def __init__(self, exact: LazyTensor, option: Option, inputs: LayerInputs, figure: Figure) -> None:
-        super().__init__(exact.numel, torch.float32, exact.values.origin, [exact.values, option.sample.values])
-        self.option, self._figure = option, figure
-        self._shape, self._energy = (exact.rows, exact.numel // exact.rows), inputs.energy
-        rounding = input_rounding_of(option.tensor)
-        self._noise = rounding.noise(inputs) if rounding else None
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        def weighted(squares: torch.Tensor, by: torch.Tensor) -> float:
-            for part, rows, columns in rectangles(start, len(out), self._shape[1]):
-                squares[part].view(rows.stop - rows.start, -1).mul_(by.expand(self._shape)[rows, columns])
-            return float(squares.sum())
-
-        error = weighted(torch.sub(*given, out=out).square_(), self._energy)
-        if self._noise is not None:
-            error += weighted(torch.square(given[0], out=out), self._noise)
-        work.add(self._figure, error, weighted(torch.square(given[0], out=out), self._energy))
-
-
-def _losses(
-    options: Mapping[str, list[Option]], energies: Mapping[str, torch.Tensor], measured: Mapping[str, LayerInputs]
-) -> dict[str, _Loss]:
-    losses = {}
-    for key, (*lossy, exact) in options.items():
-        inputs = measured.get(key) or LayerInputs.typical(energies.get(key, torch.ones(1, 1)))
-        for option in lossy:
-            name = f"{key} as {option.tensor.encoding}"
-            losses[name] = _Loss(exact.sample, option, inputs, Figure(name))
-    return losses
-
-
-def _measure(losses: Mapping[str, _Loss], is_weighted: bool, progress: Progress | None, workers: int | None) -> None:
-    findings = stream(losses, lambda *_: None, progress, workers)
-    for name, loss in losses.items():
-        option = loss.option
-        share = option.sample.numel / option.tensor.numel
-        error, signal = (it / share for it in totals(findings.entries[Figure(name)]))
-        # A profile tells how large a layer's output is. Large ones matter more, but not in proportion.
-        option.loss = error / signal ** (0.5 if is_weighted else 1) if signal else 0.0
 
 
 def _spend(options: Mapping[str, list[Option]], spare: int) -> dict[str, LazyTensor]:

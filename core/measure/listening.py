@@ -13,8 +13,10 @@ from ..engine import Step
 from ..model.dtypes import FP32
 from ..model.matching import plain_name
 from ..model.profile import Peaks, Profile, linear_shapes
+from ..model.sketch import Sketch
 from ..model.state_dict import StateDict
 from ..model.tensor import PlainTensor
+from .sketching import RunningSketch
 
 _TOKENS_AT_ONCE = 4096  # bounds the fp32 copies of a video's activations
 
@@ -43,7 +45,7 @@ def listening(network: torch.nn.Module) -> Iterator[Callable[[], Profile]]:
             name: Peaks(float(hooks.largest[name]), float(total), count)
             for name, (total, count) in hooks.token_peaks.items()
         }
-        return Profile(shapes, blocks, energy, peaks)
+        return Profile(shapes, blocks, energy, peaks, hooks.sketches())
 
     with ExitStack() as registered:
         for block in anatomy.blocks:
@@ -67,6 +69,9 @@ class _Hooks:
         self.token_peaks: dict[str, tuple[torch.Tensor, int]] = {}  # the sums of their squares
         self.largest: dict[str, torch.Tensor] = {}
         self._inputs: dict[str, list[torch.Tensor]] = {}
+        self._running: dict[str, RunningSketch] = {}  # by the first layer to get each input
+        self._leaders: dict[str, str] = {}  # for each layer, that first one
+        self._first_inputs: dict[bytes, str] = {}  # the same, by the squares of its first input
 
     def enter(self, name: str, block: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
         # Copies, since many blocks add to their input in place.
@@ -93,6 +98,21 @@ class _Hooks:
             peaks = torch.maximum(tokens.amax(1), -tokens.amin(1)).float()
             _add(self.token_peaks, name, peaks.square().sum(), len(tokens))
             self.largest[name] = torch.maximum(peaks.max(), self.largest.get(name, peaks[0]))
+            if name not in self._leaders:
+                self._leaders[name] = self._first_inputs.setdefault(squares.cpu().numpy().tobytes(), name)
+                if self._leaders[name] == name:
+                    self._running[name] = RunningSketch(tokens.shape[1], tokens.device, is_transposed)
+            if name in self._running:
+                self._running[name].add(arguments[0].detach())
+
+    def sketches(self) -> dict[str, Sketch]:
+        """Layers that began with one input share its sketch. One that went on with other inputs has none."""
+        finished = {name: it.finished() for name, it in self._running.items()}
+        return {
+            name: finished[leader]
+            for name, leader in self._leaders.items()
+            if torch.equal(self.energy[name][0].cpu(), self.energy[leader][0].cpu())
+        }
 
 
 def streams_among(values: Any) -> list[torch.Tensor]:

@@ -11,6 +11,7 @@ from ..basics.wording import require_choice
 from ..files.containers import container_holding
 from ..model import rows
 from ..model.dtypes import BF16
+from ..model.sketch import Sketch
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ..ops.cast import rounded
@@ -48,15 +49,15 @@ class Menu:
     def file_bytes(self, key: str, tensor: LazyTensor) -> int:
         return file_bytes(self.container, self._state_dict, key, tensor)
 
-    def options(self, key: str, rounding: Rounding, energy: torch.Tensor | None) -> list[Option]:
+    def options(self, key: str, rounding: Rounding, energy: torch.Tensor | None, sketch: Sketch | None) -> list[Option]:
         """What the layer may become, smallest first. The last is the layer itself, in a form that ComfyUI loads."""
         tensor = self._loadable(self._state_dict.tensors[key], rounding)
         if isinstance(tensor, QuantizedTensor):
             tensor = self._matmul.applied(key, tensor)
         is_by_row = energy is not None and len(energy) > 1
         sample = _some_rows(tensor) if all(it.is_sampled for it in self.formats) and not is_by_row else tensor
-        versions = self._versions(key, tensor, rounding, energy)
-        samples = versions if sample is tensor else self._versions(key, sample, rounding, energy)
+        versions = self._versions(key, tensor, rounding, energy, sketch)
+        samples = versions if sample is tensor else self._versions(key, sample, rounding, energy, sketch)
         options = [Option(it, self.file_bytes(key, it), part) for it, part in zip(versions, samples, strict=True)]
         current = Option(tensor, self.file_bytes(key, tensor), sample)
         if isinstance(tensor, PlainTensor) and tensor.has_grown:  # then bf16 is a choice, not for Save to warn of
@@ -72,12 +73,12 @@ class Menu:
         return tensor
 
     def _versions(
-        self, key: str, tensor: LazyTensor, rounding: Rounding, energy: torch.Tensor | None
+        self, key: str, tensor: LazyTensor, rounding: Rounding, energy: torch.Tensor | None, sketch: Sketch | None
     ) -> list[LazyTensor]:
         """The tensor in each format that suits the layer, and last in bf16."""
         suitable = dict.fromkeys(format.for_layer(self._state_dict, key) for format in self.formats)
         formats = [it for it in suitable if it and not hides_the_family(it, self._state_dict, key)]
-        layers = [self._matmul.applied(key, format.quantize(tensor, rounding, energy)) for format in formats]
+        layers = [self._matmul.applied(key, format.quantize(tensor, rounding, energy, sketch)) for format in formats]
         return [*layers, rounded(tensor, BF16, rounding)]
 
 

@@ -1,11 +1,14 @@
-"""A profile is a small safetensors file: the energies as tensors, the rest as versioned JSON in its metadata."""
+"""A profile is a small safetensors file: energies and sketches as tensors, and versioned JSON in its metadata."""
 
 import json
 import math
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..basics import limits
 from ..basics.errors import WeightloomError
@@ -15,10 +18,11 @@ from ..files.load import load
 from ..files.memory import to_tensors
 from ..files.saving.save import Saved, save
 from ..model.profile import Peaks, Profile
+from ..model.sketch import HELD_OUT, RANK, Sketch
 from ..model.state_dict import StateDict
 
-_ENTRY, _SUFFIX = "weightloom.profile", ".energy"
-_FORMAT = 2  # format 1 had no peaks
+_ENTRY, _SUFFIX, _SKETCH = "weightloom.profile", ".energy", ".sketch"
+_FORMAT = 2  # format 1 had no peaks and no sketches
 
 
 def save_profile(
@@ -33,6 +37,11 @@ def save_profile(
     record = {"format": _FORMAT, "shapes": profile.shapes, "influence": profile.influence, "tokens": counts}
     record["peaks"] = profile.peaks
     tensors = {name + _SUFFIX: total for name, (total, _) in profile.energy.items()}
+    sharing = defaultdict(list)
+    for name, sketch in profile.sketches.items():
+        sharing[sketch].append(name)
+    record["sketches"] = [{"layers": names, "tokens": sketch.tokens} for sketch, names in sharing.items()]
+    tensors |= {names[0] + _SKETCH: sketch.matrix for sketch, names in sharing.items()}
     return save(
         StateDict.from_tensors(tensors, {_ENTRY: json.dumps(record)}),
         path,
@@ -76,4 +85,23 @@ def _profile(record: dict[str, Any], file: StateDict) -> Profile:
     are_blocks = all(len(it) <= limits.KEY_LENGTH and it.rpartition(".")[2].isdecimal() for it in influence)
     if not (is_sound and are_blocks and all(map(is_shape, shapes.values()))):
         raise ValueError
-    return Profile(shapes, influence, energy, peaks, file.provenance)
+    return Profile(shapes, influence, energy, peaks, _sketches(record, file, energy), file.provenance)
+
+
+def _sketches(
+    record: dict[str, Any], file: StateDict, energy: Mapping[str, tuple[torch.Tensor, int]]
+) -> dict[str, Sketch]:
+    entries = {it["layers"][0]: it for it in record.get("sketches", [])}
+    matrices = to_tensors(StateDict({first: file.tensors[first + _SKETCH] for first in entries}))
+    sketches: dict[str, Sketch] = {}
+    for first, entry in entries.items():
+        matrix, (total, _) = matrices[first].bfloat16(), energy[first]
+        sketch = Sketch(matrix, entry["tokens"], is_transposed=len(total) > 1)
+        fits = all(energy[name][0].shape == total.shape for name in entry["layers"])
+        fits &= matrix.shape == (1 + HELD_OUT + RANK, total.numel())
+        if not (
+            fits and is_count(sketch.tokens) and sketch.tokens and matrix.isfinite().all() and sketch.rest.min() >= 0
+        ):
+            raise ValueError
+        sketches |= dict.fromkeys(entry["layers"], sketch)
+    return sketches

@@ -1,7 +1,8 @@
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from statistics import median
 from typing import NamedTuple, TypeVar
 
@@ -15,11 +16,13 @@ from .anatomy import Stack
 from .block_map import BlockMap
 from .matching import plain_name
 from .provenance import Provenance
+from .sketch import Sketch
 from .state_dict import StateDict
 
 Total = TypeVar("Total", float, torch.Tensor)
 T = TypeVar("T")
 _TYPICAL_CREST, _TYPICAL_TOKEN_CREST = 20, 13  # the medians over the layers of SmolLM2
+OLDER_PROFILE = "run Calibrate again, and Quantize can round with up to half the error"
 _BLOCK_NUMBER = re.compile(r"(0|[1-9][0-9]{0,5})(?![^.])")
 
 
@@ -61,14 +64,15 @@ class Profile:
     influence: Mapping[str, tuple[float, int]]  # by block: 1 - cosine of its input and output
     energy: Mapping[str, tuple[torch.Tensor, int]]  # by weight: squared inputs, shaped to multiply the weight
     peaks: Mapping[str, Peaks] = field(default_factory=dict)  # by weight; a profile of format 1 has none
+    sketches: Mapping[str, Sketch] = field(default_factory=dict)  # the same; layers with one input share one
     provenance: Provenance = field(default_factory=Provenance)
 
     def __add__(self, other: "Profile") -> "Profile":
         _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
         influence, energy = _added(self.influence, other.influence), _added(self.energy, other.energy)
-        both = {name: self.peaks[name].joined(other.peaks[name]) for name in self.peaks if name in other.peaks}
-        peaks = {**self.peaks, **other.peaks, **both}
-        return Profile(self.shapes, influence, energy, peaks, self.provenance.joined(other.provenance))
+        peaks = _joined(self.peaks, other.peaks, Peaks.joined)
+        sketches = _joined(self.sketches, other.sketches, cache(Sketch.__add__))  # so that shared ones stay shared
+        return Profile(self.shapes, influence, energy, peaks, sketches, self.provenance.joined(other.provenance))
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
         """The mean influence of each measured block of a stack."""
@@ -99,16 +103,17 @@ class Profile:
 
     def measured_inputs(self, state_dict: StateDict) -> dict[str, LayerInputs]:
         """By key, for the layers whose peaks were measured."""
-        profile, anatomy = self._fitted_to(state_dict), state_dict.anatomy
-        if not anatomy.blocks:
-            return {}
-        main, inputs = anatomy.blocks[0].stack.component, {}
-        for key in main.keys:
-            name = plain_name(main, key)
+        profile, inputs = self._fitted_to(state_dict), {}
+        for key, name in _main_names(state_dict).items():
             if name in profile.peaks and name in profile.energy:
                 (total, count), peaks = profile.energy[name], profile.peaks[name]
                 inputs[key] = LayerInputs(total / count, peaks.largest, peaks.squares / peaks.tokens, peaks.tokens)
         return inputs
+
+    def sketches_for(self, state_dict: StateDict) -> dict[str, Sketch]:
+        """By key, for the layers that have one."""
+        sketches = self._fitted_to(state_dict).sketches
+        return {key: sketches[name] for key, name in _main_names(state_dict).items() if name in sketches}
 
     def check(self, state_dict: StateDict) -> None:
         """Raise unless the profile fits the model. Only names and shapes count: fine-tunes and pruned copies pass."""
@@ -129,6 +134,7 @@ class Profile:
                     influence=_renumbered(profile.influence, start, blocks),
                     energy=_renumbered(profile.energy, start, blocks),
                     peaks=_renumbered(profile.peaks, start, blocks),
+                    sketches=_renumbered(profile.sketches, start, blocks),
                 )
         claim = f"The profile is of another model than {state_dict.name}"
         _require_alike(profile.shapes, linear_shapes(state_dict), claim)
@@ -140,6 +146,8 @@ class Profile:
         report = Report([("Measured", f"{counted(len(means), 'block')}, {counted(len(self.energy), 'linear layer')}")])
         if unmeasured := [name for name in self.shapes if name not in self.energy]:
             report.add("Did not run", f"{counted(len(unmeasured), 'linear layer')}: {some(unmeasured, 2)}")
+        if self.energy and not self.sketches:
+            report.add("Older profile", OLDER_PROFILE)
         stacks: dict[str, list[int]] = {}
         for name in sorted(means, key=means.__getitem__)[:5]:
             stacks.setdefault(name.rpartition(".")[0], []).append(int(name.rpartition(".")[2]))
@@ -163,6 +171,14 @@ def linear_shapes(state_dict: StateDict) -> Shapes:
         for key in block.keys
         if key in anatomy.matrices
     }
+
+
+def _main_names(state_dict: StateDict) -> dict[str, str]:
+    """For each key of the component that a profile measures, its name there."""
+    if not state_dict.anatomy.blocks:
+        return {}
+    main = state_dict.anatomy.blocks[0].stack.component
+    return {key: plain_name(main, key) for key in main.keys}
 
 
 def _renumbered(named: Mapping[str, T], start: str, blocks: BlockMap) -> dict[str, T]:
@@ -195,5 +211,8 @@ def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:
 def _added(
     one: Mapping[str, tuple[Total, int]], other: Mapping[str, tuple[Total, int]]
 ) -> dict[str, tuple[Total, int]]:
-    both = {name: (one[name][0] + other[name][0], one[name][1] + other[name][1]) for name in one if name in other}
-    return {**one, **other, **both}
+    return _joined(one, other, lambda a, b: (a[0] + b[0], a[1] + b[1]))
+
+
+def _joined(one: Mapping[str, T], other: Mapping[str, T], join: Callable[[T, T], T]) -> dict[str, T]:
+    return {**one, **other, **{name: join(one[name], other[name]) for name in one if name in other}}

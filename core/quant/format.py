@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ..engine import Step
+from ..model.sketch import Sketch
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
-from ..steps.rounding import Rounding, choose_codes
+from ..steps.rounding import Correlations, Rounding, choose_codes
 from ..steps.rounding.grids import Grid
 from .inputs import InputRounding
 from .stored import StoredLayer
@@ -68,12 +69,19 @@ class Format(ABC):
     is_sampled = False  # it is slow, and each short run stands alone, so Quantize to Budget measures some rows only
 
     def quantize(
-        self, tensor: LazyTensor, rounding: Rounding, importance: torch.Tensor | None = None
+        self,
+        tensor: LazyTensor,
+        rounding: Rounding,
+        importance: torch.Tensor | None = None,
+        sketch: Sketch | None = None,
     ) -> QuantizedTensor:
         values = self.prepared(tensor.values)
         unedited = tensor.unedited and self.prepared(tensor.unedited)
         fit = self.fit(Weights(tensor, values, unedited, rounding, importance))
-        codes = fit.codes or choose_codes(values, unedited, fit.grid, fit.scales, rounding, self.code_dtype)
+        inputs = sketch.correlations(rounding.label) if sketch else None
+        if inputs and not inputs.is_transposed:  # or else what is prepared is the outputs
+            inputs = self.prepared_inputs(inputs)
+        codes = fit.codes or choose_codes(values, unedited, fit.grid, fit.scales, rounding, self.code_dtype, inputs)
         layer = self.pack(tensor.shape, codes, fit)
         if any(part.stored.nbytes != part.nbytes for part in (layer.codes, *layer.parts.values())):
             raise ValueError(f"{self.name} gives a part whose shape is not that of its data")
@@ -82,6 +90,10 @@ class Format(ABC):
     def prepared(self, values: Step) -> Step:
         """The values that get codes. A format may rotate or rescale a layer's first."""
         return values
+
+    def prepared_inputs(self, inputs: Correlations) -> Correlations:
+        """The inputs that the prepared values multiply."""
+        return inputs
 
     @abstractmethod
     def fit(self, weights: Weights) -> Fit:

@@ -12,6 +12,7 @@ from ..engine import Step
 from ..model.dtypes import E4M3, FP32, UINT8
 from ..model.tensor import PlainTensor, QuantizedTensor
 from ..steps.functions import Blockwise, Function, Scales
+from ..steps.rounding import Correlations
 from ..steps.rounding.grids import E4M3_GRID, NumberGrid
 from ..steps.scales import TensorScale
 from .format import Fit, Format, Weights
@@ -40,6 +41,10 @@ class NvFp4(Format):
 
     def prepared(self, values: Step) -> Step:
         return _by_column(torch.div, values, self._column_scales)
+
+    def prepared_inputs(self, inputs: Correlations) -> Correlations:
+        scaled = partial(_by_column, torch.mul, scales=self._column_scales)
+        return Correlations(scaled(scaled(inputs.diagonal)), scaled(inputs.directions), scaled(inputs.held_out))
 
     def fit(self, weights: Weights) -> Fit:
         values, label = weights.compact, weights.rounding.label

@@ -10,6 +10,7 @@ from ..engine import Step
 from ..model.state_dict import StateDict
 from ..model.tensor import QuantizedTensor
 from ..steps.functions import Blockwise
+from ..steps.rounding import Correlations
 from .format import Format
 from .inputs import to_integers
 from .stored import fields_of
@@ -30,6 +31,14 @@ class RotatedFormat(Format):
 
     def prepared(self, values: Step) -> Step:
         return rotated(values, self.group)
+
+    def prepared_inputs(self, inputs: Correlations) -> Correlations:
+        def evened(groups: torch.Tensor) -> torch.Tensor:
+            return groups.mean(1, keepdim=True).expand_as(groups)
+
+        old = inputs.diagonal
+        diagonal = Blockwise(evened, [old], old.numel // self.group, self.group, old.origin)
+        return Correlations(diagonal, self.prepared(inputs.directions), self.prepared(inputs.held_out))
 
     def for_layer(self, state_dict: StateDict, key: str) -> Format | None:
         """A width that is no multiple of 256 is rotated in groups of 64, as in published files."""

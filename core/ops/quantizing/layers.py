@@ -1,6 +1,6 @@
 """Which layers may be quantized, and which format each one can have."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from ...basics.errors import WeightloomError
 from ...basics.report import Report
@@ -9,7 +9,9 @@ from ...families import InComfy
 from ...files.containers import container_holding
 from ...files.containers.container import Loader
 from ...model.loadability import takes_packing, warn_if_unknown
+from ...model.profile import OLDER_PROFILE, Profile
 from ...model.selector import select_weights
+from ...model.sketch import Sketch
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, QuantizedTensor
 from ...quant import FORMAT_CHOICES, Format
@@ -100,3 +102,25 @@ def warn_if_rounded_twice(layers: Iterable[LazyTensor], report: Report) -> None:
             f"{counted(twice, 'layer')} will be rounded a second time, which costs quality. If you can, start from "
             "the unquantized model or an 8-bit one."
         )
+
+
+def sketches_to_use(
+    profile: Profile | None, state_dict: StateDict, keys: Sequence[str], rounding: str, report: Report
+) -> dict[str, Sketch]:
+    """The sketches by which these layers' errors are carried over. It reports the layers that must do without."""
+    if not profile or rounding != "auto":
+        return {}
+    if not profile.sketches:
+        report.add("Older profile", OLDER_PROFILE)
+        return {}
+    sketches = profile.sketches_for(state_dict)
+    edited = {key: None for key in keys if state_dict.tensors[key].unedited}
+    if edited:
+        report.add(
+            "Edits come first",
+            f"{counted(len(edited), 'layer')} from a quantized model must keep a LoRA or merge, and gain little from "
+            "the profile. Start from the 16-bit model if you have it",
+        )
+    if others := [key for key in keys if key not in sketches and key not in edited]:
+        report.add("Not in the profile", f"{counted(len(others), 'layer')}, rounded to nearest: {some(others, 2)}")
+    return {key: sketches[key] for key in keys if key in sketches and key not in edited}

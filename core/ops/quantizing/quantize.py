@@ -7,13 +7,13 @@ from ...basics.wording import counted, require_choice, some
 from ...files.containers import container_holding, container_of
 from ...model.dtypes import DType
 from ...model.loadability import comfy_warnings
-from ...model.profile import Profile
+from ...model.profile import OLDER_PROFILE, Profile
 from ...model.state_dict import StateDict
 from ...model.tensor import BlockTensor, LazyTensor, PlainTensor, QuantizedTensor
 from ...quant import FORMAT_CHOICES, Format, format_name
 from ...steps.rounding import ROUNDINGS, Rounding
 from ..cast import report_size, rounded
-from .layers import decodable, formats_of, quantizable, warn_if_rounded_twice, widened_leftovers
+from .layers import decodable, formats_of, quantizable, sketches_to_use, warn_if_rounded_twice, widened_leftovers
 from .like import Layers, format_like, has_layout_of, own_release, partners_in, sources_of, spelled_like
 from .matmul import Matmul, report_fast_layers
 
@@ -48,8 +48,9 @@ def quantize(
     report = Report()
     plan = _plan_like(like, state_dict, keys, report) if like else _plan(state_dict, format, keys, report)
     uses_importance = any(it.uses_importance for it in plan.formats.values())
-    if profile and not uses_importance and matmul != "fast":
-        report.warn("`profile` is not used: it is for GGUF's formats, and for `matmul` = `fast`.")
+    if profile and not (uses_importance or matmul == "fast" or (profile.sketches and rounding == "auto")):
+        remedy = "set `rounding` to `auto`" if profile.sketches else f"it is an older one, so {OLDER_PROFILE}"
+        report.warn(f"`profile` is not used: {remedy}.")
         profile = None
     if profile:
         profile.check(state_dict)
@@ -60,10 +61,12 @@ def quantize(
     warn_if_rounded_twice([tensors[key] for key in changed], report)
     matrices = [key for key in changed if key in state_dict.anatomy.matrices]
     energies = profile.input_energies(state_dict, matrices, report) if profile and uses_importance else {}
-    if energies:
+    sketches = sketches_to_use(profile, state_dict, changed, rounding, report)
+    if energies or sketches:
         report.add("Rounded by", "what your prompts use, from the profile")
     for key in changed:
-        tensors[key] = plan.formats[key].quantize(tensors[key], Rounding(rounding, key, label), energies.get(key))
+        how = Rounding(rounding, key, label)
+        tensors[key] = plan.formats[key].quantize(tensors[key], how, energies.get(key), sketches.get(key))
     for key in plan.formats:
         if isinstance(layer := tensors[key], QuantizedTensor):
             tensors[key] = products.applied(key, spelled_like(layer, plan.patterns.get(key, layer)))

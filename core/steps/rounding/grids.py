@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
 import numpy as np
@@ -31,8 +32,12 @@ class Section:
     is_searched: bool = False  # the scales were chosen to suit exactly these values
 
     def at(self, where: NDArray[np.intp]) -> "Section":
-        unedited, offsets = (None if it is None else it[where] for it in (self.unedited, self.offsets))
-        return Section(self.values[where], unedited, self.places[where], self.steps[where], offsets)
+        return self.mapped(lambda it: it[where])
+
+    def mapped(self, pick: Callable[[Floats], Floats]) -> "Section":
+        """The section of some of the values."""
+        unedited, offsets = (None if it is None else pick(it) for it in (self.unedited, self.offsets))
+        return Section(pick(self.values), unedited, pick(self.places), pick(self.steps), offsets)
 
     def errors(self, numbers: Floats) -> Floats:
         return numbers * self.steps - (self.values if self.offsets is None else self.values - self.offsets)
@@ -97,7 +102,7 @@ class NumberGrid(Grid):
         quotients = divided(values, scales)
         quotients.clip(-self.limit, self.limit, out=quotients)
         spacing = self.spacing(quotients)
-        steps = spacing if unedited is None else spacing * scales  # only keeping an edit needs their true size
+        steps = spacing if unedited is None else spacing * scales  # nearest rounding has no use for their true size
         places = np.divide(quotients, spacing, out=quotients)
         return Section(values.ravel(), unedited, places.ravel(), steps.ravel(), spacing=spacing.ravel())
 

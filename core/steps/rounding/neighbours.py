@@ -26,44 +26,31 @@ class Rounding:
     label: str  # the node, for messages
 
 
-class NeighbourCodes(Step):
-    """The values of a section have a say in each other's codes, so it always rounds whole sections."""
-
-    temporaries = 4
+class CodesByUnit(Step):
+    """The values of a `unit` have a say in each other's codes, so it always rounds whole ones."""
 
     def __init__(
         self,
-        values: Step,
-        unedited: Step | None,
+        matrices: Sequence[Step],
         grid: Grid,
         rounding: Rounding,
-        scales: Step | None = None,
-        dtype: torch.dtype = torch.float32,
+        scales: Step | None,
+        dtype: torch.dtype,
+        whole_inputs: Sequence[Step] = (),
     ) -> None:
-        super().__init__(values.numel, dtype, rounding.label, [it for it in (values, unedited, scales) if it])
-        self.is_edit, self.is_scaled = unedited is not None, scales is not None
-        self.run = values.numel * grid.scales_per_run // scales.numel if scales else 1
-        self.grid, self.rounding, self.unit = grid, rounding, grid.section_size
+        inputs = [*matrices, scales] if scales else matrices
+        super().__init__(matrices[0].numel, dtype, rounding.label, inputs, whole_inputs)
+        self.is_scaled = scales is not None
+        self.run = self.numel * grid.scales_per_run // scales.numel if scales else 1
+        self.grid, self.rounding = grid, rounding
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         first, last = start - start % self.unit, min(stop + -stop % self.unit, self.numel)
-        spans = [(step, first, last) for step in self.inputs[: 1 + self.is_edit]]
+        spans = [(step, first, last) for step in self.inputs]
         if self.is_scaled:
             width = self.grid.scales_per_run
-            spans.append((self.inputs[-1], first // self.run * width, -(-last // self.run) * width))
+            spans[-1] = (self.inputs[-1], first // self.run * width, -(-last // self.run) * width)
         return spans
-
-    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
-        finite_peak(given[0], self.inputs[0].origin, work)
-        first, codes = start - start % self.unit, work.scratch(len(given[0]))
-        for offset in range(0, len(codes), self.unit):
-            part = slice(offset, offset + self.unit)
-            values = given[0].numpy()[part]
-            unedited = given[1].numpy()[part] if self.is_edit else None
-            scales = self.scales(given[-1], first % self.run + offset, len(values))
-            section = self.grid.section(values.reshape(len(scales), -1), unedited, scales)
-            codes.numpy()[part] = section.codes(self._numbers(section, first + offset, work))
-        out.copy_(codes[start - first :][: len(out)])
 
     def scales(self, given: torch.Tensor, start: int, count: int) -> Floats:
         """A row of scales for each run of a section, or for each value if the section cuts through runs.
@@ -77,6 +64,34 @@ class NeighbourCodes(Step):
         if len(rows) == 1 or len(rows) * self.run == count:
             return rows
         return np.repeat(rows, self.run, 0)[start % self.run :][:count]
+
+
+class NeighbourCodes(CodesByUnit):
+    temporaries = 4
+
+    def __init__(
+        self,
+        values: Step,
+        unedited: Step | None,
+        grid: Grid,
+        rounding: Rounding,
+        scales: Step | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__([values, unedited] if unedited else [values], grid, rounding, scales, dtype)
+        self.is_edit, self.unit = unedited is not None, grid.section_size
+
+    def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
+        finite_peak(given[0], self.inputs[0].origin, work)
+        first, codes = start - start % self.unit, work.scratch(len(given[0]))
+        for offset in range(0, len(codes), self.unit):
+            part = slice(offset, offset + self.unit)
+            values = given[0].numpy()[part]
+            unedited = given[1].numpy()[part] if self.is_edit else None
+            scales = self.scales(given[-1], first % self.run + offset, len(values))
+            section = self.grid.section(values.reshape(len(scales), -1), unedited, scales)
+            codes.numpy()[part] = section.codes(self._numbers(section, first + offset, work))
+        out.copy_(codes[start - first :][: len(out)])
 
     def random_numbers(self, start: int, count: int, checksum: int) -> NDArray[np.int16]:
         name = zlib.crc32(ascii((self.rounding.key, self.grid.seed)).encode())
