@@ -9,6 +9,7 @@ from statistics import fmean
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...basics.report import Report
 from ...engine import Entry, Figure, Step, Workspace, totals
@@ -18,7 +19,7 @@ from ..functions import Whole
 from .grids import Grid, Section
 from .neighbours import CodesByUnit, Rounding
 
-_GROUP_SHARE = 1 / 8  # of the columns that are left are rounded at once; one at a time is no more exact
+_FEW_COLUMNS = 256
 _JUDGED_ROWS = slice(None, None, 16)  # for the report
 
 
@@ -42,7 +43,7 @@ class CarriedCodes(CodesByUnit):
     ) -> None:
         width, rank = inputs.diagonal.numel, inputs.directions.numel // inputs.diagonal.numel
         given = [inputs.diagonal, inputs.directions]
-        table = Whole(_table, given, width * (1 + 2 * rank), rounding.label, copies=2, dtype=torch.float64)
+        table = Whole(_table, given, width * (2 + 2 * rank), rounding.label, copies=2, dtype=torch.float64)
         super().__init__([values], grid, rounding, scales, dtype, [table, inputs.held_out])
         self._width, self._is_transposed = width, inputs.is_transposed
         self.unit = math.lcm(width, self.run) if scales.numel > 1 else width
@@ -57,24 +58,20 @@ class CarriedCodes(CodesByUnit):
         section = self.grid.section(flat.reshape(len(runs), -1), flat, runs)  # as an edit, to get the steps' true size
 
         numbers = np.floor(section.places)
-        halves = section.steps * np.float32(0.5)
-        halves *= section.places > numbers  # a value that lies on the grid stays
-        ties = section.errors(numbers)
-        ties += halves
-        moves = _carried(self._rows(ties), self._rows(halves), table.view(-1, self._width))
-        self._rows(numbers).add_(moves)
+        gaps = section.steps * (section.places > numbers)  # a value that lies on the grid stays
+        rows = self._rows(numbers)
+        rows += _go_up(self._rows(section.errors(numbers)), self._rows(gaps), table.view(-1, self._width))
 
         self._judge(section, numbers, held_out.view(-1, self._width), work)
         out.copy_(torch.from_numpy(section.codes(numbers))[start - first :][: len(out)])
 
-    def _rows(self, flat: Floats) -> torch.Tensor:
+    def _rows(self, flat: Floats) -> Floats:
         """A view with a column for each input."""
-        tensor = torch.from_numpy(flat)
-        return tensor.view(self._width, -1).T if self._is_transposed else tensor.view(-1, self._width)
+        return flat.reshape(self._width, -1).T if self._is_transposed else flat.reshape(-1, self._width)
 
     def _judge(self, section: Section, numbers: Floats, held_out: torch.Tensor, work: Workspace) -> None:
         def sample(flat: Floats) -> Floats:
-            return self._rows(flat)[_JUDGED_ROWS].numpy()
+            return self._rows(flat)[_JUDGED_ROWS]
 
         rows = section.mapped(sample)
         matrices = (rows.errors(sample(numbers)), rows.errors(np.rint(rows.places)), rows.values)
@@ -86,12 +83,13 @@ def _groups(width: int) -> list[slice]:
     """Ever smaller runs of columns, since the last ones have few others to make up for them."""
     starts = [0]
     while starts[-1] < width:
-        starts.append(starts[-1] + math.ceil((width - starts[-1]) * _GROUP_SHARE))
+        left = width - starts[-1]
+        starts.append(starts[-1] + math.ceil(left / (4 if left > _FEW_COLUMNS else 8)))
     return [slice(*it) for it in pairwise(starts)]
 
 
 def _table(diagonal: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
-    """The columns in the order of rounding: their numbers, their part in each direction, and their gains.
+    """The order of the columns and its inverse, then in that order their part in each direction, and their gains.
 
     A gain is the error that a column should take on, for each unit of error that a direction has gathered.
     """
@@ -102,21 +100,21 @@ def _table(diagonal: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
     for group in reversed(_groups(len(order))):
         later += gains[:, group] @ directions[:, group].T
         gains[:, group] = -torch.linalg.solve(later, gains[:, group])
-    return torch.cat([order[None], directions, gains])
+    return torch.cat([order[None], order.argsort()[None], directions, gains])
 
 
-def _carried(ties: torch.Tensor, halves: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
-    """True for the values that go to their upper neighbour. The lower leaves the error `ties - halves`."""
-    order, (directions, gains) = table[0].long(), table[1:].chunk(2)
-    ties, halves = ties.index_select(1, order), halves.index_select(1, order)
-    gathered = table.new_zeros(len(ties), len(directions))
+def _go_up(errors: Floats, gaps: Floats, table: torch.Tensor) -> NDArray[np.bool_]:
+    """Which values take the next code. Each has one of `errors` if it does not, and one of `gaps` more if it does."""
+    (order, places), (directions, gains) = table[:2].long().numpy(), table[2:].chunk(2)
+    gathered = table.new_zeros(len(directions), len(errors))
+    choices = []
     for group in _groups(len(order)):
-        tie, half = ties[:, group].double(), halves[:, group]
-        side = torch.addmm(tie, gathered, gains[:, group], beta=-1)  # of the tie, on which the best error lies
-        move = half.copysign(side.float())
-        gathered.addmm_(tie.add_(move), directions[:, group].T)
-        half.mul_(move.sign_())
-    return (halves > 0).index_select(1, order.argsort())
+        error, gap = (it.take(order[group], 1, mode="wrap") for it in (errors, gaps))
+        wanted = (gathered.T @ gains[:, group]).numpy().astype(np.float32)
+        choices.append((wanted > error + gap * 0.5) != (gap < 0))
+        error += gap * choices[-1]
+        gathered.addmm_(directions[:, group], torch.from_numpy(error.astype(np.float64)).T)
+    return np.concatenate(choices, 1).take(places, 1, mode="wrap") & (gaps != 0)
 
 
 @dataclass(frozen=True)
