@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from itertools import product
@@ -17,11 +18,12 @@ from statistics import fmean
 import gguf
 import numpy as np
 import torch
-from fidelity import GPT2, SMOL, LanguageModel, real_values, row, table
+from fidelity import GPT2, SMOL, LanguageModel, divergence, real_values, row, table
 from machine import peak_memory, reset_peak_memory
 from safetensors.torch import save_file
 
 from weightloom import core
+from weightloom.core.model.sketch import Sketch
 from weightloom.core.model.tensor import PlainTensor
 from weightloom.core.quant.gguf.blocks import BLOCK_FORMATS
 from weightloom.core.quant.gguf.types import BLOCK_TYPES
@@ -48,8 +50,11 @@ def theirs(library: ctypes.CDLL, name: str, weight: torch.Tensor, importance: to
     return torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[name])).view(weight.shape)
 
 
-def ours(name: str, weight: torch.Tensor, importance: torch.Tensor | None) -> torch.Tensor:
-    packed = BLOCK_FORMATS[name].quantize(PlainTensor.of(weight, KEY), Rounding("auto", KEY, "Quantize"), importance)
+def ours(
+    name: str, weight: torch.Tensor, importance: torch.Tensor | None, sketch: Sketch | None = None
+) -> torch.Tensor:
+    rounding = Rounding("auto", KEY, "Quantize")
+    packed = BLOCK_FORMATS[name].quantize(PlainTensor.of(weight, KEY), rounding, importance, sketch)
     return real_values(core.StateDict({KEY: packed}))[KEY]
 
 
@@ -79,15 +84,24 @@ def errors(models: list[LanguageModel], peer: Encoder) -> None:
 
 
 def divergences(models: list[LanguageModel], peer: Encoder) -> None:
-    table("KL in Q4_K", "Model", "llama.cpp", "Weightloom", "llama.cpp, importance", "Weightloom, profile", "Ratio")
+    columns = ("llama.cpp", "Weightloom", "llama.cpp, importance", "Weightloom, importance", "Weightloom, profile")
+    table("KL in Q4_K", "Model", "Text", *columns, "Ratio")
     for model in models:
         found, original = [], real_values(model.state_dict)
-        for weighted, encoder in ((False, peer), (False, ours), (True, peer), (True, ours)):
-            changed = {key: encoder("Q4_K", w, e if weighted else None) for key, (w, e) in layers(model).items()}
-            turned = {key: it.T if model.name == "gpt2" else it for key, it in changed.items()}
-            tensors = core.StateDict.from_tensors(original | turned).tensors
-            found.append(model.kl(model.state_dict.edited(core.Report(), tensors=tensors)))
-        row(model.name, *found, found[-1] / found[0])
+        texts = {"like": model.judging, "other": model.other}
+        expected = [model.network(model.state_dict)(it).logits.log_softmax(-1) for it in texts.values()]
+        sketches = model.profile.sketches_for(model.state_dict)
+        for weighted, encoder in ((False, peer), (False, ours), (True, peer), (True, ours), (True, None)):
+            changed = {}
+            for key, (weight, importance) in layers(model).items():
+                encode = encoder or partial(ours, sketch=replace(sketches[key], is_transposed=False))
+                values = encode("Q4_K", weight, importance if weighted else None)
+                changed[key] = values.T if sketches[key].is_transposed else values
+            tensors = core.StateDict.from_tensors(original | changed).tensors
+            network = model.network(model.state_dict.edited(core.Report(), tensors=tensors))
+            found.append([divergence(a, network(b).logits) for a, b in zip(expected, texts.values(), strict=True)])
+        for text, cells in zip(texts, zip(*found, strict=True), strict=True):
+            row(model.name, text, *cells, cells[-1] / cells[2])
 
 
 def convert(path: Path) -> None:

@@ -25,8 +25,10 @@ from weightloom.core.ops.quantizing.matmul import input_rounding_of
 from weightloom.core.quant import FORMAT_CHOICES
 
 JUDGED = ("exceptions", "import")
-CALIBRATION, JUDGING = topics["objects"] + topics["naming"], "".join(topics[name] for name in JUDGED)
-CALIBRATION_TOKENS, JUDGING_TOKENS = 512, 768
+CALIBRATION = topics["objects"] + topics["naming"] + topics["types"]
+JUDGING = "".join(topics[name] for name in JUDGED)
+OTHER_TEXT = heapq.__about__  # an essay on heaps and tournaments
+CALIBRATION_TOKENS, JUDGING_TOKENS = 2048, 768
 SMOL, GPT2, DDPM = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "google/ddpm-cifar10-32"
 
 
@@ -85,9 +87,13 @@ class LanguageModel:
         self.name, self.state_dict = name.partition("/")[2], core.load(folder)
         self.depth = len(self.state_dict.anatomy.trunk)
         tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.calibration, self.judging = (
+        self.calibration, self.judging, self.other = (
             tokenizer(" ".join(text.split()), return_tensors="pt", truncation=True, max_length=count).input_ids
-            for text, count in ((CALIBRATION, CALIBRATION_TOKENS), (JUDGING, JUDGING_TOKENS))
+            for text, count in (
+                (CALIBRATION, CALIBRATION_TOKENS),
+                (JUDGING, JUDGING_TOKENS),
+                (OTHER_TEXT, JUDGING_TOKENS),
+            )
         )
         self.expected = self.network(self.state_dict)(self.judging).logits.log_softmax(-1)
         self.profile = self.measure(self.state_dict)
@@ -95,7 +101,8 @@ class LanguageModel:
     def measure(self, state_dict: core.StateDict) -> core.Profile:
         network = self.network(state_dict)
         with core.listening(network) as profile:
-            network(self.calibration)
+            for piece in self.calibration.split(512, 1):
+                network(piece)
             return profile()
 
     def kl(self, state_dict: core.StateDict) -> float:
@@ -137,7 +144,7 @@ def pruning(models: Iterable[LanguageModel]) -> None:
 
 
 def repairing(model: LanguageModel) -> None:
-    """Fitted on other topics of the manual. The other text is an essay on heaps and tournaments."""
+    """Fitted on other topics of the manual."""
     tokenizer, network = AutoTokenizer.from_pretrained(download(SMOL)), model.network(model.state_dict)
     text = " ".join(" ".join(it for name, it in sorted(topics.items()) if name not in JUDGED).split())
     pieces = tokenizer(text, return_tensors="pt", verbose=False).input_ids.split(512, 1)[:-1]
@@ -145,9 +152,8 @@ def repairing(model: LanguageModel) -> None:
     calls = [((pieces[it],), {"use_cache": False}) for it in order[:20]]
     pruned = core.prune(model.state_dict, profile=model.profile, target=str(model.depth * 4 // 5))
     repaired, _ = core.repair(pruned, network, calls[:16], calls[16:19], calls[19:])
-    other = tokenizer(" ".join(heapq.__about__.split()), return_tensors="pt").input_ids[:, :JUDGING_TOKENS]
     table(f"A fifth of the blocks of {model.name} removed (KL)", "Text", "Pruned", "Repaired")
-    for name, tokens in (("like", model.judging), ("other", other)):
+    for name, tokens in (("like", model.judging), ("other", model.other)):
         expected = network(tokens).logits.log_softmax(-1)
         row(name, *(divergence(expected, model.network(it)(tokens).logits) for it in (pruned, repaired)))
 

@@ -30,10 +30,10 @@ _CELL, _MARGIN = 64, 230
 
 
 class Digits:
-    def __init__(self) -> None:
-        self.state_dict = digits.trained()
+    def __init__(self, state_dict: core.StateDict, prompts: list[int], judged: list[int]) -> None:
+        self.state_dict, self._prompts = state_dict, prompts
         self.network = digits.network(self.state_dict)
-        self._judging = [(call, self.network(*call).sample) for call in digits.sampled(self.network, _ALL * 2, 99)[0]]
+        self._judging = [(call, self.network(*call).sample) for call in digits.sampled(self.network, judged, 99)[0]]
         with core.listening(self.network) as profile:
             self.calls(0)
             self.profile = profile()
@@ -41,7 +41,7 @@ class Digits:
     def calls(self, *seeds: int) -> list[Any]:
         with core.recording(self.network) as calls:
             for seed in seeds:
-                digits.sampled(self.network, _ALL, seed, steps=6)
+                digits.sampled(self.network, self._prompts, seed, steps=6)
         return calls
 
     def error(self, state_dict: core.StateDict) -> float:
@@ -138,7 +138,7 @@ def in_comfy_names(model: Digits, profile: core.Profile | None = None) -> tuple[
 
 if __name__ == "__main__":
     with torch.no_grad():
-        trained = Digits()
+        trained = Digits(digits.trained(), _ALL, _ALL * 2)
         pruning(trained)
         formats(trained, *in_comfy_names(trained))
         fast_files(trained, *in_comfy_names(trained))

@@ -11,7 +11,7 @@ from ..steps.sources import InMemory
 
 RANK = 32  # the directions that a sketch keeps
 HELD_OUT = 8  # random sums of tokens, from which an error can be estimated
-_RIDGE = 0.02  # of the mean energy: what other prompts may bring to any channel
+_RIDGE = 0.1  # of the mean energy: what other prompts may bring to any channel
 _PRIOR_TOKENS = 8  # a sketch of this many tokens is trusted as much as knowing nothing
 
 
