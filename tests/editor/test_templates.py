@@ -31,11 +31,12 @@ typed("CLIPLoader", "CLIPTextEncode", "VAELoader", "VAEDecode", "PreviewImage").
 typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "8MB"; });
 """
 WITH_THE_SAVED_PROFILE = """
-const [calibrate] = app.graph.findNodesByType("WeightloomCalibrate");
+const [saver] = app.graph.findNodesByType("WeightloomSaveProfile");
+const measured = saver.getInputNode(0);
 const loader = app.graph.add(LiteGraph.createNode("WeightloomLoadProfile"));
 loader.widgets[0].value = file;
-app.graph.remove(app.graph.findNodesByType("WeightloomSaveProfile")[0]);
-loader.connect(0, calibrate.getOutputNodes(0)[0], "profile");
+app.graph.remove(saver);
+loader.connect(0, measured.getOutputNodes(0)[0], "profile");
 """
 
 

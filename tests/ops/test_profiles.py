@@ -101,6 +101,9 @@ def test_profiles_add_up_and_survive_a_file(tmp_path):
         ({"influence": {"blocks.0": [1, 0]}}, "damaged"),
         ({"shapes": {}}, "damaged"),
         ({"tokens": 1}, "damaged"),
+        ({"sketches": [{"layers": ["blocks.0.mix.weight"], "tokens": 0}]}, "damaged"),
+        ({"sketches": [{"layers": ["blocks.0.mix.weight", "other"], "tokens": 1}]}, "damaged"),
+        ({"sketches": [{"layers": [], "tokens": 1}]}, "damaged"),
     ],
 )
 def test_a_newer_or_damaged_profile_is_refused(change, words, tmp_path):

@@ -69,6 +69,15 @@ def test_a_saved_profile_with_peaks_opens_whole():
     assert list(new.peaks.values()) == [(n + 1.5, 32, 16) for n in range(4)]
 
 
+def test_a_saved_profile_with_sketches_opens_whole():
+    sketches = list(core.load_profile(HERE / "profile_2_with_sketches.safetensors").sketches.values())
+    assert [it.tokens for it in sketches] == [14, 14, 14, 7] and sketches[0] is sketches[2]
+    rows = torch.arange(41.0)[:, None] + torch.arange(8)
+    for sketch, wanted in ((sketches[0], rows), (sketches[3], 2 * rows)):
+        parts = (sketch.rest, sketch.held_out, sketch.directions)
+        assert [it.tolist() for it in parts] == [wanted[0].tolist(), wanted[1:9].tolist(), wanted[9:].tolist()]
+
+
 def test_a_saved_record_of_kept_blocks_pairs_them():
     whole = core.StateDict.from_tensors({f"blocks.{n}.mix.weight": torch.full((2, 2), 10.0 * n) for n in range(4)})
     merged = core.to_tensors(core.merge([core.load(HERE / "kept_blocks_1.safetensors"), whole], normalize=False))
