@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import WanTransformer3DModel
+from peft import LoraConfig, get_peft_model_state_dict
 from safetensors.torch import save_file
 from torch.nn import functional
 
@@ -60,6 +61,27 @@ def sampled(model: Any, digits: list[int], seed: int, steps: int = 12) -> tuple[
         calls.append((latents, now.expand(len(digits)) * 1000, PROMPTS[digits]))
         latents = latents + (following - now) * model(*calls[-1]).sample
     return calls, latents
+
+
+def specialist(digit: int, is_lora: bool) -> core.StateDict:
+    """A fine-tune, or a LoRA of rank 8, that draws a bold 3 or a mirrored 7. It has seen no other digit."""
+    path = FOLDER / f"digits_{digit}{'_lora' * is_lora}.safetensors"
+    if not path.exists():
+        torch.manual_seed(digit)
+        model, (pictures, labels) = network(trained()), _mnist()
+        pictures = functional.max_pool2d(pictures, 3, 1, 1) if digit == 3 else pictures.flip(-1)
+        latents, labels = ((_patches(pictures) - _mean()) / _SPREAD)[labels == digit], labels[labels == digit]
+        if is_lora:
+            model.add_adapter(LoraConfig(r=8, lora_alpha=8, target_modules=r"blocks.*(to_[qkv]|to_out.0|0.proj|net.2)"))
+        adam = torch.optim.AdamW([it for it in model.parameters() if it.requires_grad], 3e-3 if is_lora else 2e-4)
+        with torch.inference_mode(False), torch.enable_grad():
+            for _ in range(150):
+                adam.zero_grad()
+                _loss(model, latents, labels, _BATCH // 3).backward()
+                adam.step()
+        factors = {f"transformer.{key}": it for key, it in get_peft_model_state_dict(model).items()} if is_lora else {}
+        save_file(factors or model.state_dict(), path)
+    return core.load(path)
 
 
 def decoded(latents: torch.Tensor) -> torch.Tensor:
@@ -111,10 +133,7 @@ def _train(model: Any, latents: torch.Tensor, labels: torch.Tensor, steps: int, 
 
     schedule = torch.optim.lr_scheduler.LambdaLR(adam, rate)
     for step in range(steps):
-        batch, sigmas = torch.randint(len(latents), (_BATCH,)), torch.sigmoid(torch.randn(_BATCH) * 1.2 + 0.5)
-        clean, noise = latents[batch], torch.randn(_BATCH, *latents.shape[1:])
-        noisy = clean.lerp(noise, sigmas.view(-1, 1, 1, 1, 1))
-        loss = functional.mse_loss(model(noisy, sigmas * 1000, PROMPTS[labels[batch]]).sample, noise - clean)
+        loss = _loss(model, latents, labels, _BATCH)
         model.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -124,6 +143,13 @@ def _train(model: Any, latents: torch.Tensor, labels: torch.Tensor, steps: int, 
             matrix.data -= 0.012 * pace * rate(step) * update
         if step % 100 == 99:
             print(f"Training: step {step + 1} of {steps}, loss {loss.item():.3f}", flush=True)
+
+
+def _loss(model: Any, latents: torch.Tensor, labels: torch.Tensor, count: int) -> Any:
+    batch, sigmas = torch.randint(len(latents), (count,)), torch.sigmoid(torch.randn(count) * 1.2 + 0.5)
+    clean, noise = latents[batch], torch.randn(count, *latents.shape[1:])
+    noisy = clean.lerp(noise, sigmas.view(-1, 1, 1, 1, 1))
+    return functional.mse_loss(model(noisy, sigmas * 1000, PROMPTS[labels[batch]]).sample, noise - clean)
 
 
 def _muon_updates(matrices: list[Any], momenta: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -15,6 +15,7 @@ from ..core.files.shards import find_set
 from ..core.files.side_files import find_side_files
 from ..core.quant import FORMAT_CHOICES, format_name
 from ..graphs.files import apply_settings, read_workflow
+from ..host import candidates
 from ..host.recipes.recipe import differing_sources
 from .command_graph import CommandGraph, container_of_dtype, note, run_graph
 from .host import FolderHost
@@ -52,6 +53,19 @@ def compare(arguments: Namespace) -> None:
     a, b = graph.load(arguments.a), graph.load(arguments.b)
     graph.add("Compare", state_dict_a=a, state_dict_b=b, keys=arguments.keys)
     graph.run()
+
+
+def ingredients(arguments: Namespace) -> None:
+    entry = find_entry(arguments.path)
+    files = [it for path in arguments.among or [entry.parent] for it in _models_at(path)]
+    others = {str(it): it for it in files if it.resolve() != entry.resolve()}
+    with FolderHost(None, Path()).progress("Find Ingredients") as progress:
+        found = candidates.search(load(entry), others, progress)
+    print(found.as_json() if arguments.json else found.report)
+
+
+def _models_at(path: Path) -> list[Path]:
+    return [path / name for name in find_models(path)] if path.is_dir() else [find_entry(path)]
 
 
 def merge(arguments: Namespace) -> None:
@@ -93,6 +107,11 @@ def convert(arguments: Namespace) -> None:
         model = graph.add("Select", state_dict=model, keys=f"*{text}*", strip_prefix=False)
     elif not paths:
         model = _diffusion_only_if_gguf(graph, model, source, arguments.dtype, arguments.convert)
+    if arguments.replace_nan:
+        if not arguments.dtype:
+            raise WeightloomError("--replace-nan needs a --dtype, such as bf16.")
+        wide = "fp32" if DTYPE_NAMES[arguments.dtype] not in FORMAT_CHOICES else "bf16"
+        model = graph.add("Cast", state_dict=model, dtype=wide, dequantize=True, replace_nan=True)
     model = _in_its_format(graph, model, arguments)
     if arguments.inspect or not arguments.convert:
         graph.add("Inspect", state_dict=model)
@@ -115,7 +134,7 @@ def shard(arguments: Namespace) -> None:
 def prune(arguments: Namespace) -> None:
     graph = CommandGraph()
     target = Path(arguments.target)
-    options = {name: getattr(arguments, name) for name in ("keep", "stack", "dropped")}
+    options = {name: getattr(arguments, name) for name in ("keep", "stack", "dropped", "as_listed")}
     pruned = graph.add("Prune", state_dict=graph.load(arguments.source), **options)
     if arguments.dtype:
         pruned = _diffusion_only_if_gguf(graph, pruned, arguments.source, arguments.dtype, target)

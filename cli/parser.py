@@ -50,6 +50,11 @@ def build_parser() -> ArgumentParser:
     add("b", type=Path, metavar="B")
     add("--keys", default="", help="compare only these tensors")
 
+    add = command("ingredients", commands.ingredients, "find out which other models a model is made of")
+    add("path", type=Path, help=_MODEL)
+    add("--among", type=Path, nargs="+", metavar="PATH", help="models, or folders of them; by default its own folder")
+    add("--json", action="store_true", help="print the findings as JSON")
+
     add = command("merge", commands.merge, "the weighted sum of models", saves=True)
     add("--models", type=Path, nargs="+", required=True, metavar="MODEL", help=_MODEL)
     add("--ratios", type=float, nargs="+", metavar="RATIO", help="used as given; equal shares by default")
@@ -83,6 +88,7 @@ def build_parser() -> ArgumentParser:
     )
     add("--matmul", choices=MATMULS, default="auto", help="as in Quantize; default: %(default)s")
     add("--like", type=Path, metavar="FILE", help="a release to quantize like, layer for layer, instead of --dtype")
+    add("--replace-nan", action="store_true", help="put 0 in place of NaN and inf; needs --dtype")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
     add("--inspect", action="store_true", help="also describe the result")
     add("--join", action="store_true", help="join all the files in the folder, whatever their names")
@@ -99,6 +105,7 @@ def build_parser() -> ArgumentParser:
     add("target", metavar="DST", help="a folder if it has no extension and the model has side files")
     add("--keep", default="", help="such as 0-2,4,26-27; without it, the stacks are listed")
     add("--stack", default="", help="needed if the model has several")
+    add("--as-listed", action="store_true", help="let --keep repeat blocks and change their order")
     add("--dropped", choices=DROPPED, default="remove", help="default: %(default)s")
     add("--size", default="", help="write shards of this size")
     add("--dtype", type=commands.dtype_name, choices=commands.DTYPE_NAMES, metavar="DTYPE", help="as in convert")

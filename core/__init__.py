@@ -8,6 +8,8 @@ from .files.memory import hold, to_tensors
 from .files.saving.save import Saved, save
 from .measure.budget import quantize_to_budget
 from .measure.compare import Comparison, compare
+from .measure.ingredients.findings import Ingredients
+from .measure.ingredients.search import find_ingredients
 from .measure.listening import listening
 from .measure.profile_files import load_profile, save_profile
 from .measure.repair.repair import repair
@@ -24,6 +26,7 @@ from .ops.loras.extract import extract_lora
 from .ops.loras.merge import merge_loras
 from .ops.loras.resize import resize_lora
 from .ops.merging.blend import blend
+from .ops.merging.by_prompts import merge_by_prompts
 from .ops.merging.deltas import merge_deltas
 from .ops.merging.difference import add_difference
 from .ops.merging.weighted import merge
@@ -39,6 +42,7 @@ from .ratios import BlockWeights
 __all__ = [
     "BlockWeights",
     "Comparison",
+    "Ingredients",
     "Profile",
     "Report",
     "Saved",
@@ -53,6 +57,7 @@ __all__ = [
     "convert_lora",
     "edit_metadata",
     "extract_lora",
+    "find_ingredients",
     "find_models",
     "hold",
     "inspect",
@@ -60,6 +65,7 @@ __all__ = [
     "load",
     "load_profile",
     "merge",
+    "merge_by_prompts",
     "merge_deltas",
     "merge_loras",
     "prune",

@@ -5,7 +5,7 @@ from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae
 from .editing import Combine, Metadata, Rename, Select, ToComfyKeys, ToDiffusersKeys
 from .load import Load
 from .loras import BakeLora, ConvertLora, ExtractLora, MergeLoras, ResizeLora
-from .merging import AddDifference, Blend, Merge, MergeDeltas
+from .merging import AddDifference, Blend, Merge, MergeByPrompts, MergeDeltas
 from .node import Node
 from .precision import Cast, Quantize, QuantizeToBudget
 from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
@@ -13,7 +13,7 @@ from .pruning import Prune, Repair
 from .sample_grid import SampleGrid
 from .save import Save
 from .sweeping import Sweep
-from .viewing import Compare, Hold, Inspect
+from .viewing import Compare, FindIngredients, Hold, Inspect
 
 NODES: tuple[type[Node], ...] = (
     *(Load, Inspect, Compare, Hold, Save),
@@ -24,6 +24,7 @@ NODES: tuple[type[Node], ...] = (
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
     *(ToDiffusersKeys, MergeLoras, ResizeLora, ConvertLora),
     *(Sweep, SampleGrid, Repair),
+    *(MergeByPrompts, FindIngredients),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

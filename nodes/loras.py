@@ -3,6 +3,7 @@ from typing import Any
 from .. import core, host
 from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
 from ..core.ops.loras.extract import LORA_DTYPES
+from ..core.ops.loras.merge import LORA_METHODS
 from ..core.ops.loras.resize import MEASURES
 from . import schema
 from .node import Node
@@ -62,13 +63,21 @@ class MergeLoras(Node):
         "lora_1": schema.state_dict("The first LoRA. It gives the title and the other metadata."),
         **{f"lora_{n}": schema.state_dict("Another LoRA.", is_required=False) for n in _NUMBERS[1:]},
         **{f"weight_{n}": schema.weight(f"The strength of lora_{n}, as in the LoRA loader.", 1.0) for n in _NUMBERS},
+        "method": schema.choice(
+            "`sum` is exact. The others work as in Merge Deltas, take far longer, and lose a part when the result is "
+            "made a LoRA again.",
+            LORA_METHODS,
+        ),
+        "density": schema.number("The share of each LoRA's change to keep, above 0. Not for `sum`.", 0.5, 0, 1),
+        "mask_seed": schema.number("The same seed gives the same random masks in dare and dare_ties.", 0, 0, 2**32 - 1),
     }
     OUTPUTS = (Output("state_dict", STATE_DICT, "The LoRA. Its rank is the sum of theirs."),)
 
-    def run(self, **inputs: Any) -> core.StateDict:
+    def run(self, method: str, density: float, mask_seed: int, **inputs: Any) -> core.StateDict:
         used = [n for n in _NUMBERS if inputs[f"lora_{n}"] is not None]
         loras = {f"lora_{n}": inputs[f"lora_{n}"] for n in used}
-        return core.merge_loras(loras, [inputs[f"weight_{n}"] for n in used], label=self.label)
+        weights = [inputs[f"weight_{n}"] for n in used]
+        return core.merge_loras(loras, weights, method, density, mask_seed, label=self.label)
 
 
 class ResizeLora(Node):

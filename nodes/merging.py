@@ -7,7 +7,7 @@ from . import schema
 from .node import Node
 from .schema import Input
 
-_NUMBERS = range(1, 9)
+_NUMBERS, _PARENTS = range(1, 9), range(1, 5)
 _LINING_UP = {
     "keys": schema.keys("The tensors to merge; the rest come from the first model. Empty means all."),
     "on_mismatch": schema.choice(
@@ -108,3 +108,32 @@ class MergeDeltas(Node):
 
     def run(self, base: core.StateDict, **inputs: Any) -> core.StateDict:
         return core.merge_deltas(base, *_connected(inputs), **inputs, label=self.label)
+
+
+class MergeByPrompts(Node):
+    TITLE = "Merge by Prompts"
+    DESCRIPTION = (
+        "Merges up to 4 models, or LoRAs, so that the result acts like each one on that one's own prompts. "
+        "Each needs a profile from Calibrate."
+    )
+    INPUTS = {
+        "state_dict_1": schema.state_dict("The first model or LoRA. It gives the key names and the metadata."),
+        **{f"state_dict_{n}": schema.state_dict("Another of the same kind.", is_required=False) for n in _PARENTS[1:]},
+        **{
+            f"profile_{n}": schema.profile(
+                f"Calibrate of state_dict_{n}, or of the base with that LoRA, on its prompts."
+            )
+            for n in _PARENTS
+        },
+        **{
+            f"weight_{n}": schema.number(f"How much state_dict_{n} counts where the prompts are alike.", 1.0, 0, 100)
+            for n in _PARENTS
+        },
+        "untouched": schema.profile("For LoRAs: Calibrate of the base, on prompts that they should leave as they are."),
+    }
+
+    def run(self, untouched: core.Profile | None, **inputs: Any) -> core.StateDict:
+        used = [n for n in _PARENTS if inputs[f"state_dict_{n}"] is not None]
+        models = {f"state_dict_{n}": inputs[f"state_dict_{n}"] for n in used}
+        profiles, weights = ([inputs[f"{name}_{n}"] for n in used] for name in ("profile", "weight"))
+        return core.merge_by_prompts(models, profiles, weights, untouched, label=self.label)

@@ -38,6 +38,7 @@ class Cast(Node):
             "Also cast quantized layers, from their real values. Off, they pass through.", False
         ),
         "rounding": _ROUNDING,
+        "replace_nan": schema.switch("For a damaged model: put 0 in place of every NaN and inf.", False),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:

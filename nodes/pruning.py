@@ -34,15 +34,23 @@ class Prune(Node):
             "With a profile and an empty `keep`: the number of blocks to keep, "
             "or a file size such as `11GB` or `8GB in fp8`."
         ),
+        "as_listed": schema.switch("Lets `keep` repeat blocks and change their order, as in `0-9, 5-14`.", False),
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
         return core.prune(**inputs, label=self.label)
 
     def preview(
-        self, state_dict: core.StateDict, keep: str, stack: str, dropped: str, profile: core.Profile | None, target: str
+        self,
+        state_dict: core.StateDict,
+        keep: str,
+        stack: str,
+        dropped: str,
+        profile: core.Profile | None,
+        target: str,
+        as_listed: bool,
     ) -> Result:
-        report = core.Report(view={"strips": strips(state_dict, keep, stack, profile, target)})
+        report = core.Report(view={"strips": strips(state_dict, keep, stack, profile, target, as_listed)})
         if state_dict.anatomy.of_kind("lora") and not keep.strip():
             report.warn("This is a LoRA. Give it the same `keep` as its model.")
         elif not keep.strip() and not target.strip() and report.view["strips"]["stacks"]:
@@ -51,7 +59,7 @@ class Prune(Node):
             report.warn("`target` needs a `profile`. If Calibrate is connected, run once to see the blocks it picks.")
         else:
             try:
-                pruned = core.prune(state_dict, keep, stack, dropped, profile, target)
+                pruned = core.prune(state_dict, keep, stack, dropped, profile, target, as_listed)
                 report.warnings += pruned.report.warnings
                 report.view["strips"]["left"] = {"parameters": pruned.parameters, "bytes": pruned.nbytes}
             except core.WeightloomError as error:

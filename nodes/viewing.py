@@ -1,5 +1,6 @@
 from .. import core, host
-from ..core.basics.wording import size_text
+from ..core.basics.wording import counted, size_text
+from ..host import candidates
 from ..host.recipes.formula import describe_recipe
 from ..host.recipes.recipe import read_recipe
 from . import schema
@@ -50,6 +51,36 @@ class Compare(Node):
 
     def plan(self, state_dict_a: core.StateDict, **_: object) -> Result:
         return core.Report([("Skipped", "comparing reads the weights")]), (state_dict_a, "")
+
+
+class FindIngredients(Node):
+    TITLE = "Find Ingredients"
+    DESCRIPTION = (
+        "Looks through your other models for those that this one is a merge or a copy of, and gives their shares. "
+        "It reads under 2% of each."
+    )
+    OUTPUT_NODE = True
+    INPUTS = {
+        "state_dict": schema.state_dict("The model to explain."),
+        "among": schema.text("Folders or models to look through, one a line. Empty means all.", multiline=True),
+    }
+    OUTPUTS = (
+        Output("state_dict", STATE_DICT, "The input, unchanged."),
+        Output("text", "STRING", "The findings, as JSON."),
+    )
+
+    def run(self, state_dict: core.StateDict, among: str) -> Result:
+        host.session().watch.include(self.TITLE, among, candidates.state_of)
+        with host.current().progress(self.label) as progress:
+            found = candidates.search(state_dict, candidates.listed(among), progress)
+        return found.report, (state_dict, found.as_json())
+
+    def plan(self, state_dict: core.StateDict, among: str) -> Result:
+        return core.Report([("Would look at", counted(len(candidates.listed(among)), "model"))]), (state_dict, "")
+
+    @classmethod
+    def IS_CHANGED(cls, **_: object) -> str:
+        return host.session().watch.changes(cls.TITLE)
 
 
 class Hold(Node):

@@ -11,7 +11,20 @@ VENV = ROOT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 # Oracles and contenders. Most of what they depend on is of no use to us.
 PEERS = ["mergekit==0.1.5", "sd-mecha==1.1.8", "convert_to_quant==1.3.4", "mlxtend==0.25.0"]
-BENCHMARKS = ("speed", "steps", "scale", "flat", "rounding", "carrying", "loras", "blocks", "sweeps", "bridges")
+BENCHMARKS = (
+    "speed",
+    "steps",
+    "scale",
+    "flat",
+    "rounding",
+    "carrying",
+    "merging",
+    "ingredients",
+    "loras",
+    "blocks",
+    "sweeps",
+    "bridges",
+)
 # Each task's commands. `-I` keeps our `nodes` folder off the import path.
 PYTEST = ["-I", "-m", "pytest", "--dist", "loadfile", "--no-loadscope-reorder"]
 TASKS = {

@@ -9,7 +9,7 @@ import { watchRuns } from "./runs.js";
 import { rememberOrders } from "./undo.js";
 import { curveEditor } from "./views/curve.js";
 import { stripEditor } from "./views/strip.js";
-import { separateStepFromRounding } from "./widgets.js";
+import { keepShort, separateStepFromRounding } from "./widgets.js";
 
 const PANELS = {
   WeightloomLoad: () => ({ previewsItsReport: true, roomy: 20 }),
@@ -19,6 +19,10 @@ const PANELS = {
   WeightloomSave: () => ({ forecasts: true }),
   WeightloomInspect: () => ({ roomy: 300 }),
   WeightloomCompare: () => ({ roomy: 300 }),
+  WeightloomFindIngredients: (node) => {
+    keepShort(node, "among");
+    return { roomy: 260 };
+  },
 };
 
 let restoreOrders = () => {};

@@ -44,3 +44,8 @@ export function separateStepFromRounding(node, widget) {
   });
   after(node, "onConfigure", showWhole);
 }
+
+/** Holds a text box to a few lines, so that the panel below it gets the node's spare room. */
+export function keepShort(node, name) {
+  Object.assign(widgetOf(node, name).options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
+}

@@ -21,6 +21,7 @@ class Job:
     held_bytes: int
     has_arithmetic: bool
     checks_itself: bool  # NaN or inf in any source would stop it, so the sources need no separate check
+    excused: set[Step]  # whose NaN and inf a later step replaces
 
 
 def group(outputs: Mapping[str, Step]) -> list[list[str]]:
@@ -96,7 +97,8 @@ def _plan(outputs: list[Step], may_hold: Callable[[Step], bool]) -> Job:
     has_arithmetic = any(step.is_arithmetic for step in order)
     is_transparent = not any(step.is_arithmetic and step.hides_non_finite for step in order)
     checks_itself = is_transparent and all(step.stops_non_finite for stage in output_stages for step in stage.results)
-    return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, checks_itself)
+    excused = set(inputs_first([step for step in order if step.replaces_non_finite]))
+    return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, checks_itself, excused)
 
 
 def inputs_first(outputs: list[Step]) -> list[Step]:

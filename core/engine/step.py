@@ -21,6 +21,7 @@ class Step:
     is_arithmetic = True  # false if it only moves bits
     hides_non_finite = True  # false if NaN or inf in an input always reaches its result, or stops it
     stops_non_finite = False
+    replaces_non_finite = False  # so they are no fault in anything that it is made from
     unit = 1  # it works out whole multiples of this many elements, however few are asked for
     working_bytes = 0  # what a whole step allocates for itself, which counts against the budget
     temporaries = 1  # fp32 copies of a chunk that it makes, for the estimate of memory

@@ -37,6 +37,7 @@ class Worker:
         self._filled: Counter[Step] = Counter()  # the elements that each step has computed in this job
         self._repeated: set[Step] = set()  # steps whose figures an earlier stage has already recorded
         self._has_arithmetic = self._checks_sources = False
+        self._excused: set[Step] = set()
 
     def run(self, outputs: Mapping[str, Step], rewrite: Rewrite) -> None:
         rewritten = rewrite(outputs)
@@ -54,7 +55,7 @@ class Worker:
             raise
 
     def _run(self, job: Job, keys: Mapping[Step, list[str]], checks_sources: bool) -> None:
-        self._checks_sources = checks_sources
+        self._checks_sources, self._excused = checks_sources, job.excused
         with self._budget.block(job.held_bytes) as block:
             try:
                 for stage in job.held_stages:
@@ -128,10 +129,12 @@ class Worker:
                 "or leave that tensor out with `!` in `keys`."
             ) from None
         self.work.end_step()
-        if self._checks_sources and step.is_source and step.dtype in FLOATS and not math.isfinite(peak(out)):
+        is_checked = self._checks_sources and step.is_source and step not in self._excused
+        if is_checked and step.dtype in FLOATS and not math.isfinite(peak(out)):
             if self._has_arithmetic:
                 raise WeightloomError(
                     f"{step.origin} holds NaN or inf, which would spoil {self.work.key}. "
-                    "Use an undamaged copy of that model, or leave the tensor out with `!` in `keys`."
+                    "Use an undamaged copy of that model, put a Cast with `replace_nan` after its Load, or leave the "
+                    "tensor out with `!` in `keys`."
                 )
             self.work.add(_CopiedNonFinite(""), step.origin)

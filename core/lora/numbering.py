@@ -66,11 +66,14 @@ def _map_to_model(
 ) -> BlockMap | None:
     """The map from the LoRA's block numbers to the model's. None if that cannot be told."""
     in_model = ours.kept if ours else range(max(stack.blocks) + 1)
-    if theirs and (ours or theirs.kept[-1] in in_model):
+    if theirs and (ours or max(theirs.kept) in in_model):
         return BlockMap.between(theirs.kept, in_model)
     if ours and len(ours.kept) <= max(blocks) < ours.depth:  # so it is for the whole model
         return BlockMap.keeping(ours.kept)
-    is_plain = stack.depth == len(theirs.kept) if theirs else not are_misaligned(ours, None, blocks)
+    if ours and max(blocks) + 1 == ours.depth < len(ours.kept):  # it ends where the model did before it grew
+        return BlockMap.keeping(ours.kept)
+    is_for_the_grown = ours is not None and ours.depth <= max(blocks) < len(ours.kept)
+    is_plain = stack.depth == len(theirs.kept) if theirs else is_for_the_grown or not are_misaligned(ours, None, blocks)
     return BlockMap({block: block for block in blocks}) if is_plain else None
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain, repeat
 from typing import TypeVar
 
 from .anatomy.lora_names import with_number
@@ -25,9 +26,13 @@ class BlockMap:
 
     @classmethod
     def between(cls, old: Sequence[int], new: Sequence[int]) -> "BlockMap":
-        """Map one pruning of a stack to another. Each lists its blocks by the numbers that they first had."""
-        numbers = {original: number for number, original in enumerate(old)}
-        return cls({number: numbers[original] for number, original in enumerate(new) if original in numbers})
+        """Map one pruning of a stack to another. Each lists its blocks by the numbers that they first had.
+
+        The copies of a repeated block pair up in turn, and the last stands in for any that are lacking.
+        """
+        places = cls.keeping(old)
+        copies = {it: chain(found, repeat(found[-1])) for it in set(new) if (found := places.new_numbers(it))}
+        return cls({number: next(copies[original]) for number, original in enumerate(new) if original in copies})
 
     def new_numbers(self, block: int) -> list[int]:
         return self._new_numbers.get(block, [])

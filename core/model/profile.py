@@ -68,11 +68,14 @@ class Profile:
     provenance: Provenance = field(default_factory=Provenance)
 
     def __add__(self, other: "Profile") -> "Profile":
-        _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
+        self.require_same_model(other)
         influence, energy = _added(self.influence, other.influence), _added(self.energy, other.energy)
         peaks = _joined(self.peaks, other.peaks, Peaks.joined)
         sketches = _joined(self.sketches, other.sketches, cache(Sketch.__add__))  # so that shared ones stay shared
         return Profile(self.shapes, influence, energy, peaks, sketches, self.provenance.joined(other.provenance))
+
+    def require_same_model(self, other: "Profile") -> None:
+        _require_alike(self.shapes, other.shapes, "The two profiles are of different models")
 
     def block_influence(self, state_dict: StateDict, stack: Stack) -> dict[int, float]:
         """The mean influence of each measured block of a stack."""

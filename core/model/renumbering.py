@@ -1,7 +1,7 @@
 """The record of which blocks Prune kept. Merges and LoRAs pair blocks by number, so they need it."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..basics.errors import WeightloomError
@@ -11,7 +11,8 @@ from ..basics.wording import ranges_text
 from .anatomy import Anatomy
 from .block_map import BlockMap
 
-ENTRY, _FORMAT = "weightloom.kept_blocks", 1
+ENTRY = "weightloom.kept_blocks"
+_ASCENDING, _AS_LISTED = 1, 2  # its formats
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,12 @@ def carried(records: Records, old: Anatomy, new: Anatomy, new_keys: Mapping[str,
 
 def as_metadata(records: Records) -> dict[str, str]:
     stacks = {stack: {"kept": it.kept, "depth": it.depth} for stack, it in records.items()}
-    return {ENTRY: json.dumps({"format": _FORMAT, "stacks": stacks}, sort_keys=True)} if stacks else {}
+    format = _ASCENDING if all(_is_ascending(it.kept) for it in records.values()) else _AS_LISTED
+    return {ENTRY: json.dumps({"format": format, "stacks": stacks}, sort_keys=True)} if stacks else {}
+
+
+def _is_ascending(kept: Sequence[int]) -> bool:
+    return list(kept) == sorted(set(kept))
 
 
 def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> Records:
@@ -79,8 +85,12 @@ def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> Re
         entry = parse_object(text, where)
     except WeightloomError:
         entry = {}
-    stacks = entry.get("stacks") if entry.get("format") == _FORMAT else None
-    records = [_record(name, it, anatomy) for name, it in stacks.items()] if isinstance(stacks, dict) else [None]
+    stacks = entry.get("stacks") if entry.get("format") in (_ASCENDING, _AS_LISTED) else None
+    records = (
+        [_record(name, it, anatomy, entry["format"]) for name, it in stacks.items()]
+        if isinstance(stacks, dict)
+        else [None]
+    )
     if None in records:
         report.warn(
             f"{where} was pruned, but its list of kept blocks is damaged, out of date or from a newer Weightloom. "
@@ -89,14 +99,15 @@ def from_metadata(text: str, anatomy: Anatomy, where: str, report: Report) -> Re
     return dict(filter(None, records))
 
 
-def _record(stack: str, fields: object, anatomy: Anatomy) -> tuple[str, Renumbering] | None:
+def _record(stack: str, fields: object, anatomy: Anatomy, format: int) -> tuple[str, Renumbering] | None:
     # A GGUF's keys have lost the prefix that the stack was recorded with.
     stack = max((name for name in anatomy.numbers if f".{stack}".endswith(f".{name}")), key=len, default=stack)
     match fields:
         case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers and depth <= 10**6:
-            is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept) and kept == sorted(set(kept))
+            is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept)
+            is_sound = is_sound and (format == _AS_LISTED or _is_ascending(kept))
             present = max(anatomy.numbers[stack].values()) + 1
             is_lora = bool(anatomy.of_kind("lora"))
-            if is_sound and (present <= len(kept) if is_lora else present == len(kept) and kept[-1] < depth):
+            if is_sound and (present <= len(kept) if is_lora else present == len(kept) and max(kept) < depth):
                 return stack, Renumbering(tuple(kept), depth)
     return None

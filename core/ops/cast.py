@@ -5,12 +5,14 @@ from typing import Any
 
 from ..basics.report import Report
 from ..basics.wording import counted, require_choice, size_text
+from ..engine.bits import FLOATS
 from ..files.containers.container import Container
 from ..model.config import read_config, with_config
 from ..model.dtypes import BF16, BY_NAME, DType
 from ..model.selector import select_weights
 from ..model.state_dict import StateDict
 from ..model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ..steps.non_finite import WithoutNonFinite
 from ..steps.rounding import ROUNDINGS, Rounding, rounded_to
 
 CAST_DTYPES = ("bf16", "fp32", "fp16", "fp8_e4m3fn", "fp8_e5m2")
@@ -22,6 +24,7 @@ def cast(
     keys: str = "",
     dequantize: bool = False,
     rounding: str = "auto",
+    replace_nan: bool = False,
     *,
     label: str = "Cast",
 ) -> StateDict:
@@ -30,6 +33,8 @@ def cast(
     require_choice("rounding", rounding, ROUNDINGS)
     target = BY_NAME[dtype]
     tensors = dict(state_dict.tensors)
+    for key in select_weights(state_dict, keys) if replace_nan else ():
+        tensors[key] = _without_non_finite(tensors[key], key, dequantize, label)
     outcomes: Counter[str] = Counter()
     for key in select_weights(state_dict, keys, narrow_default(state_dict) if target.bits == 8 else "*"):
         tensor = tensors[key]
@@ -53,6 +58,17 @@ def cast(
     result = state_dict.edited(report, tensors=tensors, side_files=side_files, after="Cast")
     report_size(report, state_dict, result)
     return result
+
+
+def _without_non_finite(tensor: LazyTensor, key: str, dequantize: bool, label: str) -> LazyTensor:
+    def mended(plain: PlainTensor) -> PlainTensor:
+        return replace(plain, data=WithoutNonFinite(plain.data, key, label)) if plain.data.dtype in FLOATS else plain
+
+    if isinstance(tensor, PlainTensor):
+        return mended(tensor)
+    assert isinstance(tensor, QuantizedTensor)
+    layer = replace(tensor, codes=mended(tensor.codes))  # widening would make a number of fp8's NaN
+    return replace(mended(layer.with_values(layer.values)), is_edited=False) if dequantize else layer
 
 
 def widened_for(container: Container[Any], tensors: Mapping[str, LazyTensor], label: str) -> dict[str, LazyTensor]:

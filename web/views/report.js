@@ -1,5 +1,5 @@
 import { element } from "../dom.js";
-import { heatMap } from "./heat_map.js";
+import { errorMap, shareMap } from "./heat_map.js";
 import { metadataList } from "./metadata.js";
 import { sizeBar, tensorTree } from "./tensors.js";
 
@@ -12,7 +12,8 @@ export function reportView({ rows = [], warnings = [], detail = [], view = {} })
     table.length && element("dl", { class: "wl-rows" }, cells),
     ...(view.parts ?? []).map(([title, part]) => foldedUntilOpened(title, () => reportView({ ...part, warnings: [] }))),
     view.sizes && sizeBar(view.sizes),
-    view.heat_map && heatMap(view.heat_map),
+    view.heat_map && errorMap(view.heat_map),
+    view.shares && shareMap(view.shares),
     view.metadata?.length && folded(`Metadata (${view.metadata.length})`, metadataList(view.metadata)),
     view.tensors && folded(`${view.tensors.length.toLocaleString("en")} tensors`, tensorTree(view.tensors)),
     !view.tensors && detail.length && folded("Detail", element("pre", {}, detail.join("\n"))),

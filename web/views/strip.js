@@ -1,15 +1,16 @@
 // `keep` is the source of truth: a click writes it, and the strips show what the server reads from it.
 import { countText, element, redraw, runsOf, sizeText } from "../dom.js";
-import { isWired, widgetOf, write } from "../widgets.js";
+import { isWired, keepShort, widgetOf, write } from "../widgets.js";
 
 export function stripEditor(node) {
   const [notes, strips, totals] = [element("div", { class: "wl-notes" }), element("div"), element("div", { class: "wl-totals" })];
   const root = element("div", {}, strips, totals, notes);
-  Object.assign(widgetOf(node, "keep").options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
+  keepShort(node, "keep");
   let view;
 
   function whyLocked() {
     if (isWired(node, "keep")) return "`keep` is wired, so the blocks only show.";
+    if (view.listed) return "`as_listed` is on, so type the order into `keep`.";
     return view.stands_for === null && "Mend or empty `keep` to click the blocks.";
   }
 
@@ -60,9 +61,9 @@ export function stripEditor(node) {
   return { root, show };
 }
 
-function totalsText({ stacks, parameters, left }) {
+function totalsText({ stacks, listed, parameters, left }) {
   const blocks = stacks.flatMap((stack) => stack.blocks);
-  const counted = blocks.length ? `${blocks.filter((block) => block.is_kept).length} of ${blocks.length} blocks, ` : "";
+  const counted = blocks.length ? `${listed ?? blocks.filter((block) => block.is_kept).length} of ${blocks.length} blocks, ` : "";
   return `${counted}${countText(left.parameters)} of ${countText(parameters)} parameters, ${sizeText(left.bytes)}`;
 }
 

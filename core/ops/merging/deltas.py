@@ -52,11 +52,8 @@ def merge_deltas(
         deltas, used = [], []
         for name, tensor, share in zip(models, others, shares, strict=True):
             if tensor is not None:
-                delta = difference(tensor.values, first.values, label)
-                if chosen.sparsifier and density < 1:
-                    thinning = Thinning(first.shape, density, f"{mask_seed} {name} {key}", where, label)
-                    delta = chosen.sparsifier(delta, thinning)
-                deltas.append(delta)
+                thinning = Thinning(first.shape, density, f"{mask_seed} {name} {key}", where, label)
+                deltas.append(chosen.thinned(difference(tensor.values, first.values, label), thinning))
                 used.append(share[key])
         if not deltas:
             return first

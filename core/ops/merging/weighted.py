@@ -3,6 +3,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...basics.errors import WeightloomError
+from ...basics.wording import counted, some
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 from ...ratios import Weight, per_key, report_weights
@@ -32,6 +33,8 @@ def merge(
         of_model = {key: values[index] for key, values in shares.items()}
         suffix = f" of {model.name}" if any(of_model.values()) else f" of {model.name} (not read)"
         report_weights(of_model, lineup.first, name, lineup.report, suffix)
+    if zeroed := [key for key, values in shares.items() if not any(values)]:
+        lineup.report.add("Zeroed", f"{counted(len(zeroed), 'tensor')}: {some(zeroed, 2)}")
     return lineup.merged(
         lambda key, first, others: weighted_sum(first, others, shares[key], label),
         lambda key, index: shares[key][index + 1] != 0,
@@ -59,8 +62,9 @@ def weights_for(
 
 def _shares(key: str, weights: list[float], normalize: bool) -> list[float]:
     total = math.fsum(weights)
-    if abs(total) <= 1e-9 * math.fsum(map(abs, weights)) and (normalize or not any(weights)):
-        remedy = ", or turn `normalize` off to use them as they are" if any(weights) else ""
+    is_usable = any(weights) or len(weights) == 1  # one model may be zeroed; for several, that is a slip
+    if abs(total) <= 1e-9 * math.fsum(map(abs, weights)) and (normalize or not is_usable):
+        remedy = ", or turn `normalize` off to use them as they are" if is_usable else ""
         raise WeightloomError(f"The weights {weights} add up to 0, first at {key}. Change one{remedy}.")
     return [weight / total for weight in weights] if normalize else weights
 

@@ -4,7 +4,7 @@ from ...basics.errors import WeightloomError
 
 _BLOCKS = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 _SEPARATORS = re.compile(r"[,;\s]+")
-_MOST_STACKS = 100
+_MOST_STACKS, _MOST_LISTED = 100, 1000
 
 
 def keep_by_stack(keep: str, stack: str) -> list[tuple[str, str]]:
@@ -23,7 +23,7 @@ def keep_by_stack(keep: str, stack: str) -> list[tuple[str, str]]:
     return pairs[1:] if heads and not _SEPARATORS.sub("", lists[0]) else pairs
 
 
-def parse_keep(text: str, stacks: str) -> list[range]:
+def parse_keep(text: str, stacks: str, as_listed: bool) -> list[range]:
     """`0-2,4` as ranges. `stacks` says what there is to keep."""
     tidy = "-".join(map(str.strip, text.replace("\u2013", "-").split("-")))
     ranges: list[range] = []
@@ -31,11 +31,16 @@ def parse_keep(text: str, stacks: str) -> list[range]:
         if not (match := _BLOCKS.fullmatch(item)):
             raise WeightloomError(f"`keep` has `{item}`, which is no block number or range. Write it as in `0-2,4`.")
         low, high = int(match[1]), int(match[2] or match[1])
-        if high < low or (ranges and low < ranges[-1].stop):
-            raise WeightloomError(f"`keep` repeats a block or is out of order at `{item}`. List each once, ascending.")
+        if high < low or (ranges and low < ranges[-1].stop and not as_listed):
+            remedy = (
+                "Write a range from low to high" if high < low else "List each once, ascending, or turn `as_listed` on"
+            )
+            raise WeightloomError(f"`keep` repeats a block or is out of order at `{item}`. {remedy}.")
         ranges.append(range(low, high + 1))
     if not ranges:
         raise WeightloomError(f"`keep` is empty. List the blocks to keep, as in `0-2,4`. {stacks}.")
+    if as_listed and sum(map(len, ranges)) > _MOST_LISTED:
+        raise WeightloomError(f"`keep` lists more than {_MOST_LISTED:,} blocks. List fewer.")
     return ranges
 
 

@@ -14,7 +14,7 @@ from .keep_list import named_twice, parse_keep
 _SIBLINGS = ("single_", "double_", "vace_")  # `vace_blocks` is another stack than `blocks`
 
 
-def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> StateDict:
+def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str, as_listed: bool) -> StateDict:
     """Drop and renumber a LoRA's blocks. `keep` pairs each stack's name with its list; the LoRA may lack some."""
     if dropped != "remove":
         raise WeightloomError(f"{lora.name} is a LoRA, whose factors cannot be mixed. Set `dropped` to `remove`.")
@@ -30,7 +30,7 @@ def prune_lora(lora: StateDict, keep: list[tuple[str, str]], dropped: str) -> St
         elif found[0] in lists:
             raise named_twice(name)
         else:
-            lists[found[0]] = [block for run in parse_keep(text, listing) for block in run]
+            lists[found[0]] = [block for run in parse_keep(text, listing, as_listed) for block in run]
     if not lists:
         raise WeightloomError(f"{listing}. Name one in `keep` or `stack`, or do not prune it.")
     result = lora

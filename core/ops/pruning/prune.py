@@ -34,17 +34,19 @@ def prune(
     dropped: str = "remove",
     profile: Profile | None = None,
     target: str = "",
+    as_listed: bool = False,
     *,
     label: str = "Prune",
 ) -> StateDict:
     """Keep the listed blocks and renumber them. Or let a profile choose for a target.
 
-    `keep` is a list such as `0-2,4` for `stack`, or one `stack: blocks` a line.
+    `keep` is a list such as `0-2,4` for `stack`, or one `stack: blocks` a line. With `as_listed`, it may repeat
+    blocks and change their order.
     """
     require_choice("dropped", dropped, DROPPED)
     keep = keep if isinstance(keep, str) else ",".join(map(str, keep))
     if state_dict.anatomy.of_kind("lora"):
-        return prune_lora(state_dict, keep_by_stack(keep, stack), dropped)
+        return prune_lora(state_dict, keep_by_stack(keep, stack), dropped, as_listed)
     report, kept = Report(), {}
     if target.strip() and not keep.strip():
         for_target = kept_for_target(state_dict, stack, profile, target, dropped, report)
@@ -55,7 +57,7 @@ def prune(
         for name, text in keep_by_stack(keep, stack):
             if (chosen := choose_stack(state_dict, name)).name in kept:
                 raise named_twice(chosen.name)
-            kept[chosen.name] = kept_blocks(text, chosen, state_dict)
+            kept[chosen.name] = kept_blocks(text, chosen, state_dict, as_listed)
     if target.strip() and keep.strip():
         report.warn("`keep` is filled in, so `target` is not used. Empty `keep` to let the profile choose.")
 
@@ -90,8 +92,11 @@ def _pruned(
     report.add("Stack", f"{stack.name}: {stack.depth} -> {counted(len(kept), 'block')}")
     gone = [block for block in stack.blocks if block not in kept]
     report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
-    if gone:
+    is_rearranged = kept != sorted(set(kept))
+    if gone or is_rearranged:
         _check_family(state_dict, stack, kept, report)
+    if is_rearranged:
+        _check_order(state_dict, stack, kept, dropped, report)
 
     absorbed: dict[int, list[int]] = {block: [] for block in kept}
     if dropped != "remove":
@@ -130,6 +135,25 @@ def _check_family(state_dict: StateDict, stack: Stack, kept: list[int], report: 
         raise WeightloomError(f"{family.name} needs {needed[0]}, which no kept block has. Add block 0 to `keep`.")
     if lost:
         report.warn(f"No kept block has a tensor like {some(lost)}. If the model needs it, keep that block.")
+
+
+def _check_order(state_dict: StateDict, stack: Stack, kept: list[int], dropped: str, report: Report) -> None:
+    """For a list that repeats blocks or changes their order."""
+
+    def shapes(block: int) -> dict[str, tuple[int, ...]]:
+        return {stack.inner(key): state_dict.tensors[key].shape for key in stack.blocks[block]}
+
+    if dropped != "remove":
+        raise WeightloomError(f"`{dropped}` needs the blocks in order, each once. Set `dropped` to `remove`.")
+    for end, place, others in ((min(stack.blocks), "first", kept[1:]), (max(stack.blocks), "last", kept[:-1])):
+        if end in others and stack.depth > 2 and all(shapes(end) != shapes(it) for it in stack.blocks if it != end):
+            raise WeightloomError(
+                f"Block {end} of {stack.name} is built unlike the others, and works only as the {place} one. List it "
+                "there alone in `keep`."
+            )
+    report.add("Order", ranges_text(kept))
+    if len(kept) == stack.depth:
+        report.add("Same depth", "a profile is taken to be of the old order, so Calibrate the model before this Prune")
 
 
 def _absorb(state_dict: StateDict, stack: Stack, key: str, blocks: list[int], dropped: str, label: str) -> LazyTensor:

@@ -29,8 +29,8 @@ def listing(stacks: Sequence[Stack]) -> str:
     return some([f"{stack.name} (blocks {ranges_text(stack.blocks)})" for stack in stacks], 40)
 
 
-def kept_blocks(keep: str, stack: Stack, state_dict: StateDict) -> list[int]:
-    ranges = parse_keep(keep, f"{state_dict.name} has {listing(state_dict.anatomy.stacks)}")
+def kept_blocks(keep: str, stack: Stack, state_dict: StateDict, as_listed: bool) -> list[int]:
+    ranges = parse_keep(keep, f"{state_dict.name} has {listing(state_dict.anatomy.stacks)}", as_listed)
     for run in ranges:
         if run[0] not in stack.blocks or run[-1] not in stack.blocks:
             raise WeightloomError(

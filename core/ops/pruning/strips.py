@@ -15,10 +15,12 @@ from .prune import kept_for_target
 from .stacks import choose_stack, kept_blocks
 
 
-def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str) -> dict[str, Any]:
+def strips(
+    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str, as_listed: bool
+) -> dict[str, Any]:
     """The data for the strips. Errors in the inputs are ignored here, since `prune` reports them."""
     tensors, anatomy = state_dict.tensors, state_dict.anatomy
-    kept, is_understood = _kept(state_dict, keep, stack, profile, target)
+    kept, is_understood = _kept(state_dict, keep, stack, profile, target, as_listed)
     namesakes = Counter(it.bare_name for it in anatomy.stacks)
 
     def size(keys: Iterable[str]) -> int:
@@ -44,6 +46,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
     shown.sort(key=lambda it: it.component.kind != "diffusion")
     return {
         "stacks": list(map(strip, shown)),
+        "listed": sum(len(kept.get(it, it.blocks)) for it in shown) if as_listed else None,
         "needs_names": len(anatomy.stacks) > 1,
         "stands_for": keep if is_understood else None,  # a click writes all of `keep` anew, and must lose nothing
         "parameters": state_dict.parameters,
@@ -51,7 +54,7 @@ def strips(state_dict: StateDict, keep: str, stack: str, profile: Profile | None
 
 
 def _kept(
-    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str
+    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str, as_listed: bool
 ) -> tuple[dict[Stack, list[int]], bool]:
     """The blocks that the valid lines of `keep` list, and whether every line was valid."""
     kept, lines = {}, None
@@ -61,5 +64,5 @@ def _kept(
         for name, text in (lines := keep_by_stack(keep, stack)):
             with suppress(WeightloomError):
                 chosen = choose_stack(state_dict, name)
-                kept[chosen] = kept_blocks(text, chosen, state_dict)
+                kept[chosen] = kept_blocks(text, chosen, state_dict, as_listed)
     return kept, not keep.strip() or (lines is not None and len(kept) == len(lines))

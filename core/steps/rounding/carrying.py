@@ -109,12 +109,14 @@ def _go_up(errors: Floats, gaps: Floats, table: torch.Tensor) -> NDArray[np.bool
     gathered = table.new_zeros(len(directions), len(errors))
     choices = []
     for group in _groups(len(order)):
-        error, gap = (it.take(order[group], 1, mode="wrap") for it in (errors, gaps))
+        error, gap = (it.take(order[group], 1, mode="wrap") for it in (errors, gaps))  # the quickest mode
         wanted = (gathered.T @ gains[:, group]).numpy().astype(np.float32)
         choices.append((wanted > error + gap * 0.5) != (gap < 0))
         error += gap * choices[-1]
         gathered.addmm_(directions[:, group], torch.from_numpy(error.astype(np.float64)).T)
-    return np.concatenate(choices, 1).take(places, 1, mode="wrap") & (gaps != 0)
+    goes_up: NDArray[np.bool_] = np.concatenate(choices, 1).take(places, 1, mode="wrap")
+    goes_up &= gaps != 0
+    return goes_up
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from ....engine import Step
 from ....steps.functions import Chunked, Function, Summary, Whole
 from ....steps.sums import WeightedSum
-from .sparsifiers import Sparsifier
+from .sparsifiers import Sparsifier, Thinning
 
 Products = list[list[float]]  # the inner product of each tensor with each
 
@@ -32,6 +32,9 @@ class Method:
     least_models: int = 1
     averages: bool = False  # it divides by the weights
     needs_positive_total: bool = False  # of the weights
+
+    def thinned(self, delta: Step, thinning: Thinning) -> Step:
+        return self.sparsifier(delta, thinning) if self.sparsifier and thinning.density < 1 else delta
 
     def step(self, inputs: Sequence[Step], shape: tuple[int, ...], label: str, **offered: object) -> Step:
         parameters = {name: offered[name] for name in self.parameters}

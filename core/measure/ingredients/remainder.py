@@ -1,0 +1,73 @@
+"""Telling what a mixture leaves over: rounding, a baked LoRA, or something else."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...engine import read_whole
+from ...model.state_dict import StateDict
+from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
+from ...quant import FORMATS
+from ...steps.rounding import Rounding
+
+TOLERANCE = 1.5  # another tool's rounding, or one by a profile, may leave this many times the error of ours
+_QUIET = 0.25  # of the root mean square. Floats round smaller values so finely that any other change shows
+_KEY = "blocks.0.weight"
+
+
+def rounding_errors(like: LazyTensor, values: torch.Tensor) -> torch.Tensor:
+    """What storing such values as `like` is stored would cost. The sides must be multiples of 32 and 64."""
+    noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    values = values * (1 + 0.1 * noise)  # off any grid that they lie on
+    if not isinstance(like, QuantizedTensor):
+        assert isinstance(like, PlainTensor)
+        limit = torch.finfo(like.dtype.carrier).max
+        return values.clamp(-limit, limit).to(like.dtype.carrier).float() - values if limit < 1e39 else 0 * values
+    sample = StateDict.from_tensors({_KEY: values})
+    format = FORMATS.get(like.format)
+    format = format and format.for_layer(sample, _KEY)
+    if format is None:  # by its bits, for one that we do not write
+        return noise * _rms(values) * 2 ** (1 - min(8 * like.codes.nbytes / like.numel, 6.2))
+    layer = format.quantize(sample.tensors[_KEY], Rounding("nearest", _KEY, "a sample"))
+    return read_whole({_KEY: layer.values})[_KEY].view_as(values) - values
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What some whole rows of one layer show. Errors are relative to the size of its values."""
+
+    rank: int | None  # of the remainder, beyond rounding. None if that is not low
+    excess: float  # the remainder, beyond rounding, of the values that are rounded most finely
+    hidden: float  # the largest excess that would pass for rounding
+
+    @classmethod
+    def of(cls, like: LazyTensor, actual: torch.Tensor, ingredients: torch.Tensor, shares: torch.Tensor) -> "Probe":
+        mixed = torch.tensordot(shares, ingredients.double(), 1).float()
+        left, size = actual - mixed, _rms(mixed) or 1
+        errors = rounding_errors(like, mixed)
+        if _rms(in_bf16 := rounding_errors(PlainTensor.of(mixed.bfloat16(), _KEY), mixed)) > _rms(errors):
+            errors = in_bf16  # most models have been through it
+
+        is_quiet = mixed.abs() <= _QUIET * size
+        is_quiet = is_quiet if is_quiet.sum() > 1000 and _rms(errors[is_quiet]) < _rms(errors) else mixed.isfinite()
+        hidden = (TOLERANCE**2 - 1) ** 0.5 * _rms(errors[is_quiet])
+        excess = max(_rms(left[is_quiet]) ** 2 - (TOLERANCE * _rms(errors[is_quiet])) ** 2, 0) ** 0.5
+        return cls(_low_rank(left, errors, ingredients), excess / size, hidden / size)
+
+
+def _low_rank(left: torch.Tensor, errors: torch.Tensor, ingredients: torch.Tensor) -> int | None:
+    """The number of singular values above those of rounding, if they are few and the rest is only rounding."""
+    _, values, directions = torch.linalg.svd(left, full_matrices=False)
+    edge = max(float(torch.linalg.matrix_norm(errors, 2)), 0.01 * float(values[0]))
+    rank = int((values > 1.15 * edge).sum()) if values[0] > 2 * edge else 0
+    allowed = TOLERANCE * float(errors.norm()) + 0.05 * float(values.norm())
+    if rank > 0.6 * len(values) or values[rank:].norm() > allowed:
+        return None
+    # Models that are each the base and a LoRA only seem to mix: the remainder then takes their LoRAs out again.
+    apart = ingredients[0] - ingredients[-1]
+    is_undone = float((apart @ directions[:rank].T).norm()) > 0.9 * float(apart.norm())
+    return None if is_undone else rank
+
+
+def _rms(values: torch.Tensor) -> float:
+    return float(values.double().square().mean().sqrt())

@@ -1,0 +1,186 @@
+"""From the samples to the findings. A share is stated only if the mixture explains the model, and no other does."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
+
+from ...basics.errors import WeightloomError
+from ...basics.wording import counted, some
+from ...engine import Progress
+from ...model.state_dict import StateDict
+from .findings import Ingredients
+from .fitting import MOST_INGREDIENTS, Fitter, Mixture, best_mixture, mean_squares, remainders
+from .remainder import TOLERANCE, Probe, rounding_errors
+from .samples import Samples
+
+_EQUAL = 1e-6  # a distance that is no more than the noise of the sums
+_SMALL = 0.3  # of the remainder that models which are merely related would leave
+_MOST_DOUBT, _MOST_DOUBT_IN_A_BLOCK = 0.02, 0.05  # standard errors of a share
+_PROBES, _PROBE_ROWS, _PROBE_SHARE = 4, 256, 0.007
+
+
+def find_ingredients(
+    state_dict: StateDict, candidates: Iterable[StateDict], *, progress: Progress | None = None
+) -> Ingredients:
+    """Find the candidates, and their shares, whose weighted sum is the model. It reads under 2% of each."""
+    if state_dict.anatomy.of_kind("lora"):
+        raise WeightloomError(f"{state_dict.name} is a LoRA, and this is for models. Compare measures two LoRAs.")
+    samples = Samples(state_dict, candidates)
+    search = _Search(samples, progress or (lambda *_: None))
+    found = search.findings()
+    part = f" in its {samples.component}" if len(state_dict.anatomy.components) > 1 else ""
+    found.report.add("Searched", f"{counted(len(samples.names) - 1, 'model')} of the same layout{part}")
+    if samples.unreadable:
+        found.report.warn(f"Left out: {some(samples.unreadable)}")
+    found.describe(Counter(it.encoding for it in samples.tensors[0].values()).most_common(1)[0][0])
+    return found
+
+
+class _Search:
+    def __init__(self, samples: Samples, progress: Progress) -> None:
+        self._samples, self._check_in = samples, partial(progress, 100, 100)
+        self._grams, self._counts, values = samples.read(lambda done: progress(int(100 * done), 100))
+        self._names = samples.names
+        self._scales = samples.sizes / self._counts  # from a strip's sums to its tensor's
+        whole = torch.tensordot(self._scales, self._grams, 1)
+        self._energy = float(whole[0, 0]) or 1.0
+        self._distances = ((whole.diag() + whole.diag()[:, None] - 2 * whole).clamp(min=0) / self._energy).sqrt()
+        self._noises = self._rounding_noises(values.repeat(2**16 // len(values) + 1)[: 2**16].view(-1, 1024))
+
+    def findings(self) -> Ingredients:
+        names, distances = self._names, self._distances[0].tolist()
+        pool = sorted(range(1, len(names)), key=distances.__getitem__)
+        found = Ingredients(remainder=distances[pool[0]] if pool else 1.0)
+        found.nearest = {names[it]: distances[it] for it in pool[:3]}
+        found.copies = [names[it] for it in pool if distances[it] < _EQUAL]
+        coarser = self._quantized_copies([it for it in pool if distances[it] >= _EQUAL])
+        found.quantized_copies = [names[it] for it in coarser]
+        if found.copies:
+            found.shares, found.remainder, found.remainder_is = {found.copies[0]: 1.0}, 0.0, "nothing"
+        elif pool := [it for it in pool if it not in coarser]:
+            self._explain(pool, found)
+        return found
+
+    def _explain(self, pool: list[int], found: Ingredients) -> None:
+        blocks = self._samples.blocks
+        by_block = torch.tensor([blocks.index(it) for it in blocks]).unique(return_inverse=True)[1]
+        groupings = [torch.zeros_like(by_block), by_block, torch.arange(len(blocks))]
+        mixture, fitter = best_mixture(self._grams, self._counts, groupings, pool, self._check_in)
+        shares, doubts = self._mean_shares(mixture, torch.ones(len(blocks), dtype=torch.bool))
+        left = remainders(self._grams, mixture)
+        remainder = (float(left @ self._scales) / self._energy) ** 0.5
+        if len(mixture.numbers) > MOST_INGREDIENTS or self._is_only_related(mixture, fitter, pool):
+            return
+        probes = list(self._probes(mixture, left))
+        related = float((shares * self._spreads(mixture.numbers, pool)).norm())
+        if not (kind := self._kind_of_remainder(remainder, related, probes)):
+            return
+
+        names = [self._names[it] for it in mixture.numbers]
+        rivals = fitter.rivals(mixture, pool)
+        strangers = [self._names[new] for old, new in rivals if not self._are_copies(old, new)]
+        if strangers or not doubts.max() <= _MOST_DOUBT:
+            found.undecided = list(dict.fromkeys(names + strangers))
+            return
+        found.shares = dict(sorted(_named(names, shares).items(), key=lambda it: -it[1]))
+        found.remainder, found.remainder_is = remainder, kind
+        found.rank = max(it.rank or 0 for it in probes) if kind == "low rank" else None
+        for old, new in rivals:
+            found.stand_ins.setdefault(self._names[old], []).append(self._names[new])
+        if len(mixture.shares) > 1:
+            for block in dict.fromkeys(blocks):
+                own, doubts = self._mean_shares(mixture, torch.tensor([it == block for it in blocks]))
+                found.blocks[block] = _named(names, own) if doubts.max() <= _MOST_DOUBT_IN_A_BLOCK else None
+        if (hidden := min((it.hidden for it in probes), default=self._noises[0])) > 0.003:
+            found.report.add("Rounding hides", f"any further change of less than about {hidden:.1%}")
+
+    def _kind_of_remainder(self, remainder: float, related: float, probes: list[Probe]) -> str:
+        """Empty if the remainder is too large for the mixture to be believed."""
+        if remainder < 10 * _EQUAL:
+            return "nothing"
+        if any(it.rank for it in probes) and all(it.rank is not None for it in probes) and remainder < 0.5:
+            return "low rank"
+        beyond = max(remainder**2 - (TOLERANCE * self._noises[0]) ** 2, 0) ** 0.5
+        excess = max(beyond, min((it.excess for it in probes), default=0))
+        if not beyond and excess <= self._noises[0] / 4:
+            return "rounding"
+        return "small" if excess < _SMALL * related else ""
+
+    def _mean_shares(self, mixture: Mixture, is_counted: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The mean shares over some tensors, and their standard errors. Where the ingredients agree, there are none."""
+        sizes = torch.bincount(mixture.groups, self._samples.sizes * is_counted) * (mixture.doubts.amax(1) < 1)
+        sizes /= sizes.sum()
+        return sizes @ mixture.shares, (sizes.square() @ mixture.doubts.square()).sqrt()
+
+    def _is_only_related(self, mixture: Mixture, fitter: Fitter, pool: list[int]) -> bool:
+        """Any finetunes of one base average to something near that base, and then every further one helps."""
+        others = [
+            it
+            for it in pool
+            if all(self._distances[it, used] > self._noises[it] / 2 + _EQUAL for used in mixture.numbers)
+        ]
+        if not others:
+            return False
+        weights = torch.zeros_like(self._distances[0])
+        weights[others] = self._distances[mixture.numbers[0], others] ** -2
+        return fitter.leans_on(mixture, weights / weights.sum())
+
+    def _spreads(self, numbers: Iterable[int], pool: list[int]) -> torch.Tensor:
+        """How far each of these is from a base that it may share with its nearest relative."""
+        nearest = [
+            min((float(self._distances[it, other]) for other in pool if not self._are_copies(it, other)), default=0)
+            for it in numbers
+        ]
+        return torch.tensor([it / 2**0.5 if it < 0.5 else 0 for it in nearest], dtype=torch.float64)
+
+    def _are_copies(self, one: int, other: int) -> bool:
+        """True if no more than the rounding of a 16-bit type parts them."""
+        noise = max(self._noises[one], self._noises[other])
+        return float(self._distances[one, other]) <= _EQUAL + TOLERANCE * min(noise, 0.002)
+
+    def _quantized_copies(self, pool: list[int]) -> list[int]:
+        """Those that are as far from the model as their rounding explains, and that no other model helps to explain."""
+        variances = mean_squares(self._grams, self._counts, 0)
+        fitter = Fitter(self._grams, self._counts, variances, torch.zeros(len(variances), dtype=torch.long))
+        copies: list[int] = []
+        for number in sorted(pool, key=self._noises.__getitem__):
+            noise = self._noises[number]
+            if noise > 2 * self._noises[0] and noise / TOLERANCE < self._distances[0, number] < noise * TOLERANCE:
+                self._check_in()
+                others = [it for it in pool if self._distances[it, number] >= _EQUAL]
+                if set(fitter.best(number, [0, *others]).numbers) <= {0, *copies}:
+                    copies.append(number)
+        return copies
+
+    def _rounding_noises(self, values: torch.Tensor) -> list[float]:
+        """For each model, the relative error that its types leave in such values."""
+        kinds = {it.encoding: it for tensors in self._samples.tensors for it in tensors.values()}
+        energy = float(values.double().square().sum()) or 1
+        errors = {
+            name: float(rounding_errors(it, values).double().square().sum()) / energy for name, it in kinds.items()
+        }
+        shares = (self._grams[:, 0, 0] * self._scales / self._energy).tolist()
+        return [
+            sum(errors[tensors[key].encoding] * it for key, it in zip(self._samples.keys, shares, strict=True)) ** 0.5
+            for tensors in self._samples.tensors
+        ]
+
+    def _probes(self, mixture: Mixture, left: torch.Tensor) -> Iterator[Probe]:
+        """Of the layers with the largest remainders, as many rows as may still be read."""
+        samples, spare = self._samples, int(_PROBE_SHARE * self._samples.sizes.sum())
+        worst_first = (left / self._counts / mean_squares(self._grams, self._counts, 0)).argsort(descending=True)
+        done = 0
+        for index in worst_first.tolist():
+            tensor = samples.tensors[0][samples.keys[index]]
+            width = tensor.numel // tensor.rows
+            count = min(tensor.rows, _PROBE_ROWS, spare // width) // 32 * 32
+            if done < _PROBES and count >= 64 and width >= 64:
+                done, spare = done + 1, spare - count * width
+                rows = samples.rows(samples.keys[index], count, [0, *mixture.numbers])[..., : width // 64 * 64]
+                yield Probe.of(tensor, rows[0], rows[1:], mixture.shares[mixture.groups[index]])
+
+
+def _named(names: list[str], shares: torch.Tensor) -> dict[str, float]:
+    return {name: round(share, 3) + 0.0 for name, share in zip(names, shares.tolist(), strict=True)}
