@@ -68,8 +68,8 @@ def plain_merges(
     }
 
 
-def of_digits(is_lora: bool) -> None:
-    base, inputs = digits.trained(), [digits.specialist(it, is_lora) for it in OWN]
+def of_digits(title: str, inputs: list[core.StateDict]) -> None:
+    base, is_lora = digits.trained(), bool(inputs[0].anatomy.of_kind("lora"))
     parents = [core.hold(core.bake_lora(base, it)) for it in inputs] if is_lora else inputs
     profiles = [profile_of(parent, [digit] * 4) for parent, digit in zip(parents, OWN, strict=True)]
     judge, others = judge_of_digits(base, parents), profile_of(base, OTHERS)
@@ -84,7 +84,7 @@ def of_digits(is_lora: bool) -> None:
         found["by prompts"] = judge(core.merge_by_prompts(inputs, profiles))
         found["with the base for the others"] = judge(core.merge_by_prompts([*inputs, base], [*profiles, others]))
     columns = ("The 3", "The 7", "Both words, from the 3", "from the 7", "Other digits, from the base")
-    table(f"Two {'LoRAs' if is_lora else 'fine-tunes'} of the digits model", "Merge", *columns)
+    table(f"Two {title} of the digits model", "Merge", *columns)
     for name, errors in found.items():
         row(name, *(f"{it:.1%}" for it in errors))
 
@@ -129,6 +129,9 @@ def of_gpt2() -> None:
 
 if __name__ == "__main__":
     with torch.no_grad():
-        of_digits(is_lora=True)
-        of_digits(is_lora=False)
+        of_digits("LoRAs", [digits.specialist(it, is_lora=True) for it in OWN])
+        tuned = [digits.specialist(it, is_lora=False) for it in OWN]
+        of_digits("fine-tunes", tuned)
+        in_blocks = [core.hold(core.merge([digits.trained(), it], [0, 1], keys="blocks")) for it in tuned]
+        of_digits("fine-tunes, without their changes outside the blocks,", in_blocks)
         of_gpt2()

@@ -22,6 +22,7 @@ from ..model.sketch import HELD_OUT, RANK, Sketch
 from ..model.state_dict import StateDict
 
 _ENTRY, _SUFFIX, _SKETCH = "weightloom.profile", ".energy", ".sketch"
+_VAST = 1e30  # no real sum of squares gets near it
 _FORMAT = 2  # format 1 had no peaks and no sketches
 
 
@@ -100,7 +101,7 @@ def _sketches(
         fits = all(energy[name][0].shape == total.shape for name in entry["layers"])
         fits &= matrix.shape == (1 + HELD_OUT + RANK, total.numel())
         if not (
-            fits and is_count(sketch.tokens) and sketch.tokens and matrix.isfinite().all() and sketch.rest.min() >= 0
+            fits and is_count(sketch.tokens) and sketch.tokens and matrix.abs().max() < _VAST and sketch.rest.min() >= 0
         ):
             raise ValueError
         sketches |= dict.fromkeys(entry["layers"], sketch)

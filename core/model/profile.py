@@ -85,9 +85,10 @@ class Profile:
 
     def input_energies(self, state_dict: StateDict, keys: Sequence[str], report: Report) -> dict[str, torch.Tensor]:
         """Each layer's mean squared inputs. One that was not measured counts as a typical one of its kind."""
-        means = {name: total / count for name, (total, count) in self._fitted_to(state_dict).energy.items()}
+        profile = self._fitted_to(state_dict)
+        means = {name: total / count for name, (total, count) in profile.energy.items()}
         names = {key: plain_name(state_dict.anatomy.component_of[key], key) for key in keys}
-        if unmeasured := [key for key in keys if names[key] not in means]:
+        if unmeasured := [key for key in keys if names[key] not in means and names[key] in profile.shapes]:
             report.warn(
                 f"The profile has no measure of {counted(len(unmeasured), 'layer')}, taken to be typical: "
                 f"{some(unmeasured)}. If your pictures use them, calibrate again with inputs that do."
@@ -140,7 +141,13 @@ class Profile:
                     sketches=_renumbered(profile.sketches, start, blocks),
                 )
         claim = f"The profile is of another model than {state_dict.name}"
-        _require_alike(profile.shapes, linear_shapes(state_dict), claim)
+        shapes = linear_shapes(state_dict)
+        if shapes != profile.shapes and any(it.family.is_convertible for it in state_dict.anatomy.of_kind("diffusion")):
+            raise WeightloomError(
+                f"The profile does not fit {state_dict.name}, which has diffusers' names. Calibrate measures a model "
+                "under ComfyUI's: put To Comfy Keys after its Load."
+            )
+        _require_alike(profile.shapes, shapes, claim)
         return profile
 
     @property
@@ -207,7 +214,9 @@ def _require_alike(ours: Shapes, theirs: Shapes, claim: str) -> None:
         return shape_text(shapes[name]) if name in shapes else "absent"
 
     if differing := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
-        found = some([f"{name} is {text(ours, name)} and {text(theirs, name)}" for name in differing], 2)
+        found = some(
+            [f"{name} is {text(ours, name)} in one and {text(theirs, name)} in the other" for name in differing], 2
+        )
         raise WeightloomError(f"{claim}: {found}. Calibrate this model, or the one that it was pruned from.")
 
 

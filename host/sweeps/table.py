@@ -24,7 +24,11 @@ class Row:
     sha256: str = ""
 
     def __str__(self) -> str:
-        parts = (self.size, self.error and f"error {self.error}", self.sha256 and f"SHA-256 {self.sha256}")
+        parts = (
+            self.size,
+            self.error and f"error of the weights {self.error}",
+            self.sha256 and f"SHA-256 {self.sha256}",
+        )
         return ", ".join(filter(None, parts))
 
 
@@ -49,7 +53,7 @@ def _weights_in(path: Path) -> list[Path]:
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    cells = [["File", "Size", "Error", "SHA-256"], ["---"] * 4]
+    cells = [["File", "Size", "Error of the weights", "SHA-256"], ["---"] * 4]
     cells += [
         [re.sub(r"([\[\]`*<>|&])", r"\\\1", it.name), it.size, it.error, it.sha256 and f"`{it.sha256}`"] for it in rows
     ]

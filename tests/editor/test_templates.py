@@ -8,7 +8,7 @@ from support import models
 from support.comfy import PACK
 from support.editor import in_one_window
 from support.loras import wan_lora
-from support.tensors import assert_same, read_all, real_values
+from support.tensors import assert_same, lazy, read_all, real_values
 from weightloom import core
 from weightloom.cli.main import main
 from weightloom.nodes import NODE_CLASS_MAPPINGS
@@ -47,6 +47,7 @@ return app.graph.findNodesByType("WeightloomRepair").map((repair) => {
 }).length;
 """
 SWEEPS = ("Find the best ratio", "Release in five precisions")
+TESTED_APART = (*SWEEPS, "Merge by prompts", "Find ingredients")
 PICK_MODELS = """
 const needsDepth = app.graph.nodes.some((it) => /Prune|Budget/.test(it.type));
 const models = [needsDepth ? "deep" : "model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
@@ -136,7 +137,7 @@ def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
 
 @in_one_window
 @pytest.mark.usefixtures("with_models")
-@pytest.mark.parametrize("name", [it for it in TEMPLATES if it not in SWEEPS])
+@pytest.mark.parametrize("name", [it for it in TEMPLATES if it not in TESTED_APART])
 def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(editor, name, tmp_path):
     server, template = editor.server, tmp_path / "replay.json"
     open_template(editor, name)
@@ -166,6 +167,33 @@ def test_the_ratio_template_gives_seven_pictures(editor):
     editor.js(PICK_MODELS)
     editor.js(WITHOUT_TEXT_AND_VAE)
     assert "Sampled  7 pictures" in editor.queue().text(["9"])
+
+
+@in_one_window
+@pytest.mark.usefixtures("with_models")
+def test_the_template_that_merges_by_prompts_gives_a_lora_that_is_not_the_plain_mean(editor):
+    open_template(editor, "Merge by prompts")
+    editor.js(PICK_MODELS)
+    editor.js(WITHOUT_TEXT_AND_VAE)
+    (path,) = editor.saved()
+    loras = [core.load(editor.server.models / "loras" / f"{it}_lora.safetensors") for it in ("my", "other")]
+    assert 0.02 < core.compare(core.merge_loras(loras, [0.5, 0.5]), core.load(path)).total.relative_error < 1
+
+
+@in_one_window
+@pytest.mark.usefixtures("with_models")
+def test_the_template_that_finds_ingredients_draws_the_shares_and_notices_a_new_file(editor):
+    parents = [lazy(models.wan(seed)) for seed in (0, 77)]
+    mix = core.blend(*parents, core.BlockWeights("blocks.0-1 = 0.9", default=0.2))
+    editor.server.add("diffusion_models/ingredients/mix.safetensors", core.to_tensors(mix))
+    editor.js("await app.refreshComboInNodes()")
+    open_template(editor, "Find ingredients")
+    editor.set(["2"], "checkpoint", "diffusion_models/ingredients/mix.safetensors")
+    editor.set(["3"], "among", "model_a, ingredients")
+    assert "Not found" in editor.queue().text(["3"])
+    editor.server.add("diffusion_models/ingredients/late.safetensors", core.to_tensors(parents[1]))
+    assert "Made of" in editor.queue().text(["3"])
+    expect(editor.panel(["3"]).locator(".wl-heat i[title='blocks.1 late: 90%']")).to_be_visible()
 
 
 @in_one_window

@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from support.profiles import WIDTH, noise, profile_of, tokens
 from support.tensors import assert_same, lazy, real_values, relative_error, scaled
 from weightloom import core
 from weightloom.core.engine import CHUNK
@@ -16,28 +17,6 @@ from weightloom.core.quant.nvfp4 import NvFp4
 from weightloom.core.steps.rounding import Rounding
 
 KEY, OTHER = "blocks.0.weight", "blocks.1.weight"
-WIDTH = 768
-
-
-def noise(*shape, seed):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def tokens(count, seed, subject=0, width=WIDTH):
-    """As in real layers: a few directions hold most of the energy, and channels differ in size."""
-    shared = noise(count, 24, seed=seed) @ noise(24, width, seed=1000 + subject)
-    return (shared + noise(count, width, seed=seed + 1)) * (0.3 * noise(width, seed=999)).exp()
-
-
-def profile_of(inputs, rows=96, make=torch.nn.Linear):
-    """Of layers side by side. `inputs` has the tokens of each."""
-    network = torch.nn.Module()
-    network.blocks = torch.nn.ModuleList(make(it.shape[-1], rows) for it in inputs)
-    with core.listening(network) as profile:
-        for layer, calls in zip(network.blocks, inputs, strict=True):
-            for call in calls.split(512):
-                layer(call)
-        return profile()
 
 
 @cache

@@ -84,6 +84,12 @@ def test_a_saved_record_of_kept_blocks_pairs_them():
     assert [float(tensor[0, 0]) for tensor in merged.values()] == [0, 22, 33]
 
 
+def test_a_saved_record_of_repeated_blocks_pairs_them():
+    whole = core.StateDict.from_tensors({f"blocks.{n}.mix.weight": torch.full((2, 2), 10.0 * n) for n in range(4)})
+    merged = core.to_tensors(core.merge([core.load(HERE / "kept_blocks_2.safetensors"), whole], normalize=False))
+    assert [float(merged[f"blocks.{n}.mix.weight"][0, 0]) for n in range(3)] == [33, 11, 11]
+
+
 def test_a_saved_gguf_opens_whole():
     model, ramp = core.load(HERE / "types_1.gguf"), torch.arange(512.0).view(2, 256)
     assert model.metadata["title"] == "é" and model.tensors["blocks.1.mix.weight"].encoding == "Q4_K"

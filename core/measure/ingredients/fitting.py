@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 MOST_INGREDIENTS = 8
-_LEAST_SHARE = 0.005
+_LEAST_SHARE, _ROUNDING_BIAS = 0.005, 0.02
 _EXACT = 1e-4  # a relative remainder below this counts as no better
 _CLEAR = 12  # a difference in cost that chance gives once in thousands
 
@@ -20,17 +20,50 @@ class Mixture:
     groups: torch.Tensor  # for each tensor, the group that it shares its shares with
     cost: float  # twice the negative log-likelihood, plus a price for each share
 
+    def differs_from(self, coarser: "Mixture") -> bool:
+        """True if some tensor's share does, by more than chance or the bias of rounding gives."""
+        theirs = dict(zip(coarser.numbers, coarser.shares[coarser.groups].T, strict=True))
+        return any(
+            ((shares - theirs.get(number, 0)).abs() > _ROUNDING_BIAS + 4 * doubts).any()
+            for number, shares, doubts in zip(
+                self.numbers, self.shares[self.groups].T, self.doubts[self.groups].T, strict=True
+            )
+        )
+
+
+@dataclass(frozen=True)
+class Products:
+    """For each tensor, the inner products of the same values of all the models, and how many values those are."""
+
+    grams: torch.Tensor
+    counts: torch.Tensor
+
+    @classmethod
+    def of(cls, tensors: Sequence[tuple[torch.Tensor, float]], numbers: list[int]) -> "Products":
+        grams = torch.stack([gram[numbers][:, numbers] for gram, _ in tensors])
+        return cls(grams, grams.new_tensor([count for _, count in tensors]))
+
+    def energies(self) -> torch.Tensor:
+        """The mean square of each tensor of model 0. One that is all zeros gets a little, so that it can divide."""
+        squares = self.grams[:, 0, 0] / self.counts
+        return squares + 1e-6 * squares.mean() + 1e-30
+
+    def remainders(self, mixture: Mixture) -> torch.Tensor:
+        """The mean square of what the mixture leaves of each."""
+        factors = torch.nn.functional.pad(-mixture.shares[mixture.groups], (1, 0), value=1)
+        numbers = [0, *mixture.numbers]
+        squares = torch.einsum("ti,tij,tj->t", factors, self.grams[:, numbers][:, :, numbers], factors)
+        return squares.clamp(min=0) / self.counts
+
 
 class Fitter:
     """Fits one share for each ingredient in each group of tensors."""
 
-    def __init__(
-        self, grams: torch.Tensor, counts: torch.Tensor, variances: torch.Tensor, groups: torch.Tensor
-    ) -> None:
+    def __init__(self, products: Products, variances: torch.Tensor, groups: torch.Tensor) -> None:
         """Each tensor counts by the inverse of its `variances`, the mean square of what no mixture explains."""
         weights = torch.nn.functional.one_hot(groups).T / variances
-        self._grams, self._groups = torch.tensordot(weights, grams, 1), groups
-        self._count, self._price = float(counts.sum()), len(weights) + 6 * math.sqrt(2 * len(weights)) + 20
+        self._grams, self._groups = torch.tensordot(weights, products.grams, 1), groups
+        self._count, self._price = float(products.counts.sum()), len(weights) + 6 * math.sqrt(2 * len(weights)) + 20
 
     def fit(self, target: int, numbers: Sequence[int]) -> Mixture:
         chosen = torch.tensor(numbers)
@@ -64,7 +97,9 @@ class Fitter:
         """True if it fits clearly better with a good share of this weighted sum of other models."""
         basis = torch.cat([torch.eye(len(others)).to(others)[[0, *best.numbers]], others[None]])
         grams = basis @ self._grams @ basis.T
-        fitter = Fitter(grams, grams.new_tensor(self._count), grams.new_ones(len(grams)), torch.arange(len(grams)))
+        fitter = Fitter(
+            Products(grams, grams.new_tensor(self._count)), grams.new_ones(len(grams)), torch.arange(len(grams))
+        )
         wider = fitter.fit(0, range(1, len(basis)))
         precisions = wider.doubts[:, -1] ** -2
         share = float((wider.shares[:, -1] * precisions).sum() / precisions.sum())
@@ -80,37 +115,24 @@ class Fitter:
 
 
 def best_mixture(
-    grams: torch.Tensor,
-    counts: torch.Tensor,
+    products: Products,
     groupings: Sequence[torch.Tensor],
     pool: Collection[int],
     check_in: Callable[[], None],
 ) -> tuple[Mixture, Fitter]:
-    """The best for model 0, under any grouping. A second round trusts each tensor as far as the first fitted it."""
-    energies = mean_squares(grams, counts, 0)
+    """The best for model 0, under ever finer groupings. A second round weights each tensor by how well it fitted."""
+    energies = products.energies()
     variances = energies
     for _ in range(2):
-        found = []
-        for groups in groupings:
+        fitters = [Fitter(products, variances, groups) for groups in groupings]
+        best = fitters[0].best(0, pool), fitters[0]
+        for fitter in fitters[1:]:
             check_in()
-            fitter = Fitter(grams, counts, variances, groups)
-            found.append((fitter.best(0, pool), fitter))
-        best = min(found, key=lambda it: it[0].cost)
-        variances = remainders(grams, best[0]) / counts + _EXACT**2 * energies
+            finer = fitter.best(0, pool)
+            if finer.cost < best[0].cost and finer.differs_from(best[0]):
+                best = finer, fitter
+        variances = products.remainders(best[0]) + _EXACT**2 * energies
     return best
-
-
-def mean_squares(grams: torch.Tensor, counts: torch.Tensor, number: int) -> torch.Tensor:
-    """Of each tensor's values. One that is all zeros gets a little, so that it can divide."""
-    squares = grams[:, number, number] / counts
-    return squares + 1e-6 * squares.mean() + 1e-30
-
-
-def remainders(grams: torch.Tensor, mixture: Mixture) -> torch.Tensor:
-    """For each tensor, the sum of the squares that the mixture leaves of model 0's strip."""
-    factors = torch.nn.functional.pad(-mixture.shares[mixture.groups], (1, 0), value=1)
-    numbers = [0, *mixture.numbers]
-    return torch.einsum("ti,tij,tj->t", factors, grams[:, numbers][:, :, numbers], factors).clamp(min=0)
 
 
 def _swapped(numbers: Sequence[int], old: int, new: int) -> list[int]:

@@ -8,6 +8,7 @@ from ...engine import read_whole
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor, PlainTensor, QuantizedTensor
 from ...quant import FORMATS
+from ...quant.rotation import RotatedFormat
 from ...steps.rounding import Rounding
 
 TOLERANCE = 1.5  # another tool's rounding, or one by a profile, may leave this many times the error of ours
@@ -25,7 +26,8 @@ def rounding_errors(like: LazyTensor, values: torch.Tensor) -> torch.Tensor:
         return values.clamp(-limit, limit).to(like.dtype.carrier).float() - values if limit < 1e39 else 0 * values
     sample = StateDict.from_tensors({_KEY: values})
     format = FORMATS.get(like.format)
-    format = format and format.for_layer(sample, _KEY)
+    if isinstance(format, RotatedFormat):
+        format = format.for_layer(sample, _KEY)
     if format is None:  # by its bits, for one that we do not write
         return noise * _rms(values) * 2 ** (1 - min(8 * like.codes.nbytes / like.numel, 6.2))
     layer = format.quantize(sample.tensors[_KEY], Rounding("nearest", _KEY, "a sample"))
@@ -34,7 +36,7 @@ def rounding_errors(like: LazyTensor, values: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Probe:
-    """What some whole rows of one layer show. Errors are relative to the size of its values."""
+    """What some rows and columns of one layer show. Errors are relative to the size of its values."""
 
     rank: int | None  # of the remainder, beyond rounding. None if that is not low
     excess: float  # the remainder, beyond rounding, of the values that are rounded most finely
@@ -65,7 +67,8 @@ def _low_rank(left: torch.Tensor, errors: torch.Tensor, ingredients: torch.Tenso
         return None
     # Models that are each the base and a LoRA only seem to mix: the remainder then takes their LoRAs out again.
     apart = ingredients[0] - ingredients[-1]
-    is_undone = float((apart @ directions[:rank].T).norm()) > 0.9 * float(apart.norm())
+    by_chance = rank / left.shape[1]
+    is_undone = (apart @ directions[:rank].T).square().sum() > (0.25 + by_chance) * apart.square().sum()
     return None if is_undone else rank
 
 

@@ -13,7 +13,8 @@ from ...model.alignment import Alignment
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 from ...ops.to_comfy_keys import to_comfy_keys
-from ...steps.pieces import part_of
+from ...steps.pieces import Pieces, part_of
+from .fitting import Products
 
 OUTSIDE = "outside blocks"
 _STRIP_SHARE, _MOST_IN_A_BLOCK, _MOST_TENSORS = 0.01, 2**19, 512
@@ -32,7 +33,8 @@ class Samples:
         keys = [key for key in keys if own[key].numel * _STRIP_SHARE >= _RUN / 4]
         if not keys:
             raise WeightloomError(f"{model.name} has no layer that is large enough to sample. Pick a whole model.")
-        keys = sorted(sorted(keys, key=_scattered)[:_MOST_TENSORS], key=keys.index)
+        places = {key: place for place, block in enumerate(anatomy.blocks) for key in block.keys}
+        keys = sorted(sorted(keys, key=_scattered)[:_MOST_TENSORS], key=lambda key: places.get(key, len(places)))
 
         self.names, self.tensors = [model.name], [{key: own[key] for key in keys}]
         self.unreadable: list[str] = []  # the errors of the candidates that were left out for them
@@ -44,12 +46,12 @@ class Samples:
         self.blocks = [str(anatomy.block_of.get(key, OUTSIDE)) for key in self.keys]
         self.sizes = torch.tensor([own[key].numel for key in self.keys], dtype=torch.float64)
 
-    def read(self, check_in: Callable[[float], None]) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """For each tensor, the inner products of all the models' strips, and their length. Then some of its values."""
+    def read(self, check_in: Callable[[float], None]) -> tuple[Products, Products, torch.Tensor]:
+        """The products of the models' strips, plain and weighted for a fit. Then some values of the model."""
         by_block = defaultdict(list)
         for key, block in zip(self.keys, self.blocks, strict=True):
             by_block[block].append(key)
-        grams, counts, values, damaged = {}, {}, [], set()
+        plain, weighted, values, damaged = [], [], [], set()
         for done, keys in enumerate(by_block.values()):
             share = min(_STRIP_SHARE, _MOST_IN_A_BLOCK / sum(self.tensors[0][key].numel for key in keys))
             strips = [self._strips(0, keys, share)]
@@ -63,19 +65,22 @@ class Samples:
                     strips.append(strips[0])
             for key in keys:
                 matrix = torch.stack([it[key] for it in strips]).double()
-                grams[key], counts[key] = matrix @ matrix.T, matrix.shape[1]
+                weights = _weights(matrix)
+                plain.append((matrix @ matrix.T, float(matrix.shape[1])))
+                weighted.append((matrix * weights @ matrix.T, float(weights.sum())))
                 values.append(strips[0][key][:1024].clone())
 
         sound = [number for number in range(len(self.names)) if number not in damaged]
         self.names, self.tensors = [self.names[it] for it in sound], [self.tensors[it] for it in sound]
-        stacked = torch.stack([grams.pop(key)[sound][:, sound] for key in self.keys])
-        return stacked, torch.tensor([counts[key] for key in self.keys], dtype=torch.float64), torch.cat(values)
+        return Products.of(plain, sound), Products.of(weighted, sound), torch.cat(values)
 
-    def rows(self, key: str, count: int, numbers: Sequence[int]) -> torch.Tensor:
-        """The first rows of a tensor in each of these models."""
-        length = count * self.tensors[0][key].numel // self.tensors[0][key].rows
-        found = _finite({str(it): part_of(self.tensors[it][key].values, 0, length) for it in numbers})
-        return torch.stack(list(found.values())).view(len(numbers), count, -1)
+    def corner(self, key: str, rows: int, columns: int, numbers: Sequence[int]) -> torch.Tensor:
+        """The first rows and columns of a tensor in each of these models."""
+        width = self.tensors[0][key].numel // self.tensors[0][key].rows
+        steps = {str(it): self.tensors[it][key].values for it in numbers}
+        starts = range(0, rows * width, width)
+        corners = {name: Pieces([(it, at, at + columns) for at in starts], it.origin) for name, it in steps.items()}
+        return torch.stack(list(_finite(corners).values())).view(len(numbers), rows, columns)
 
     def _strips(self, number: int, keys: list[str], share: float) -> dict[str, torch.Tensor]:
         """One run of each tensor, since a disk is slow to seek. Its place differs, to meet q, k and v alike."""
@@ -86,6 +91,16 @@ class Samples:
             start = _scattered(key) % (tensor.numel - length) // _RUN * _RUN
             steps[key] = part_of(tensor.values, start, start + length)
         return _finite(steps)
+
+
+def _weights(strips: torch.Tensor) -> torch.Tensor:
+    """More for small values. Where models are a few steps of bf16 apart, rounding pulls a mix to its nearer parent."""
+    if len(strips) == 1:
+        return torch.ones_like(strips[0])
+    distance, nearest = (strips[1:] - strips[0]).square().mean(1).min(0)
+    squares = strips[1 + nearest].square()  # not the model's own, which would favour some of its errors
+    weights = 1 / (squares + 100 * distance + 1e-3 * squares.mean() + 1e-60)
+    return weights * weights.sum() / weights.square().sum()  # so that they add up to the values that they are worth
 
 
 def _finite(steps: Mapping[str, Step]) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """From the samples to the findings. A share is stated only if the mixture explains the model, and no other does."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -11,14 +12,16 @@ from ...basics.wording import counted, some
 from ...engine import Progress
 from ...model.state_dict import StateDict
 from .findings import Ingredients
-from .fitting import MOST_INGREDIENTS, Fitter, Mixture, best_mixture, mean_squares, remainders
+from .fitting import MOST_INGREDIENTS, Fitter, Mixture, best_mixture
 from .remainder import TOLERANCE, Probe, rounding_errors
 from .samples import Samples
 
 _EQUAL = 1e-6  # a distance that is no more than the noise of the sums
+_NOISE_OF_16_BITS = 0.002
 _SMALL = 0.3  # of the remainder that models which are merely related would leave
 _MOST_DOUBT, _MOST_DOUBT_IN_A_BLOCK = 0.02, 0.05  # standard errors of a share
-_PROBES, _PROBE_ROWS, _PROBE_SHARE = 4, 256, 0.007
+_PROBES, _PROBE_ROWS, _PROBE_COLUMNS = 4, 256, 2048
+_PROBE_SHARE = 0.006  # of the values, for all of them
 
 
 def find_ingredients(
@@ -41,10 +44,10 @@ def find_ingredients(
 class _Search:
     def __init__(self, samples: Samples, progress: Progress) -> None:
         self._samples, self._check_in = samples, partial(progress, 100, 100)
-        self._grams, self._counts, values = samples.read(lambda done: progress(int(100 * done), 100))
+        self._plain, self._weighted, values = samples.read(lambda done: progress(int(100 * done), 100))
         self._names = samples.names
-        self._scales = samples.sizes / self._counts  # from a strip's sums to its tensor's
-        whole = torch.tensordot(self._scales, self._grams, 1)
+        self._scales = samples.sizes / self._plain.counts  # from a strip's sums to its tensor's
+        whole = torch.tensordot(self._scales, self._plain.grams, 1)
         self._energy = float(whole[0, 0]) or 1.0
         self._distances = ((whole.diag() + whole.diag()[:, None] - 2 * whole).clamp(min=0) / self._energy).sqrt()
         self._noises = self._rounding_noises(values.repeat(2**16 // len(values) + 1)[: 2**16].view(-1, 1024))
@@ -59,18 +62,23 @@ class _Search:
         found.quantized_copies = [names[it] for it in coarser]
         if found.copies:
             found.shares, found.remainder, found.remainder_is = {found.copies[0]: 1.0}, 0.0, "nothing"
-        elif pool := [it for it in pool if it not in coarser]:
-            self._explain(pool, found)
+            return found
+        pool = [it for it in pool if it not in coarser]
+        # The rounding errors of close models are alike, so a quantized one seems to explain those of this one.
+        unquantized = [it for it in pool if self._noises[it] < _NOISE_OF_16_BITS]
+        for tried in (unquantized, pool) if unquantized != pool else (pool,):
+            if tried and not (found.shares or found.undecided):
+                self._explain(tried, found)
         return found
 
     def _explain(self, pool: list[int], found: Ingredients) -> None:
         blocks = self._samples.blocks
         by_block = torch.tensor([blocks.index(it) for it in blocks]).unique(return_inverse=True)[1]
         groupings = [torch.zeros_like(by_block), by_block, torch.arange(len(blocks))]
-        mixture, fitter = best_mixture(self._grams, self._counts, groupings, pool, self._check_in)
+        mixture, fitter = best_mixture(self._weighted, groupings, pool, self._check_in)
         shares, doubts = self._mean_shares(mixture, torch.ones(len(blocks), dtype=torch.bool))
-        left = remainders(self._grams, mixture)
-        remainder = (float(left @ self._scales) / self._energy) ** 0.5
+        left = self._plain.remainders(mixture)
+        remainder = (float(left @ self._samples.sizes) / self._energy) ** 0.5
         if len(mixture.numbers) > MOST_INGREDIENTS or self._is_only_related(mixture, fitter, pool):
             return
         probes = list(self._probes(mixture, left))
@@ -93,7 +101,7 @@ class _Search:
             for block in dict.fromkeys(blocks):
                 own, doubts = self._mean_shares(mixture, torch.tensor([it == block for it in blocks]))
                 found.blocks[block] = _named(names, own) if doubts.max() <= _MOST_DOUBT_IN_A_BLOCK else None
-        if (hidden := min((it.hidden for it in probes), default=self._noises[0])) > 0.003:
+        if (hidden := min((it.hidden for it in probes), default=self._noises[0])) > _NOISE_OF_16_BITS:
             found.report.add("Rounding hides", f"any further change of less than about {hidden:.1%}")
 
     def _kind_of_remainder(self, remainder: float, related: float, probes: list[Probe]) -> str:
@@ -138,19 +146,21 @@ class _Search:
     def _are_copies(self, one: int, other: int) -> bool:
         """True if no more than the rounding of a 16-bit type parts them."""
         noise = max(self._noises[one], self._noises[other])
-        return float(self._distances[one, other]) <= _EQUAL + TOLERANCE * min(noise, 0.002)
+        return float(self._distances[one, other]) <= _EQUAL + TOLERANCE * min(noise, _NOISE_OF_16_BITS)
 
     def _quantized_copies(self, pool: list[int]) -> list[int]:
         """Those that are as far from the model as their rounding explains, and that no other model helps to explain."""
-        variances = mean_squares(self._grams, self._counts, 0)
-        fitter = Fitter(self._grams, self._counts, variances, torch.zeros(len(variances), dtype=torch.long))
+        variances = self._plain.energies()
+        fitter = Fitter(self._plain, variances, torch.zeros(len(variances), dtype=torch.long))
         copies: list[int] = []
         for number in sorted(pool, key=self._noises.__getitem__):
             noise = self._noises[number]
             if noise > 2 * self._noises[0] and noise / TOLERANCE < self._distances[0, number] < noise * TOLERANCE:
                 self._check_in()
                 others = [it for it in pool if self._distances[it, number] >= _EQUAL]
-                if set(fitter.best(number, [0, *others]).numbers) <= {0, *copies}:
+                best = fitter.best(number, [0, *others])
+                shares = zip(best.numbers, best.shares[0].tolist(), strict=True)
+                if all(it in (0, *copies) or abs(share) < 0.1 for it, share in shares):
                     copies.append(number)
         return copies
 
@@ -161,25 +171,25 @@ class _Search:
         errors = {
             name: float(rounding_errors(it, values).double().square().sum()) / energy for name, it in kinds.items()
         }
-        shares = (self._grams[:, 0, 0] * self._scales / self._energy).tolist()
+        shares = (self._plain.grams[:, 0, 0] * self._scales / self._energy).tolist()
         return [
             sum(errors[tensors[key].encoding] * it for key, it in zip(self._samples.keys, shares, strict=True)) ** 0.5
             for tensors in self._samples.tensors
         ]
 
     def _probes(self, mixture: Mixture, left: torch.Tensor) -> Iterator[Probe]:
-        """Of the layers with the largest remainders, as many rows as may still be read."""
+        """Of the layers with the largest remainders, as much as may still be read."""
         samples, spare = self._samples, int(_PROBE_SHARE * self._samples.sizes.sum())
-        worst_first = (left / self._counts / mean_squares(self._grams, self._counts, 0)).argsort(descending=True)
+        worst_first = (left / self._plain.energies()).argsort(descending=True)
         done = 0
         for index in worst_first.tolist():
             tensor = samples.tensors[0][samples.keys[index]]
-            width = tensor.numel // tensor.rows
-            count = min(tensor.rows, _PROBE_ROWS, spare // width) // 32 * 32
-            if done < _PROBES and count >= 64 and width >= 64:
-                done, spare = done + 1, spare - count * width
-                rows = samples.rows(samples.keys[index], count, [0, *mixture.numbers])[..., : width // 64 * 64]
-                yield Probe.of(tensor, rows[0], rows[1:], mixture.shares[mixture.groups[index]])
+            rows = min(tensor.rows, _PROBE_ROWS, math.isqrt(spare // 2)) // 32 * 32
+            columns = min(tensor.numel // tensor.rows, _PROBE_COLUMNS, spare // max(rows, 1)) // 64 * 64
+            if done < _PROBES and min(rows, columns) >= 64:
+                done, spare = done + 1, spare - rows * columns
+                corners = samples.corner(samples.keys[index], rows, columns, [0, *mixture.numbers])
+                yield Probe.of(tensor, corners[0], corners[1:], mixture.shares[mixture.groups[index]])
 
 
 def _named(names: list[str], shares: torch.Tensor) -> dict[str, float]:

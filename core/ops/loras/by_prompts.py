@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from ...basics.errors import WeightloomError
 from ...basics.wording import shape_text, some
+from ...families.bases import BASES
 from ...lora.adapters import Adapter
-from ...model.anatomy.lora_bases import Reading
+from ...model.anatomy.lora_bases import Reading, likeliest_readings
 from ...model.anatomy.lora_names import ModuleName, lora_stacks
 from ...model.profile import Profile
 from ...model.state_dict import StateDict
@@ -21,14 +22,12 @@ def merge_loras_by_prompts(loras: Mapping[str, StateDict], parents: Parents, lab
     first, *others = parents.profiles
     for other in others:
         first.require_same_model(other)
-    layers, numbers = _Layers(first), {socket: number for number, socket in enumerate(loras)}
-    for lora in loras.values():
-        layers.require_depth(lora)
+    layers, numbers = _Layers(first, loras.values()), {socket: number for number, socket in enumerate(loras)}
     unmet = dict(loras)
 
     def combine(members: list[Member], reading: Reading | None) -> Adapter:
         require_no_base(members, "in a merge by prompts")
-        name = layers.name_of(members[0], reading)
+        name = layers.name_of(members[0].adapter)
         steering = parents.steering(
             members[0].adapter.module.spelled, [it.sketches.get(name) for it in parents.profiles]
         )
@@ -58,18 +57,25 @@ def merge_loras_by_prompts(loras: Mapping[str, StateDict], parents: Parents, lab
 class _Layers:
     """Finds a LoRA's modules among the layers of a profile, which has ComfyUI's names."""
 
-    def __init__(self, profile: Profile) -> None:
-        self._profile = profile
-        self._names = {ModuleName.of(name.removesuffix(".weight")).layer: name for name in profile.shapes}
-        self._depths = _depths(profile.shapes)
+    def __init__(self, profile: Profile, loras: Iterable[StateDict]) -> None:
+        self._profile, self._depths = profile, _depths(profile.shapes)
+        own = {ModuleName.of(name.removesuffix(".weight")).layer: name for name in profile.shapes}
 
-    def name_of(self, member: Member, reading: Reading | None) -> str:
+        def found_by(reading: Reading) -> dict[str, str]:
+            layers = {layer: ModuleName.of(place.name).layer for layer, place in reading.places.items()}
+            return {layer: own[it] for layer, it in layers.items() if it in own}
+
+        self._names: dict[str, str] = {}
+        for lora in loras:  # its names may suit several bases, and the profile tells which is meant
+            self._require_depth(lora)
+            readings = (it for base in BASES for it in likeliest_readings(lora.tensors, [base]))
+            self._names |= max(map(found_by, readings), key=len, default={})
+        self._names |= own
+
+    def name_of(self, adapter: Adapter) -> str:
         """Empty if the profile does not measure that module."""
-        adapter, module = member.adapter, member.adapter.module
-        if module.text_encoder is not None or adapter.is_for_bias:
-            return ""
-        place = reading.places.get(module.layer) if reading else None
-        return self._names.get(module.layer) or self._names.get(ModuleName.of(place.name).layer if place else "", "")
+        is_measured = adapter.module.text_encoder is None and not adapter.is_for_bias
+        return self._names.get(adapter.module.layer, "") if is_measured else ""
 
     def require_width(self, name: str, member: Member) -> None:
         shape, measured = shape_of(member.adapter), self._profile.shapes[name]
@@ -77,7 +83,7 @@ class _Layers:
         if math.prod(shape[1:]) != measured[0 if is_transposed else 1]:
             raise _other_model(member.name, f"{name} is {shape_text(measured)} and {shape_text(shape)}")
 
-    def require_depth(self, lora: StateDict) -> None:
+    def _require_depth(self, lora: StateDict) -> None:
         """Blocks are paired by number."""
         records = lora.provenance.renumbered
         if any(len(it.kept) not in self._depths for it in records.values()):

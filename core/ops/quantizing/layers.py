@@ -108,18 +108,21 @@ def sketches_to_use(
     profile: Profile | None, state_dict: StateDict, keys: Sequence[str], rounding: str, report: Report
 ) -> dict[str, Sketch]:
     """The sketches by which these layers' errors are carried over. It reports the layers that must do without."""
-    if not profile or rounding != "auto":
+    if not profile:
         return {}
     if not profile.sketches:
         report.add("Older profile", OLDER_PROFILE)
+        return {}
+    if rounding != "auto":
+        report.add("Not all used", "with `rounding` at `auto`, the profile would take more off the error")
         return {}
     sketches = profile.sketches_for(state_dict)
     edited = {key: None for key in keys if state_dict.tensors[key].unedited}
     if edited:
         report.add(
             "Edits come first",
-            f"{counted(len(edited), 'layer')} from a quantized model must keep a LoRA or merge, and gain little from "
-            "the profile. Start from the 16-bit model if you have it",
+            f"{counted(len(edited), 'layer')} from a quantized model must keep a LoRA or merge, so the profile "
+            "cannot make their errors cancel. Start from the 16-bit model if you have it",
         )
     if others := [key for key in keys if key not in sketches and key not in edited]:
         report.add("Not in the profile", f"{counted(len(others), 'layer')}, rounded to nearest: {some(others, 2)}")

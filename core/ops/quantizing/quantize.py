@@ -63,7 +63,9 @@ def quantize(
     energies = profile.input_energies(state_dict, matrices, report) if profile and uses_importance else {}
     sketches = sketches_to_use(profile, state_dict, changed, rounding, report)
     if energies or sketches:
-        report.add("Rounded by", "what your prompts use, from the profile")
+        report.add("Rounded by" if sketches else "Scales by", "what your prompts use, from the profile")
+    elif profile and not changed and matmul != "fast":
+        report.warn("`profile` is not used, since the layers are in this format already. Start from the 16-bit model.")
     for key in changed:
         how = Rounding(rounding, key, label)
         tensors[key] = plan.formats[key].quantize(tensors[key], how, energies.get(key), sketches.get(key))

@@ -133,3 +133,5 @@ class _HeldOutError(Figure):
                 f"a layer's error is {carried:.2%} with the profile and {nearest:.2%} rounded to nearest, on inputs "
                 "that Calibrate held out",
             )
+        else:
+            report.add(self.origin, "Calibrate saw too little to tell what the profile gains. Give it a larger latent")
