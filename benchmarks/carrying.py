@@ -30,7 +30,7 @@ from weightloom.core.steps.rounding import Rounding
 
 FP8 = "fp8_e4m3fn_scaled"
 STOCK = (FP8, "mxfp8", "int8_per_row", "int8_rotated", "nvfp4", "asym_w4a8_int8", "convrot_w4a4")
-OTHERS = ("w6a8_int8", "Q8_0", "Q6_K", "Q5_K_S", "Q4_K_S", "Q3_K_S", "Q2_K")
+OTHERS = ("w6a8_int8", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_K_S", "Q3_K_S", "Q2_K")
 Nearest = Callable[[torch.Tensor, int], torch.Tensor]  # a column's values and its number: the nearest on the grid
 
 

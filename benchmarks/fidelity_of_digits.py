@@ -89,16 +89,15 @@ def picture(models: dict[str, core.StateDict]) -> Image.Image:
     return sheet
 
 
-def formats(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
-    table("Each format", "Format", "Size of the blocks", "Weights alone", "In ComfyUI", "With a profile")
+def formats(model: Digits, wide: core.StateDict) -> None:
+    table("Each format", "Format", "Size of the blocks", "Weights alone", "In ComfyUI")
     versions = {"bf16": wide} | every_format(wide)
     stock = {name: it for name, it in versions.items() if not name.startswith("Q") and name != "w6a8_int8"}
     in_comfy = dict(zip(stock, model.errors_in_comfy(stock.values()), strict=True))
     for name, changed in versions.items():
-        measured = f"{model.error(core.quantize(wide, name, profile=profile)):.2%}" if name.startswith("Q") else ""
         sizes = [sum(it.tensors[key].nbytes for key in wide.anatomy.linear) for it in (changed, wide)]
         hosted = f"{in_comfy[name]:.2%}" if name in in_comfy else ""
-        row(name, f"{sizes[0] / sizes[1]:.0%}", f"{model.error(changed):.2%}", hosted, measured)
+        row(name, f"{sizes[0] / sizes[1]:.0%}", f"{model.error(changed):.2%}", hosted)
 
 
 def fast_files(model: Digits, wide: core.StateDict, profile: core.Profile) -> None:
@@ -111,7 +110,7 @@ def fast_files(model: Digits, wide: core.StateDict, profile: core.Profile) -> No
     table("Fast files", "Format", "Fast layers", "Full precision", "Fast", "Fast, with input scales of 1")
     for name in ("fp8_e4m3fn_scaled", "mxfp8", "nvfp4"):
         fast = core.quantize(wide, name, profile=profile, matmul="fast")
-        errors = model.errors_in_comfy([core.quantize(wide, name), fast, with_scales_of_1(fast)])
+        errors = model.errors_in_comfy([core.quantize(wide, name, profile=profile), fast, with_scales_of_1(fast)])
         row(name, dict(fast.report.rows)["Fast"], *(f"{it:.2%}" for it in errors))
 
 
@@ -140,6 +139,6 @@ if __name__ == "__main__":
     with torch.no_grad():
         trained = Digits(digits.trained(), _ALL, _ALL * 2)
         pruning(trained)
-        formats(trained, *in_comfy_names(trained))
+        formats(trained, in_comfy_names(trained)[0])
         fast_files(trained, *in_comfy_names(trained))
         budgets(trained, *in_comfy_names(trained))

@@ -69,7 +69,8 @@ class _Layers:
         for lora in loras:  # its names may suit several bases, and the profile tells which is meant
             self._require_depth(lora)
             readings = (it for base in BASES for it in likeliest_readings(lora.tensors, [base]))
-            self._names |= max(map(found_by, readings), key=len, default={})
+            fullest: dict[str, str] = max(map(found_by, readings), key=len, default={})
+            self._names |= fullest
         self._names |= own
 
     def name_of(self, adapter: Adapter) -> str:
