@@ -56,16 +56,15 @@ def compare(arguments: Namespace) -> None:
 
 
 def ingredients(arguments: Namespace) -> None:
-    entry = find_entry(arguments.path)
-    files = [it for path in arguments.among or [entry.parent] for it in _models_at(path)]
-    others = {str(it): it for it in files if it.resolve() != entry.resolve()}
-    with FolderHost(None, Path()).progress("Find Ingredients") as progress:
-        found = candidates.search(load(entry), others, progress)
+    files = [it for path in arguments.among or [arguments.path.parent] for it in _models_at(path)]
+    found = candidates.search(load(arguments.path), {str(it): it for it in files}, None)
     print(found.as_json() if arguments.json else found.report)
 
 
 def _models_at(path: Path) -> list[Path]:
-    return [path / name for name in find_models(path)] if path.is_dir() else [find_entry(path)]
+    if not path.exists():
+        raise WeightloomError(f"--among has {path}, which does not exist. Name models, or folders of them.")
+    return [path / name for name in find_models(path)] if path.is_dir() else [path]
 
 
 def merge(arguments: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from .. import core
@@ -12,7 +13,7 @@ from .watch import digest, stamp
 
 
 def listed(among: str) -> dict[str, Path]:
-    """The listed models that `among` names, each by its name, its folder, or the end of its name."""
+    """The listed models that `among` names, each by its name, its folder, or the end of its name. `*` is a wildcard."""
     names = catalogue.model_names()
     chosen = [] if among.strip() else names
     for line in filter(None, (it.strip().strip('"') for it in among.replace("\\", "/").splitlines())):
@@ -36,11 +37,14 @@ def state_of(among: str) -> str:
 
 def _named(entry: str, names: list[str]) -> list[str]:
     wanted = f"/{entry.strip('/')}/".casefold()
-    return [it for it in names if any(wanted in f"/{name}/".casefold() for name in (it, it.rpartition(".")[0]))]
+    pattern = f"*{wanted.replace('[', '[[]')}*"
+    return [
+        it for it in names if any(fnmatchcase(f"/{name}/".casefold(), pattern) for name in (it, it.rpartition(".")[0]))
+    ]
 
 
 def search(model: core.StateDict, paths: Mapping[str, Path], progress: Progress | None) -> core.Ingredients:
-    """Look through these files, but for the one that the model was loaded from."""
+    """Look through these files. One that cannot be opened is only reported."""
     unreadable = []
 
     def candidates() -> Iterator[core.StateDict]:
@@ -48,8 +52,7 @@ def search(model: core.StateDict, paths: Mapping[str, Path], progress: Progress 
             if progress:
                 progress(0, 100)
             try:
-                if name != model.name:
-                    yield core.load(path, name=name, side_files=False)
+                yield core.load(path, name=name, side_files=False)
             except core.WeightloomError:
                 unreadable.append(name)
 

@@ -136,4 +136,7 @@ class MergeByPrompts(Node):
         used = [n for n in _PARENTS if inputs[f"state_dict_{n}"] is not None]
         models = {f"state_dict_{n}": inputs[f"state_dict_{n}"] for n in used}
         profiles, weights = ([inputs[f"{name}_{n}"] for n in used] for name in ("profile", "weight"))
-        return core.merge_by_prompts(models, profiles, weights, untouched, label=self.label)
+        merged = core.merge_by_prompts(models, profiles, weights, untouched, label=self.label)
+        for n in (it for it in _PARENTS if inputs[f"profile_{it}"] and it not in used):
+            merged.report.warn(f"`profile_{n}` is not used, since `state_dict_{n}` is empty.")
+        return merged

@@ -134,7 +134,7 @@ class Worker:
             if self._has_arithmetic:
                 raise WeightloomError(
                     f"{step.origin} holds NaN or inf, which would spoil {self.work.key}. "
-                    "Use an undamaged copy of that model, put a Cast with `replace_nan` after its Load, or leave the "
-                    "tensor out with `!` in `keys`."
+                    "Use an undamaged copy of that model, put a Cast with `replace_nan` and `dequantize` after its "
+                    "Load, or leave the tensor out with `!` in `keys`."
                 )
             self.work.add(_CopiedNonFinite(""), step.origin)

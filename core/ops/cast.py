@@ -51,6 +51,10 @@ def cast(
     report.add("Copied", counted(len(tensors) - outcomes["cast"], "tensor") + already)
     if outcomes["quantized"]:
         report.warn(f"{counted(outcomes['quantized'], 'quantized layer')} passed through. `dequantize` casts them too.")
+    if outcomes["quantized"] and replace_nan:
+        report.warn(
+            "NaN in the scales of quantized layers, and anywhere in a GGUF's, is only replaced with `dequantize`."
+        )
     config = read_config(state_dict)
     if target.bits > 8 and all(tensors[key].encoding == dtype for key in state_dict.anatomy.learned):
         config |= {field: target.torch_name for field in ("dtype", "torch_dtype") if field in config}

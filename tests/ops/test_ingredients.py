@@ -93,7 +93,7 @@ def test_models_that_are_each_the_base_and_a_lora_are_no_parents():
         model = mixed({0: 1}, None, lambda key: 2e-4 * noise(seed, key)[:, :4] @ noise(seed + 40, key)[:4])
         return model.with_provenance(name=str(seed))
 
-    assert not core.find_ingredients(baked(1), [baked(2), baked(3)]).shares
+    assert not core.find_ingredients(baked(1), [baked(3), baked(5)]).shares
 
 
 def test_copies_and_quantized_copies_are_named():
@@ -109,6 +109,41 @@ def test_copies_and_quantized_copies_are_named():
         "A copy of",
         "mix, rounded to fp8_e4m3fn_scaled",
     )
+
+
+def test_a_model_with_other_small_tensors_or_blocks_is_no_copy():
+    one, other = (lazy(weights(1) | {"norm.bias": torch.full((8,), it)}, name=str(it)) for it in (1.0, 1.1))
+    assert said(core.find_ingredients(one, [other])) == ("Much like", "1.1, but it differs in norm.bias")
+    for keep in ("0-2", "1,0,2,3"):
+        found = core.find_ingredients(core.prune(one, keep, as_listed=True), [one])
+        assert said(found) == ("Much like", "1.0, but it differs in the number or order of its blocks")
+
+
+def test_a_pruned_candidate_hides_no_block():
+    pruned = core.prune(listed([1])[0], "0-1,3")
+    found = core.find_ingredients(mixed({1: [1, 1, 0, 1], 2: [0, 0, 1, 0]}), [*listed([1, 2]), pruned])
+    assert found.blocks["blocks.2"] == pytest.approx({"1": 0, "2": 1}, abs=0.01) and "Left out" in dict(
+        found.report.rows
+    )
+
+
+@pytest.mark.parametrize("shares", [{1: 1}, {1: 0.7, 60: 0.3}])
+def test_a_lora_that_learned_the_same_as_a_candidate_does_not_draw_the_shares(shares):
+    def lora(key):
+        return 3e-4 * noise(30, key)[:, :8] @ noise(40, key)[:8]
+
+    alike = mixed({60: 1}, None, lambda key: 0.1 * lora(key)).with_provenance(name="60")
+    found = core.find_ingredients(mixed(shares, None, lora), [*listed([1]), alike])
+    assert found.shares == pytest.approx({str(seed): it for seed, it in shares.items()}, abs=0.02) and found.rank == 8
+
+
+def test_the_file_of_a_model_counts_only_once_the_model_has_changed(tmp_path):
+    loaded = core.load(written(tmp_path / "a.safetensors", weights(1)), name="a")
+    assert "no other model" in said(core.find_ingredients(loaded, [loaded]))[1]
+    assert core.find_ingredients(core.merge([loaded, *listed([2])]), [loaded, *listed([2])]).shares == {
+        "a": 0.5,
+        "2": 0.5,
+    }
 
 
 def test_quantized_relatives_do_not_pass_for_ingredients():
@@ -142,7 +177,7 @@ def test_the_command_reads_under_two_percent_of_each_file(tmp_path, capsys, monk
     source_file = type(next(iter(core.load(path).provenance.sources)))
 
     def counted(file, handle, offset, out, read_into=source_file.read_into):
-        read[file] = read.get(file, 0) + len(out) / file.size
+        read.setdefault(file.path, set()).add((offset, len(out)))
         read_into(file, handle, offset, out)
 
     monkeypatch.setattr(source_file, "read_into", counted)
@@ -151,7 +186,7 @@ def test_the_command_reads_under_two_percent_of_each_file(tmp_path, capsys, monk
     assert shares == pytest.approx(
         {str(tmp_path / "1.safetensors"): 0.7, str(tmp_path / "2.safetensors"): 0.3}, abs=0.01
     )
-    assert len(read) >= 4 and max(it for file, it in read.items() if file.size > 100) < 0.02
+    assert len(read) >= 4 and max(sum(size for _, size in it) for it in read.values()) < 0.02 * path.stat().st_size
 
 
 def test_nothing_to_search_and_a_lora():

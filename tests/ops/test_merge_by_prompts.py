@@ -90,6 +90,11 @@ def test_equal_profiles_give_the_plain_weighted_mean(tmp_path):
     assert relative_error(change_of(core.merge_by_prompts([lora(1), lora(2)], twins, [1, 3])), wanted) < 1e-5
 
 
+def test_a_weight_of_0_leaves_the_other_as_it_is():
+    merged = core.merge_by_prompts([lora(1), lora(2)], [None, PROFILES[1]], [0, 2])
+    assert relative_error(change_of(merged), change_of(lora(2))) < 1e-6
+
+
 def test_quantized_parents_merge_as_their_values():
     narrow = [core.hold(core.quantize(lazy(it), name)) for it, name in zip(TUNED, ("nvfp4", "Q8_0"), strict=False)]
     merged, wanted = (

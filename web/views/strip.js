@@ -63,7 +63,8 @@ export function stripEditor(node) {
 
 function totalsText({ stacks, listed, parameters, left }) {
   const blocks = stacks.flatMap((stack) => stack.blocks);
-  const counted = blocks.length ? `${listed ?? blocks.filter((block) => block.is_kept).length} of ${blocks.length} blocks, ` : "";
+  if (listed) return `${listed} blocks, ${countText(left.parameters)} parameters, ${sizeText(left.bytes)}`;
+  const counted = blocks.length ? `${blocks.filter((block) => block.is_kept).length} of ${blocks.length} blocks, ` : "";
   return `${counted}${countText(left.parameters)} of ${countText(parameters)} parameters, ${sizeText(left.bytes)}`;
 }
 

@@ -21,6 +21,8 @@ class Ingredients:
     stand_ins: dict[str, list[str]] = field(default_factory=dict)  # by ingredient: its copies, which fit as well
     undecided: list[str] = field(default_factory=list)  # they explain it, but the samples cannot tell their shares
     nearest: dict[str, float] = field(default_factory=dict)
+    also_differs_in: list[str] = field(default_factory=list)  # if its large layers are those of one other model
+    searched: int = 0
     report: Report = field(default_factory=Report)
 
     def as_json(self) -> str:
@@ -29,6 +31,8 @@ class Ingredients:
     def describe(self, encoding: str) -> None:
         """Put the findings at the head of the report. `encoding` is the model's commonest."""
         report = Report([self._verdict(encoding)])
+        if self.copies or self.quantized_copies or report.rows[0][0] == "A copy of":
+            report.add("By samples", "Compare reads every weight, so use it before you delete a file")
         if any(share < 0 for share in self.shares.values()):
             report.add("Below 0", "that one was subtracted, or else one of these was made from this model")
         for name, others in self.stand_ins.items():
@@ -48,17 +52,22 @@ class Ingredients:
         self.report = report
 
     def _verdict(self, encoding: str) -> tuple[str, str]:
+        if not self.searched:
+            return "Not found", "there is no other model of the same layout to search"
         if self.undecided:
             return (
                 "Unclear",
-                f"it is made of some of {some(self.undecided, 8)}, but they are too alike to tell the shares",
+                f"it is close to {some(self.undecided, 8)}, but the samples cannot tell how much of each is in it",
             )
         if not self.shares:
             return "Not found", "no mix of the models that were searched explains this one"
         left = _percent(self.remainder)
         (first, share), *others = self.shares.items()
         if not others and abs(share - 1) < 0.02 and not self.blocks and self.remainder_is in ("nothing", "rounding"):
-            return "A copy of", first + (f", rounded to {encoding}" if self.remainder_is == "rounding" else "")
+            rounded = f", rounded to {encoding}" if self.remainder_is == "rounding" else ""
+            if self.also_differs_in:
+                return "Much like", f"{first}{rounded}, but it differs in {some(self.also_differs_in)}"
+            return "A copy of", first + rounded
         remainder = {
             "nothing": "nothing else",
             "rounding": f"a remainder of {left}, as rounding to {encoding} leaves",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 MOST_INGREDIENTS = 8
-_LEAST_SHARE, _ROUNDING_BIAS = 0.005, 0.02
+LEAST_SHARE, _ROUNDING_BIAS = 0.005, 0.02
 _EXACT = 1e-4  # a relative remainder below this counts as no better
 _CLEAR = 12  # a difference in cost that chance gives once in thousands
 
@@ -84,7 +84,7 @@ class Fitter:
         best = min((self.fit(target, [it]) for it in pool), key=_cost)
         while (better := min(self._neighbours(target, best, pool), key=_cost, default=best)).cost < best.cost - 1:
             best = better
-        is_real = (best.shares.abs() - 2 * best.doubts).amax(0) >= _LEAST_SHARE
+        is_real = (best.shares.abs() - 2 * best.doubts).amax(0) >= LEAST_SHARE
         kept = [number for number, it in zip(best.numbers, is_real, strict=True) if it]
         return self.fit(target, kept or best.numbers)
 

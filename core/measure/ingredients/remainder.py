@@ -54,21 +54,39 @@ class Probe:
         is_quiet = is_quiet if is_quiet.sum() > 1000 and _rms(errors[is_quiet]) < _rms(errors) else mixed.isfinite()
         hidden = (TOLERANCE**2 - 1) ** 0.5 * _rms(errors[is_quiet])
         excess = max(_rms(left[is_quiet]) ** 2 - (TOLERANCE * _rms(errors[is_quiet])) ** 2, 0) ** 0.5
-        return cls(_low_rank(left, errors, ingredients), excess / size, hidden / size)
+        return cls(_low_rank(left, errors, ingredients[shares.abs() > 0.05]), excess / size, hidden / size)
+
+
+def shares_beside_low_rank(corners: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The shares that fit best outside the remainder's strongest directions, and their standard errors.
+
+    Each corner begins with the model's. The directions are found in one half of its columns and taken out of the other,
+    so that they cannot hide a wrong share.
+    """
+    halves = [half for it in corners for half in it.double().chunk(2, 2)]
+    outside = halves
+    for _ in range(6):
+        values = torch.cat([it.flatten(1) for it in outside], 1)
+        shares = torch.linalg.lstsq(values[1:].T, values[0], driver="gelsd").solution
+        lefts = (it[0] - torch.tensordot(shares, it[1:], 1) for it in halves)
+        weakest = [torch.linalg.eigh(it @ it.T).eigenvectors[:, : len(it) // 2] for it in lefts]
+        outside = [weakest[number ^ 1].T @ it for number, it in enumerate(halves)]
+    variance = (values[0] - shares @ values[1:]).square().mean()
+    return shares, (variance * torch.linalg.pinv(values[1:] @ values[1:].T).diag()).sqrt()
 
 
 def _low_rank(left: torch.Tensor, errors: torch.Tensor, ingredients: torch.Tensor) -> int | None:
     """The number of singular values above those of rounding, if they are few and the rest is only rounding."""
     _, values, directions = torch.linalg.svd(left, full_matrices=False)
-    edge = max(float(torch.linalg.matrix_norm(errors, 2)), 0.01 * float(values[0]))
+    edge = float(torch.linalg.matrix_norm(errors, 2))
     rank = int((values > 1.15 * edge).sum()) if values[0] > 2 * edge else 0
-    allowed = TOLERANCE * float(errors.norm()) + 0.05 * float(values.norm())
-    if rank > 0.6 * len(values) or values[rank:].norm() > allowed:
+    if rank > 0.6 * len(values) or values[rank:].norm() > TOLERANCE * errors.norm():
         return None
+    if len(ingredients) < 2:
+        return rank
     # Models that are each the base and a LoRA only seem to mix: the remainder then takes their LoRAs out again.
     apart = ingredients[0] - ingredients[-1]
-    by_chance = rank / left.shape[1]
-    is_undone = (apart @ directions[:rank].T).square().sum() > (0.25 + by_chance) * apart.square().sum()
+    is_undone = (apart @ directions[:rank].T).square().sum() > 0.8 * apart.square().sum()
     return None if is_undone else rank
 
 

@@ -19,7 +19,7 @@ from .fitting import Products
 OUTSIDE = "outside blocks"
 _STRIP_SHARE, _MOST_IN_A_BLOCK, _MOST_TENSORS = 0.01, 2**19, 512
 _RUN = 256  # values that the widest formats decode together
-_LEAST_IN_COMMON = 0.9  # of the sampled tensors
+_FEW = 32  # values of each other tensor, by which a copy is checked
 
 
 class Samples:
@@ -30,21 +30,50 @@ class Samples:
         anatomy, own = model.anatomy, model.tensors
         self.component = anatomy.blocks[0].stack.component if anatomy.blocks else anatomy.components[0]
         keys = [key for key in self.component.keys if key in anatomy.learned and len(own[key].shape) > 1]
+        keys = [
+            key for key in keys if self.component.bare(key) != self.component.family.image_input
+        ]  # as in inpainting
         keys = [key for key in keys if own[key].numel * _STRIP_SHARE >= _RUN / 4]
         if not keys:
             raise WeightloomError(f"{model.name} has no layer that is large enough to sample. Pick a whole model.")
         places = {key: place for place, block in enumerate(anatomy.blocks) for key in block.keys}
         keys = sorted(sorted(keys, key=_scattered)[:_MOST_TENSORS], key=lambda key: places.get(key, len(places)))
 
-        self.names, self.tensors = [model.name], [{key: own[key] for key in keys}]
-        self.unreadable: list[str] = []  # the errors of the candidates that were left out for them
+        self.keys = keys
+        self.blocks = [str(anatomy.block_of.get(key, OUTSIDE)) for key in keys]
+        self.sizes = torch.tensor([own[key].numel for key in keys], dtype=torch.float64)
+        self.models, self.tensors = [model], [{key: own[key] for key in keys}]
+        self.partial: list[str] = []  # candidates that are left out because they lack some layers
+        self.damaged: list[str] = []  # or because they cannot be read
         for candidate in candidates:
-            if len(partners := _partners(model, keys, candidate)) >= _LEAST_IN_COMMON * len(keys):
-                self.names.append(candidate.name)
+            partners = _partners(model, keys, converted := _in_one_spelling(candidate))
+            if len(partners) == len(keys):
+                self.models.append(converted)
                 self.tensors.append(partners)
-        self.keys = [key for key in keys if all(key in it for it in self.tensors)]
-        self.blocks = [str(anatomy.block_of.get(key, OUTSIDE)) for key in self.keys]
-        self.sizes = torch.tensor([own[key].numel for key in self.keys], dtype=torch.float64)
+            elif 2 * len(partners) > len(keys):
+                self.partial.append(candidate.name)
+
+    @property
+    def names(self) -> list[str]:
+        return [it.name for it in self.models]
+
+    def other_differences(self, number: int) -> list[str]:
+        """What parts a model from the first beside the sampled layers: their order, or small or absent tensors."""
+        ours, theirs = self.models[0], self.models[number]
+        alignment = Alignment(ours, theirs, (ours.name, theirs.name))
+        if alignment.report.rows:
+            return ["the number or order of its blocks"]
+        others = [key for key in ours.tensors if key in ours.anatomy.learned and key not in self.tensors[0]]
+        paired = [key for key in others if alignment.meets_weight(key) and alignment.shapes_fit(key)]
+        absent = [key for key in alignment.only_in_other if key in theirs.anatomy.learned]
+        absent += sorted(set(others) - set(paired))
+        pairs = {key: (ours.tensors[key], alignment.partner(key)) for key in paired}
+        pairs = {key: pair for key, pair in pairs.items() if not any(it.is_narrow for it in pair)}
+        starts = [
+            read_whole({key: part_of(it[side].values, 0, min(it[side].numel, _FEW)) for key, it in pairs.items()})
+            for side in (0, 1)
+        ]
+        return absent + [key for key in pairs if not torch.allclose(starts[0][key], starts[1][key], 2**-7, 1e-7)]
 
     def read(self, check_in: Callable[[float], None]) -> tuple[Products, Products, torch.Tensor]:
         """The products of the models' strips, plain and weighted for a fit. Then some values of the model."""
@@ -55,13 +84,13 @@ class Samples:
         for done, keys in enumerate(by_block.values()):
             share = min(_STRIP_SHARE, _MOST_IN_A_BLOCK / sum(self.tensors[0][key].numel for key in keys))
             strips = [self._strips(0, keys, share)]
-            for number in range(1, len(self.names)):
-                check_in((done + number / len(self.names)) / len(by_block))
+            for number in range(1, len(self.models)):
+                check_in((done + number / len(self.models)) / len(by_block))
                 try:
                     strips.append(strips[0] if number in damaged else self._strips(number, keys, share))
-                except WeightloomError as error:
+                except WeightloomError:
                     damaged.add(number)
-                    self.unreadable.append(str(error))
+                    self.damaged.append(self.models[number].name)
                     strips.append(strips[0])
             for key in keys:
                 matrix = torch.stack([it[key] for it in strips]).double()
@@ -70,8 +99,8 @@ class Samples:
                 weighted.append((matrix * weights @ matrix.T, float(weights.sum())))
                 values.append(strips[0][key][:1024].clone())
 
-        sound = [number for number in range(len(self.names)) if number not in damaged]
-        self.names, self.tensors = [self.names[it] for it in sound], [self.tensors[it] for it in sound]
+        sound = [number for number in range(len(self.models)) if number not in damaged]
+        self.models, self.tensors = [self.models[it] for it in sound], [self.tensors[it] for it in sound]
         return Products.of(plain, sound), Products.of(weighted, sound), torch.cat(values)
 
     def corner(self, key: str, rows: int, columns: int, numbers: Sequence[int]) -> torch.Tensor:
@@ -116,12 +145,12 @@ def _scattered(key: str) -> int:
 
 def _in_one_spelling(model: StateDict) -> StateDict:
     with suppress(WeightloomError):
-        return to_comfy_keys(model)
+        return to_comfy_keys(model).with_provenance(name=model.name)
     return model
 
 
 def _partners(model: StateDict, keys: list[str], candidate: StateDict) -> dict[str, LazyTensor]:
-    alignment = Alignment(model, _in_one_spelling(candidate), (model.name, candidate.name))
+    alignment = Alignment(model, candidate, (model.name, candidate.name))
     with suppress(WeightloomError):
         alignment.require_known_blocks(keys, candidate.name)
         return {

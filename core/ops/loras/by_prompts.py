@@ -48,7 +48,7 @@ def merge_loras_by_prompts(loras: Mapping[str, StateDict], parents: Parents, lab
 
         return added([replace(it, adapter=its_part(it)) for it in members], reading, label)
 
-    result = joined_loras(loras, [1.0] * len(loras), combine, label)
+    result = joined_loras(loras, None, combine, label)
     if unmet:
         raise _other_model(some([it.name for it in unmet.values()]), "it has none of the layers that the LoRA changes")
     return parents.described(result, "module")

@@ -63,12 +63,14 @@ def merge_loras(
     return result
 
 
-def joined_loras(named: Mapping[str, StateDict], weights: Sequence[Weight], combine: Combine, label: str) -> StateDict:
+def joined_loras(
+    named: Mapping[str, StateDict], weights: Sequence[Weight] | None, combine: Combine, label: str
+) -> StateDict:
     """One LoRA, in which `combine` makes each layer's adapter from those that these have for it."""
     report = Report()
     groups = {
-        socket: _weighted(lora, socket, weight, report)
-        for (socket, lora), weight in zip(named.items(), weights, strict=True)
+        socket: _weighted(lora, socket, weights[number], report) if weights else adapters_of(lora, socket, report)
+        for number, (socket, lora) in enumerate(named.items())
     }
     sockets = [socket for socket, group in groups.items() if group]
     used = [named[socket] for socket in sockets]

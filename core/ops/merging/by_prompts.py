@@ -34,8 +34,8 @@ def merge_by_prompts(
     measured = dict(zip(sockets, zip(compress(profiles, weights), filter(None, weights), strict=True), strict=True))
     if untouched and used:
         measured["untouched"] = (untouched, 1.0)
-    if len(measured) < 2:
-        raise WeightloomError(f"{label} needs two models or LoRAs with a weight above 0, or one LoRA and `untouched`.")
+    if len(named) + bool(untouched) < 2 or not used:
+        raise WeightloomError(f"{label} needs two models or LoRAs, or one LoRA and `untouched`, and a weight above 0.")
     parents = Parents(measured, label)
 
     loras = [name for name, it in used.items() if it.anatomy.of_kind("lora")]

@@ -43,7 +43,7 @@ class Parents:
             report.add(
                 "Plain mean", f"{counted(len(self._plain), noun)} that no profile tells apart: {some(self._plain, 2)}"
             )
-        if not self._steered:
+        if not self._steered and len(self.profiles) > 1:
             report.warn("The profiles are equal, so this is a plain mean. Calibrate each on its own prompts.")
         report.extend(result.report)
         provenance = result.provenance.joined(*(it.provenance for it in self.profiles))

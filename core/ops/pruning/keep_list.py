@@ -31,11 +31,13 @@ def parse_keep(text: str, stacks: str, as_listed: bool) -> list[range]:
         if not (match := _BLOCKS.fullmatch(item)):
             raise WeightloomError(f"`keep` has `{item}`, which is no block number or range. Write it as in `0-2,4`.")
         low, high = int(match[1]), int(match[2] or match[1])
+        if high < low and as_listed:
+            raise WeightloomError(f"`keep` has `{item}`, and a range must ascend. List those blocks one by one.")
         if high < low or (ranges and low < ranges[-1].stop and not as_listed):
-            remedy = (
-                "Write a range from low to high" if high < low else "List each once, ascending, or turn `as_listed` on"
+            raise WeightloomError(
+                f"`keep` repeats a block or is out of order at `{item}`. List each once, ascending, or turn "
+                "`as_listed` on."
             )
-            raise WeightloomError(f"`keep` repeats a block or is out of order at `{item}`. {remedy}.")
         ranges.append(range(low, high + 1))
     if not ranges:
         raise WeightloomError(f"`keep` is empty. List the blocks to keep, as in `0-2,4`. {stacks}.")
