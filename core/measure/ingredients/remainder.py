@@ -80,7 +80,7 @@ def _low_rank(left: torch.Tensor, errors: torch.Tensor, ingredients: torch.Tenso
     _, values, directions = torch.linalg.svd(left, full_matrices=False)
     edge = float(torch.linalg.matrix_norm(errors, 2))
     rank = int((values > 1.15 * edge).sum()) if values[0] > 2 * edge else 0
-    if rank > 0.6 * len(values) or values[rank:].norm() > TOLERANCE * errors.norm():
+    if 2 * rank > len(values) or values[rank:].norm() > TOLERANCE * errors.norm():
         return None
     if len(ingredients) < 2:
         return rank

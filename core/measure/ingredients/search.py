@@ -21,7 +21,7 @@ _EQUAL = 1e-6  # a distance that is no more than the noise of the sums
 _NOISE_OF_16_BITS = 0.002
 _SMALL = 0.3  # of the remainder that models which are merely related would leave
 _MOST_DRAWN = 1.5  # times the least remainder
-_MOST_DOUBT, _MOST_DOUBT_IN_A_BLOCK = 0.02, 0.05  # standard errors of a share
+_MOST_DOUBT, _MOST_DOUBT_IN_A_BLOCK = 0.02, 0.025  # standard errors of a share
 _PROBES, _PROBE_ROWS, _PROBE_COLUMNS = 4, 256, 2048
 _PROBE_SHARE = 0.006  # of the values, for all of them
 
