@@ -157,11 +157,14 @@ def calibrating() -> None:
             sample()
             profile()
 
-    with patch.object(RunningSketch, "add"), patch("weightloom.core.measure.listening._Hooks.sketches"):
-        without = least_time(calibrate)
-    plain = least_time(sample)
+    def without_sketches() -> None:
+        with patch.object(RunningSketch, "add"), patch("weightloom.core.measure.listening._Hooks.sketches"):
+            calibrate()
+
+    rounds = [[least_time(it, runs=1) for it in (sample, without_sketches, calibrate)] for _ in range(7)]
+    plain, *measured = map(min, zip(*rounds, strict=True))
     table("Calibrate, as a multiple of the time to sample", "Without sketches", "With them")
-    row(without / plain, least_time(calibrate) / plain)
+    row(*(it / plain for it in measured))
 
 
 if __name__ == "__main__":

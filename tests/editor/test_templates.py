@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from support import models
 from support.comfy import PACK
-from support.editor import in_one_window
+from support.editor import in_one_window, once_per_frontend
 from support.loras import wan_lora
 from support.tensors import assert_same, lazy, read_all, real_values
 from weightloom import core
@@ -112,6 +112,7 @@ def open_template(editor, name):
     editor.settle()
 
 
+@once_per_frontend
 def test_every_template_opens_legible_and_every_node_can_be_clicked(editor):
     for name in TEMPLATES:
         open_template(editor, name)

@@ -107,16 +107,15 @@ def _go_up(errors: Floats, gaps: Floats, table: torch.Tensor) -> NDArray[np.bool
     """Which values take the next code. Each has one of `errors` if it does not, and one of `gaps` more if it does."""
     (order, places), (directions, gains) = table[:2].long().numpy(), table[2:].chunk(2)
     gathered = table.new_zeros(len(directions), len(errors))
-    choices = []
+    errors, gaps = (it.take(order, 1, mode="wrap") for it in (errors, gaps))  # the quickest mode
+    goes_up = np.empty(errors.shape, np.bool_)
     for group in _groups(len(order)):
-        error, gap = (it.take(order[group], 1, mode="wrap") for it in (errors, gaps))  # the quickest mode
-        wanted = (gathered.T @ gains[:, group]).numpy().astype(np.float32)
-        choices.append((wanted > error + gap * 0.5) != (gap < 0))
-        error += gap * choices[-1]
-        gathered.addmm_(directions[:, group], torch.from_numpy(error.astype(np.float64)).T)
-    goes_up: NDArray[np.bool_] = np.concatenate(choices, 1).take(places, 1, mode="wrap")
+        error, gap = errors[:, group], gaps[:, group].copy()
+        wanted = (gathered.T @ gains[:, group]).numpy().astype(np.float32) if group.start else 0
+        goes_up[:, group] = choice = (wanted > error + gap * 0.5) != (gap < 0)
+        gathered.addmm_(directions[:, group], torch.from_numpy((error + gap * choice).astype(np.float64)).T)
     goes_up &= gaps != 0
-    return goes_up
+    return goes_up.take(places, 1, mode="wrap")
 
 
 @dataclass(frozen=True)

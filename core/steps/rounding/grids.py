@@ -43,7 +43,9 @@ class Section:
         return numbers * self.steps - (self.values if self.offsets is None else self.values - self.offsets)
 
     def codes(self, numbers: Floats) -> Floats:
-        return numbers if self.spacing is None else np.copysign(numbers * self.spacing, self.places)
+        if self.spacing is None:
+            return numbers
+        return torch.from_numpy(numbers * self.spacing).copysign_(torch.from_numpy(self.places)).numpy()  # for -0
 
 
 class Grid(ABC):
