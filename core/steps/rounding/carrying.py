@@ -105,7 +105,9 @@ def _table(diagonal: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
 
 def _go_up(errors: Floats, gaps: Floats, table: torch.Tensor) -> NDArray[np.bool_]:
     """Which values take the next code. Each has one of `errors` if it does not, and one of `gaps` more if it does."""
-    (order, places), (directions, gains) = table[:2].long().numpy(), table[2:].chunk(2)
+    orders: NDArray[np.int64] = table[:2].long().numpy()
+    order, places = orders[0, :], orders[1, :]
+    directions, gains = table[2:].chunk(2)
     gathered = table.new_zeros(len(directions), len(errors))
     errors, gaps = (it.take(order, 1, mode="wrap") for it in (errors, gaps))  # the quickest mode
     goes_up = np.empty(errors.shape, np.bool_)
