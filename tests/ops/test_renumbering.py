@@ -120,7 +120,7 @@ def test_a_replaced_model_takes_its_record_with_it():
     "entry",
     [
         "{",
-        '{"format": 2, "stacks": {}}',
+        '{"format": 3, "stacks": {}}',
         '{"format": 1, "stacks": {"blocks": []}}',
         '{"format": 1, "stacks": {"other": {"kept": [0], "depth": 2}}}',
         json.dumps({"format": 1, "stacks": {"blocks": {"kept": list(range(6)), "depth": 10**30}}}),

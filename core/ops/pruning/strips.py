@@ -16,7 +16,7 @@ from .stacks import choose_stack, kept_blocks
 
 
 def strips(
-    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str, as_listed: bool
+    state_dict: StateDict, keep: str, stack: str, profile: Profile | None, target: str, as_listed: bool = False
 ) -> dict[str, Any]:
     """The data for the strips. Errors in the inputs are ignored here, since `prune` reports them."""
     tensors, anatomy = state_dict.tensors, state_dict.anatomy
