@@ -71,11 +71,11 @@ def carried(records: Records, old: Anatomy, new: Anatomy, new_keys: Mapping[str,
 
 def as_metadata(records: Records) -> dict[str, str]:
     stacks = {stack: {"kept": it.kept, "depth": it.depth} for stack, it in records.items()}
-    format = _ASCENDING if all(_is_ascending(it.kept) for it in records.values()) else _AS_LISTED
+    format = _ASCENDING if all(is_ascending(it.kept) for it in records.values()) else _AS_LISTED
     return {ENTRY: json.dumps({"format": format, "stacks": stacks}, sort_keys=True)} if stacks else {}
 
 
-def _is_ascending(kept: Sequence[int]) -> bool:
+def is_ascending(kept: Sequence[int]) -> bool:
     return list(kept) == sorted(set(kept))
 
 
@@ -105,7 +105,7 @@ def _record(stack: str, fields: object, anatomy: Anatomy, format: int) -> tuple[
     match fields:
         case {"kept": [*kept], "depth": int(depth)} if stack in anatomy.numbers and depth <= 10**6:
             is_sound = all(type(block) is int and 0 <= block < 10**6 for block in kept)
-            is_sound = is_sound and (format == _AS_LISTED or _is_ascending(kept))
+            is_sound = is_sound and (format == _AS_LISTED or is_ascending(kept))
             present = max(anatomy.numbers[stack].values()) + 1
             is_lora = bool(anatomy.of_kind("lora"))
             if is_sound and (present <= len(kept) if is_lora else present == len(kept) and max(kept) < depth):

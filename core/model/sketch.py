@@ -1,11 +1,13 @@
 """Which inputs of a layer rise and fall together, in a few numbers for each channel. docs/methods.md has the method."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
+from ..engine import Step
 from ..steps.casts import widened
 from ..steps.functions import Chunked, Whole
+from ..steps.pieces import Pieces
 from ..steps.rounding import Correlations
 from ..steps.sources import InMemory
 
@@ -36,21 +38,24 @@ class Sketch:
     def directions(self) -> torch.Tensor:
         return self.matrix[1 + HELD_OUT :]
 
-    def correlations(self, origin: str, ridge: float = _RIDGE) -> Correlations:
-        """For one token. The diagonal has a ridge, which outweighs the directions where tokens are few."""
+    def correlations(self, origin: str, ridge: float = _RIDGE, with_held_out: bool = False) -> Correlations:
+        """For one token. The diagonal has a ridge, which outweighs the directions where tokens are few.
+
+        `with_held_out` makes further directions of the held-out sums, among which a trigger word may be.
+        """
 
         def with_ridge(rest: torch.Tensor, directions: torch.Tensor) -> torch.Tensor:
             energy = float(rest.double().sum() + directions.double().square().sum()) / len(rest)
             return (rest.double() + (ridge + _PRIOR_TOKENS / self.tokens) * (energy or 1)) / self.tokens
 
+        sums: Step
         rest, held_out, sums = (InMemory(it.view(-1), origin) for it in (self.rest, self.held_out, self.directions))
+        if with_held_out:
+            parts = (widened(sums), Chunked(lambda it: it * HELD_OUT**-0.5, [held_out], origin))
+            sums = Pieces([(it, 0, it.numel) for it in parts], origin)
         diagonal = Whole(with_ridge, [rest, sums], rest.numel, origin)
         directions = Chunked(lambda it: it.float() * self.tokens**-0.5, [sums], origin)
         return Correlations(diagonal, directions, widened(held_out), self.is_transposed)
-
-    def with_held_out(self) -> "Sketch":
-        """A sketch of all the tokens, with more directions. A trigger word may have been held out."""
-        return replace(self, matrix=torch.cat([self.matrix, self.held_out * HELD_OUT**-0.5]))
 
     def equals(self, other: "Sketch") -> bool:
         return self.tokens == other.tokens and torch.equal(self.matrix, other.matrix)

@@ -30,9 +30,8 @@ class Samples:
         anatomy, own = model.anatomy, model.tensors
         self.component = anatomy.blocks[0].stack.component if anatomy.blocks else anatomy.components[0]
         keys = [key for key in self.component.keys if key in anatomy.learned and len(own[key].shape) > 1]
-        keys = [
-            key for key in keys if self.component.bare(key) != self.component.family.image_input
-        ]  # as in inpainting
+        first_layer = self.component.family.image_input  # which is wider in an inpainting model
+        keys = [key for key in keys if self.component.bare(key) != first_layer]
         keys = [key for key in keys if own[key].numel * _STRIP_SHARE >= _RUN / 4]
         if not keys:
             raise WeightloomError(f"{model.name} has no layer that is large enough to sample. Pick a whole model.")

@@ -59,10 +59,9 @@ def _merged_models(models: dict[str, StateDict], parents: Parents, label: str) -
     sketches = [profile.sketches_for(lineup.first) for profile in parents.profiles]
 
     def merge(key: str, first: LazyTensor, others: list[LazyTensor | None]) -> LazyTensor:
-        mean = weighted_sum(first, others, parents.shares, label)
         found = [it.get(key) for it in sketches]
         if not (steering := parents.steering(key, found if all(others) else [])):
-            return mean
+            return weighted_sum(first, others, parents.shares, label)
         is_transposed = any(it.is_transposed for it in found if it)
         start, *tuned = (rows.transposed(it) if is_transposed else it for it in (first, *filter(None, others)))
         # Differences from the first, so that what the parents agree on stays exact.

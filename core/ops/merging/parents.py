@@ -32,7 +32,7 @@ class Parents:
             self._plain[name] = None
             return None
         self._steered.add(name)
-        inputs = [it.with_held_out().correlations(self._label, _RIDGE) for it in found]
+        inputs = [it.correlations(self._label, _RIDGE, with_held_out=True) for it in found]
         return Steering(inputs, self.shares, self._label)
 
     def described(self, result: StateDict, noun: str) -> StateDict:

@@ -8,7 +8,7 @@ from ...model.anatomy import Stack
 from ...model.block_map import BlockMap
 from ...model.loadability import comfy_warnings, require_loadable_layers, warn_if_unknown
 from ...model.profile import Profile
-from ...model.renumbering import after_pruning
+from ...model.renumbering import after_pruning, is_ascending
 from ...model.state_dict import StateDict
 from ...model.tensor import LazyTensor
 from ..cast import report_size
@@ -92,7 +92,7 @@ def _pruned(
     report.add("Stack", f"{stack.name}: {stack.depth} -> {counted(len(kept), 'block')}")
     gone = [block for block in stack.blocks if block not in kept]
     report.add("Dropped", f"{ranges_text(gone)} ({dropped})" if gone else "nothing")
-    is_rearranged = kept != sorted(set(kept))
+    is_rearranged = not is_ascending(kept)
     if gone or is_rearranged:
         _check_family(state_dict, stack, kept, report)
     if is_rearranged:
