@@ -13,6 +13,7 @@ from ..core.files.listing import is_weights, originals
 from ..core.files.load import find_entry
 from ..core.files.shards import find_set
 from ..core.files.side_files import find_side_files
+from ..core.ops.cast import CAST_DTYPES
 from ..core.quant import FORMAT_CHOICES, format_name
 from ..graphs.files import apply_settings, read_workflow
 from ..host import candidates
@@ -107,10 +108,12 @@ def convert(arguments: Namespace) -> None:
     elif not paths:
         model = _diffusion_only_if_gguf(graph, model, source, arguments.dtype, arguments.convert)
     if arguments.replace_nan:
-        if not arguments.dtype:
-            raise WeightloomError("--replace-nan needs a --dtype, such as bf16.")
-        wide = "fp32" if DTYPE_NAMES[arguments.dtype] not in FORMAT_CHOICES else "bf16"
-        model = graph.add("Cast", state_dict=model, dtype=wide, dequantize=True, replace_nan=True)
+        if (dtype := DTYPE_NAMES.get(arguments.dtype)) not in CAST_DTYPES:
+            raise WeightloomError(
+                "--replace-nan needs a plain --dtype, such as bf16. Quantize the mended file afterwards."
+            )
+        options = {"dtype": dtype, "rounding": arguments.rounding}
+        model = graph.add("Cast", state_dict=model, dequantize=True, replace_nan=True, **options)
     model = _in_its_format(graph, model, arguments)
     if arguments.inspect or not arguments.convert:
         graph.add("Inspect", state_dict=model)

@@ -88,7 +88,7 @@ def build_parser() -> ArgumentParser:
     )
     add("--matmul", choices=MATMULS, default="auto", help="as in Quantize; default: %(default)s")
     add("--like", type=Path, metavar="FILE", help="a release to quantize like, layer for layer, instead of --dtype")
-    add("--replace-nan", action="store_true", help="put 0 in place of NaN and inf; needs --dtype")
+    add("--replace-nan", action="store_true", help="put 0 in place of NaN and inf; needs a plain --dtype")
     add("--key_target", metavar="TEXT", help="keep only the keys that contain this")
     add("--inspect", action="store_true", help="also describe the result")
     add("--join", action="store_true", help="join all the files in the folder, whatever their names")

@@ -6,8 +6,9 @@ import torch
 from support import models
 from support.loras import wan_lora
 from support.profiles import profile_of, tokens
-from support.tensors import assert_same, lazy, real_values, refused, written
+from support.tensors import assert_same, lazy, read_all, real_values, refused, written
 from weightloom import core
+from weightloom.cli.main import main
 
 WAN = models.wan()
 
@@ -94,3 +95,21 @@ def test_nan_in_the_codes_of_a_quantized_layer_and_a_layer_that_is_lost(dequanti
     mended = core.cast(core.load(written(tmp_path / "a.safetensors", stored)), "fp32", "", dequantize, replace_nan=True)
     found = core.to_tensors(core.cast(mended, "fp32", dequantize=True), report=(report := core.Report()))
     assert torch.equal(found["blocks.0.a.weight"], wanted) and "may still be spoilt" in report.warnings[0]
+
+
+def test_the_command_replaces_nan_and_changes_no_other_type(tmp_path, capsys):
+    weight, norm = torch.tensor([[1.0, torch.nan]] * 2).half(), torch.tensor([1.001, torch.inf]).half()
+    path = written(tmp_path / "a.safetensors", {f"blocks.{n}.a.weight": weight for n in range(2)} | {"norm.bias": norm})
+    command = [
+        "convert",
+        "--input",
+        str(path),
+        "--convert",
+        str(tmp_path / "b.safetensors"),
+        "--replace-nan",
+        "--dtype",
+    ]
+    assert main([*command, "fp8_scaled"]) != 0 and "plain --dtype" in capsys.readouterr().err
+    assert main([*command, "fp8"]) == 0
+    wanted = {f"blocks.{n}.a.weight": weight.nan_to_num(0).to(torch.float8_e4m3fn) for n in range(2)}
+    assert_same(read_all(tmp_path / "b.safetensors"), wanted | {"norm.bias": norm.nan_to_num(0, 0)})
