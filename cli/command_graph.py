@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..core.basics.printable import printable
 from ..core.basics.wording import some
 from ..core.files.containers import DEFAULT, container_for, container_holding
 from ..core.files.containers.container import Container
-from ..core.files.listing import is_weights
+from ..core.files.listing import is_weights, models_among
 from ..core.files.load import find_entry
 from ..core.files.saving.target import candidates
 from ..core.quant import FORMAT_CHOICES
@@ -20,12 +21,15 @@ from ..graphs.api_format import output_nodes, run_order, title
 from ..graphs.running import Outputs, run_nodes
 from ..host.catalogue import PROFILES
 from ..host.links import PRIMITIVES, Graph
+from .brief import brief
 from .host import FolderHost
 from .names import names_for
 
 
-def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True) -> dict[str, Outputs]:
-    """Run what leads to our output nodes. Returns every node's outputs."""
+def run_graph(
+    graph: Graph, drawing: Any = None, dry_run: bool = False, details: bool = True, is_brief: bool = False
+) -> dict[str, Outputs]:
+    """Run what leads to our output nodes. Returns every node's outputs. `is_brief` fits Inspect on a screen."""
     if not (targets := output_nodes(graph)):
         raise WeightloomError("The workflow has no Weightloom Save, Inspect or Compare node. Add one.")
     order = run_order(graph, targets)
@@ -37,6 +41,8 @@ def run_graph(graph: Graph, drawing: Any = None, dry_run: bool = False, details:
     for node_id, reports, results[node_id] in run_nodes(graph, order, "plan" if dry_run else "run", drawing):
         texts = []
         for report in reports:  # each node repeats what is wrong with a model, since the editor shows it alone
+            if is_brief and graph[node_id]["class_type"] == "WeightloomInspect":
+                report = brief(report, has_keys=bool(graph[node_id]["inputs"].get("keys")))
             new = [it for it in report.warnings if it not in warned]
             warned.update(new)
             texts.append(str(Report(report.rows, new, report.detail if details else [])))
@@ -51,6 +57,7 @@ class CommandGraph:
     def __init__(self) -> None:
         self._graph: Graph = {}
         self._aliases: dict[str, Path] = {}
+        self._models: Path | None = None
         self._output = Path()
 
     def add(self, node: str, **inputs: Any) -> list[Any]:
@@ -87,10 +94,16 @@ class CommandGraph:
         if_exists = "replace" if os.path.lexists(final) else "stop"
         self.add("Save", state_dict=state_dict, filename=f"./{target.name}", if_exists=if_exists, **options)
 
-    def run(self, dry_run: bool = False, details: bool = True) -> None:
-        with host.using(FolderHost(None, self._output, self._aliases)):
+    def look_for_parents(self, models: Path, folder: Path) -> None:
+        """Let Inspect search ComfyUI's folders, and the files beside the model."""
+        self._models, self._output = models, models.parent / "output"
+        with suppress(OSError):
+            self._aliases |= {str(folder / it): folder / it for it in models_among(folder, os.listdir(folder))}
+
+    def run(self, dry_run: bool = False, details: bool = True, is_brief: bool = True) -> None:
+        with host.using(FolderHost(self._models, self._output, self._aliases)):
             try:
-                run_graph(self._graph, dry_run=dry_run, details=details)
+                run_graph(self._graph, dry_run=dry_run, details=details, is_brief=is_brief)
             except WeightloomError as error:
                 text = re.sub(r"(?:, or|\. Or) set `if_exists`[^.]*", "", str(error))  # there is no flag for that
                 if "`dequantize`" in text:

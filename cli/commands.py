@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ from ..core.ops.cast import CAST_DTYPES
 from ..core.quant import FORMAT_CHOICES, format_name
 from ..graphs.files import apply_settings, read_workflow
 from ..host import candidates
-from ..host.recipes.recipe import differing_sources
 from .command_graph import CommandGraph, container_of_dtype, note, run_graph
 from .host import FolderHost
 from .many import add_merge
+from .moved_models import use_recorded_models
 
 DTYPE_NAMES = {
     **dict.fromkeys(("fp32", "float32", "float"), "fp32"),
@@ -35,18 +36,19 @@ DTYPE_NAMES = {
 
 def run(arguments: Namespace) -> None:
     workflow = read_workflow(arguments.workflow)
+    as_saved = deepcopy(workflow.graph)
     apply_settings(workflow.graph, arguments.set)
     with host.using(folders := FolderHost(arguments.models, arguments.output)):
         with folders.progress("Checking sources") as progress:
-            for name in differing_sources(workflow.recipe or {}, progress):
-                note(f"{name} differs from the file that this recipe was made with, so the result will too.")
+            use_recorded_models(workflow, as_saved, progress)
         run_graph(workflow.graph, workflow.drawing, arguments.dry_run)
 
 
 def inspect(arguments: Namespace) -> None:
     graph = CommandGraph()
     graph.add("Inspect", state_dict=graph.load(arguments.path), keys=arguments.keys)
-    graph.run()
+    graph.look_for_parents(arguments.models, find_entry(arguments.path).parent)
+    graph.run(is_brief=not arguments.all)
 
 
 def compare(arguments: Namespace) -> None:

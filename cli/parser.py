@@ -43,7 +43,9 @@ def build_parser() -> ArgumentParser:
 
     add = command("inspect", commands.inspect, "describe a model")
     add("path", type=Path, help=_MODEL)
-    add("--keys", default="", help="list only these tensors")
+    add("--keys", default="", help="list these tensors")
+    add("--all", action="store_true", help="list every tensor, and all the metadata in full")
+    add("--models", type=Path, default=default_base() / "models", metavar="DIR", help="where to look for its parents")
 
     add = command("compare", commands.compare, "measure how far B is from A")
     add("a", type=Path, metavar="A", help=_MODEL)

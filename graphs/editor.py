@@ -2,44 +2,62 @@
 
 from dataclasses import asdict
 
-from ..core import StateDict, WeightloomError
+from ..core import WeightloomError
 from ..core.basics import limits
 from ..core.basics.json_text import Json
-from ..host import catalogue
-from ..host.recipes.recipe import unlike_recipe
-from .api_format import NodeError, checked
+from ..host import catalogue, lora_lists
+from ..host.mentions import mentions
+from ..host.messages import shortened
+from ..host.recipes.record import Record, discrepancies, fingerprints_of, mended_texts
+from .api_format import NodeError, checked, title
 from .previewing import NotRunYet, preview
 
 
 def _preview(request: Json) -> Json:
-    """A node's `report`, its own `error`, or what it is `waiting` for. `sources` are those of a dropped recipe."""
+    """A node's `report`, its own `error`, or what it is `waiting` for."""
     graph, node_id = checked(request.get("graph"), "The request"), str(request.get("node"))
     if node_id not in graph or not graph[node_id]["class_type"].startswith("Weightloom"):
         raise WeightloomError("The request names no Weightloom node.")
     try:
-        report, outputs = preview(graph, node_id)
+        report, _ = preview(graph, node_id)
     except NotRunYet as cause:
         return {"waiting": f"Run once to see the blocks: they come from {cause}."}
     except NodeError as error:
         if error.node_id == node_id:
-            return {"waiting" if error.cause == catalogue.NOT_PICKED else "error": error.cause}
+            return {"waiting" if error.cause == catalogue.NOT_PICKED else "error": shortened(error.cause)}
         if error.cause == catalogue.NOT_PICKED:
             return {"waiting": error.cause}
-        return {"waiting": f"First mend {error}", "is_blocked": True}
-    state_dicts = [it for it in outputs if isinstance(it, StateDict)]
-    for loaded in state_dicts:
-        for name in unlike_recipe(request.get("sources"), loaded.provenance.sources):
-            report.warn(f"{name} is not the file that the dropped model was made from, so the result will differ.")
+        return {"waiting": f"First mend {title(graph, error.node_id)}: {shortened(error.cause)}", "is_blocked": True}
     return {"report": asdict(report)}
 
 
 def _files(request: Json) -> Json:
-    """For each model's name, a text that changes with any of its files."""
-    names = request.get("names")
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+    """For each model's name and each list of LoRAs, a text that changes with any of its files."""
+    names, lists = request.get("names", []), request.get("lists", [])
+    if not all(isinstance(it, list) and all(isinstance(text, str) for text in it) for it in (names, lists)):
         raise WeightloomError("The request lists no names.")
-    limits.enforce(len(names), limits.GRAPH_NODES, "names", "The request")
-    return {"files": {name: catalogue.state_of(name) for name in set(names)}}
+    limits.enforce(len(names) + len(lists), limits.GRAPH_NODES, "names", "The request")
+    states = {name: catalogue.state_of(name) for name in set(names)}
+    return {"files": states | {text: lora_lists.state_of(text) for text in set(lists)}}
 
 
-ANSWERS = {"preview": _preview, "files": _files}
+def _models(request: Json) -> Json:
+    """Holds the models of `graph` against a `record` that came with the graph `before`.
+
+    `lost` are those that are missing or were found elsewhere, and `edits` the changes of text that use the found ones.
+    `models` are the fingerprints to save with the workflow.
+    """
+    graph, before = (checked(request.get(name), "The request") for name in ("graph", "before"))
+    record, is_recipe = Record(request.get("record")), bool(request.get("is_recipe"))
+    found = list(discrepancies(record, before, graph, is_recipe))
+    made = "the dropped model" if is_recipe else "this workflow"
+    recorded = {it.typed: record.models[it.typed] for it in mentions(graph) if it.typed in record.models}
+    return {
+        "lost": list({it.mention.typed: it.found for it in found if it.is_missing or it.found}.items()),
+        "edits": [(graph[node]["inputs"][name], text) for (node, name), text in mended_texts(graph, found).items()],
+        "warnings": [(it.mention.reader, it.warning(made)) for it in found if not it.is_missing],
+        "models": recorded | fingerprints_of(graph),
+    }
+
+
+ANSWERS = {"preview": _preview, "files": _files, "models": _models}

@@ -2,13 +2,13 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import takewhile
 from pathlib import Path
 
-from .. import host
+from .. import core, host
 from ..core import WeightloomError, find_models
 from ..core.basics.wording import suggestion
 from ..core.files.listing import is_weights, walk
@@ -18,7 +18,7 @@ from ..core.files.shards import is_index
 from .watch import digest, stamp
 
 PROFILES = "weightloom_profiles"  # the folder of profiles, under `models` and under `output`
-NOT_PICKED = "Pick a model."  # templates hold a phrase such as `pick a LoRA` in place of a name
+NOT_PICKED = "Pick a model."
 _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
 _SECOND_NAMES = {"unet_gguf": "diffusion_models", "clip_gguf": "text_encoders"}  # that ComfyUI-GGUF adds
 _CLOCK_TICK_NS = 2 * 10**9  # the coarsest of any file system
@@ -52,10 +52,19 @@ def _deciding_paths(root: Path) -> Iterator[Path]:
         yield from (folder / name for name in files if is_index(name) or not os.path.exists(folder / name))
 
 
+def aliases() -> Mapping[str, Path]:
+    return host.current().aliases
+
+
+def is_placeholder(name: str) -> bool:
+    """Templates hold a phrase such as `pick a LoRA` in place of a name."""
+    return name.startswith("pick ") and "/" not in name
+
+
 def locate(name: str, suggest: bool = True) -> Path:
-    if name in host.current().aliases:
-        return host.current().aliases[name]
-    if name.startswith("pick ") and "/" not in name:
+    if name in aliases():
+        return aliases()[name]
+    if is_placeholder(name):
         raise WeightloomError(NOT_PICKED)
     kind, *rest = relative_parts(name, "The model's name", "the model folders")
     tidy = "/".join([_SECOND_NAMES.get(kind, kind), *rest])
@@ -65,10 +74,14 @@ def locate(name: str, suggest: bool = True) -> Path:
             path = root.joinpath(*rest)
             if rest and is_weights(path.name) and os.path.lexists(path):
                 return path
-    known = model_names(kind == PROFILES) if suggest else []
-    moved = sorted((it for it in known if _shared_ending(tidy, it)), key=lambda it: -_shared_ending(tidy, it))
-    near = f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(tidy, known)
+    near = hint_for(tidy) if suggest else ""
     raise WeightloomError(f"There is no model {name} in the model folders.{near or ' Put it there, or pick another.'}")
+
+
+def hint_for(missing: str) -> str:
+    known = model_names(missing.startswith(PROFILES))
+    moved = sorted((it for it in known if _shared_ending(missing, it)), key=lambda it: -_shared_ending(missing, it))
+    return f" Did you mean {' or '.join(moved[:3])}?" if moved else suggestion(missing, known)
 
 
 def _shared_ending(one: str, other: str) -> int:
@@ -80,6 +93,10 @@ def _shared_ending(one: str, other: str) -> int:
 def has_own_folder(name: str) -> bool:
     """Whether the model owns the files beside it. One that lies directly in `checkpoints` does not."""
     return len(relative_parts(name, "The model's name", "the model folders")) > 2
+
+
+def load(name: str) -> core.StateDict:
+    return core.load(locate(name), name=name, side_files=has_own_folder(name))
 
 
 def state_of(checkpoint: str) -> str:

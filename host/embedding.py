@@ -48,7 +48,7 @@ def embedded_workflow(origin: Origin, cell: Cell, own_inputs: dict[str, Any], me
         if (setting.sweep, setting.axis) in places
         for it in users(origin.graph, setting.sweep, setting.axis)
     }
-    pinned = pinned_graph(origin.graph, cell, origin.widgets)
+    pinned = pinned_graph(origin.graph, before, cell, origin.widgets)
     if cell:
         pinned[origin.node_id]["inputs"] |= own_inputs
     keeps_sweep = all(it.title and (it.sweep, it.axis) not in places for it in cell)

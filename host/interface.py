@@ -1,6 +1,6 @@
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,9 @@ class Host(ABC):
     def ignores(self, node_type: str, name: str) -> bool:
         """Whether a value of that name in a prompt never reaches the node."""
         return False
+
+    def saved_before_stop(self, node_id: str, paths: Sequence[Path]) -> None:  # noqa: B027
+        """Tell the user which files a Save had finished when it was cancelled."""
 
     def verdict(
         self, state_dict: StateDict, loader: Loader | None = None, quant_layout: str = "auto", stops: bool = False

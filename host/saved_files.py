@@ -52,13 +52,18 @@ def report_of(saved: core.Saved) -> core.Report:
         f"{other} has the same name, so a loader may open that one instead. Rename one of the two."
         for other in host.current().namesakes(saved.path)
     ]
-    largest = max(filter(Path.is_file, saved.path.glob("*")), key=os.path.getsize, default=saved.path)  # of a folder
     return replace(
         saved.report,
-        view={"saved": Path(os.path.relpath(largest, host.current().output_folder())).as_posix()},
+        view={"saved": [viewed_file(saved.path)]},
         rows=[(verb, host.current().shown(saved.path)), *rows],
         warnings=[*saved.report.warnings, *warnings],
     )
+
+
+def viewed_file(path: Path) -> str:
+    """The file by which the editor tells whether a save is still there. Of a folder, it is the largest."""
+    largest = max(filter(Path.is_file, path.glob("*")), key=os.path.getsize, default=path)
+    return Path(os.path.relpath(largest, host.current().output_folder())).as_posix()
 
 
 def filename_parts(filename: str) -> list[str]:

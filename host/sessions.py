@@ -13,6 +13,7 @@ from .last_runs import LastRuns
 from .watch import Stamp, Watch
 
 if TYPE_CHECKING:
+    from .recipes.fingerprints import Fingerprint
     from .saved_files import Written
     from .targets import PlannedOutput
 
@@ -26,7 +27,9 @@ class Session:
     listings: dict[Path, tuple[Stamps, list[str]]] = field(default_factory=dict)  # the models under each root
     saves: WeakKeyDictionary[StateDict, dict[str, tuple["Written", Stamps]]] = field(default_factory=WeakKeyDictionary)
     temporary_files: WeakSet[Any] = field(default_factory=WeakSet)  # that back models which the bridges made
+    fingerprints: dict["Fingerprint", "Fingerprint"] = field(default_factory=dict)  # each keeps its hashes
     last_runs: LastRuns = field(default_factory=LastRuns)
+    swept_sizes: LastRuns = field(default_factory=LastRuns)  # of the models that bridges built for a Sweep's values
     run: tuple[object, list[tuple["PlannedOutput", bool]]] = (None, [])  # the last prompt that saved, and what it wrote
 
 

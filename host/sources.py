@@ -14,6 +14,7 @@ from ..core.files.load import files_of
 from ..core.files.paths import relative_parts
 from . import catalogue
 from .links import PRIMITIVES, SWEEP, Graph, ancestry, is_link, parents
+from .mentions import mentions
 from .sweeps.grid import combinations, typed_axes
 
 _LOADS = ("WeightloomLoad", "WeightloomLoadProfile")
@@ -34,8 +35,9 @@ def named_files(graph: Graph) -> Iterator[tuple[Path, str]]:
         if kind in _LOADS or not (kind.startswith("Weightloom") or kind in PRIMITIVES or node_id in only_name_saves):
             for name, value in node["inputs"].items():
                 for text in set(_texts(graph, value)):
-                    paths = _as_load_reads(text) if kind in _LOADS else _as_others_read(text, name.lower())
+                    paths = _as_load_reads(text) if kind in _LOADS else as_others_read(text, name.lower())
                     yield from ((path, node_id) for path in paths)
+    yield from ((path, it.reader) for it in mentions(graph) if it.is_in_list and (path := it.path))
 
 
 def unknown_readers(graph: Graph, save_id: str) -> Iterator[str]:
@@ -87,7 +89,8 @@ def _as_load_reads(name: str) -> Iterator[Path]:
         yield from (it.path for it in files_of(entry, catalogue.has_own_folder(name)))
 
 
-def _as_others_read(text: str, input_name: str) -> list[Path]:
+def as_others_read(text: str, input_name: str) -> list[Path]:
+    """The files that another pack's loader may open for this text."""
     text = text.strip().strip('"')
     if not is_weights(text) and not re.search("path|model|dir|folder", input_name):
         return []

@@ -88,8 +88,8 @@ def so_far(graph: Graph) -> str:
 
 
 @contextmanager
-def reporting_writes(graph: Graph) -> Iterator[None]:
-    """Add to any error's message what the run wrote before it."""
+def reporting_writes(graph: Graph, node_id: str) -> Iterator[None]:
+    """Add to any error's message what the run wrote before it. A cancel has no message, so the host is told."""
     try:
         yield
     except WeightloomError as error:
@@ -97,3 +97,7 @@ def reporting_writes(graph: Graph) -> Iterator[None]:
             raise
         cause = re.sub(r"Nothing was (replaced|written)", r"That file was not \1", str(error))  # said of one save
         raise WeightloomError(f"{cause} {done}") from error
+    except BaseException:
+        if paths := [it.path for it, _ in written(graph) if it.node_id == node_id]:
+            host.current().saved_before_stop(node_id, paths)
+        raise

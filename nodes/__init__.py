@@ -3,6 +3,7 @@
 from .block_weights import BlockWeights
 from .bridges import FromModel, ToCheckpoint, ToClip, ToModel, ToVae
 from .editing import Combine, Metadata, Rename, Select, ToComfyKeys, ToDiffusersKeys
+from .grids import PictureGrid, SampleGrid
 from .load import Load
 from .loras import BakeLora, ConvertLora, ExtractLora, MergeLoras, ResizeLora
 from .merging import AddDifference, Blend, Merge, MergeByPrompts, MergeDeltas
@@ -10,7 +11,6 @@ from .node import Node
 from .precision import Cast, Quantize, QuantizeToBudget
 from .profiles import AddProfiles, Calibrate, LoadProfile, SaveProfile
 from .pruning import Prune, Repair
-from .sample_grid import SampleGrid
 from .save import Save
 from .sweeping import Sweep
 from .viewing import Compare, FindIngredients, Hold, Inspect
@@ -24,7 +24,7 @@ NODES: tuple[type[Node], ...] = (
     *(ToModel, ToCheckpoint, ToClip, ToVae, FromModel),
     *(ToDiffusersKeys, MergeLoras, ResizeLora, ConvertLora),
     *(Sweep, SampleGrid, Repair),
-    *(MergeByPrompts, FindIngredients),
+    *(MergeByPrompts, FindIngredients, PictureGrid),
 )
 NODE_CLASS_MAPPINGS = {f"Weightloom{node.__name__}": node for node in NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {name: f"{node.TITLE} (Weightloom)" for name, node in NODE_CLASS_MAPPINGS.items()}

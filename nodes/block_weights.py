@@ -5,6 +5,7 @@ from ..core.basics.wording import counted
 from ..core.ratios import per_key
 from ..core.ratios.bars import curve_view
 from ..core.ratios.rules import LIMIT
+from ..host.sweeps.fields import has_fields
 from . import schema
 from .node import Node, Result
 from .schema import BLOCK_WEIGHTS, Output
@@ -33,7 +34,8 @@ class BlockWeights(Node):
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:
-        core.BlockWeights(widgets.get("rules", ""))
+        if not has_fields(rules := widgets.get("rules", "")):
+            core.BlockWeights(rules)
 
     def preview(self, rules: str, default: float, state_dict: core.StateDict | None) -> Result:
         return core.Report(view={"curve": curve_view(core.BlockWeights(rules, default), state_dict)}), ()

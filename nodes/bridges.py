@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import core, host
+from ..host.sweeps.sizes import note_size
 from . import schema
 from .node import Node, Result
 from .schema import Input, Output
@@ -26,6 +27,7 @@ class ToModel(Bridge):
     def run(self, state_dict: core.StateDict) -> Result:
         from ..host.comfy.loaders import load_model
 
+        note_size(self.prompt, self.node_id, self.cell, state_dict)
         report = core.Report()
         return report, (load_model(state_dict, self.label, report),)
 
@@ -39,6 +41,7 @@ class ToCheckpoint(Bridge):
     def run(self, state_dict: core.StateDict) -> Result:
         from ..host.comfy.loaders import load_checkpoint
 
+        note_size(self.prompt, self.node_id, self.cell, state_dict)
         report = core.Report()
         return report, load_checkpoint(state_dict, self.label, report)
 

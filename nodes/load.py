@@ -26,8 +26,7 @@ class Load(Node):
         return self.plan(checkpoint)
 
     def plan(self, checkpoint: str) -> core.StateDict:
-        name = checkpoint.replace("\\", "/")
-        return core.load(catalogue.locate(name), name=name, side_files=catalogue.has_own_folder(name))
+        return catalogue.load(checkpoint.replace("\\", "/"))
 
     @classmethod
     def check(cls, widgets: dict[str, Any]) -> None:

@@ -5,6 +5,8 @@ from ..core.ops.loras.convert import LORA_FAMILIES, SPELLINGS
 from ..core.ops.loras.extract import LORA_DTYPES
 from ..core.ops.loras.merge import LORA_METHODS
 from ..core.ops.loras.resize import MEASURES
+from ..host import catalogue
+from ..host.lora_lists import listed_name, read_list, state_of
 from . import schema
 from .node import Node
 from .schema import STATE_DICT, Output
@@ -25,10 +27,30 @@ class BakeLora(Node):
         "allow_unmatched": schema.switch(
             "Bake what fits and report the rest, such as the image layers of a LoRA on a model without them.", False
         ),
+        "more_loras": schema.text(
+            "Further LoRAs to bake, one `name = strength` a line. Pick them below, or paste `<lora:name:0.8>`.",
+            multiline=True,
+        ),
     }
 
-    def run(self, **inputs: Any) -> core.StateDict:
-        return core.bake_lora(**inputs, label=self.label)
+    def run(self, more_loras: str, **inputs: Any) -> core.StateDict:
+        typed = self.prompt.get(self.node_id, {}).get("inputs", {}).get("more_loras")
+        host.session().watch.include((self.TITLE, typed if isinstance(typed, str) else None), more_loras, state_of)
+        return self.plan(more_loras=more_loras, **inputs)
+
+    def plan(self, more_loras: str, allow_unmatched: bool, **inputs: Any) -> core.StateDict:
+        baked, report = core.bake_lora(**inputs, allow_unmatched=allow_unmatched, label=self.label), core.Report()
+        for listed in read_list(more_loras):
+            report.extend(baked.report)
+            lora = catalogue.load(listed_name(listed.typed))
+            baked = core.bake_lora(baked, lora, listed.strength, allow_unmatched, label=self.label)
+            baked.report.warnings[:0] = lora.report.warnings  # no Load shows them
+        baked.report.insert(0, report)
+        return baked
+
+    @classmethod
+    def IS_CHANGED(cls, more_loras: str | None = "", **_: object) -> str:
+        return host.session().watch.changes((cls.TITLE, more_loras))
 
 
 class ExtractLora(Node):

@@ -7,7 +7,9 @@ from .. import host
 from ..core import Report, StateDict, WeightloomError
 from ..core.basics.printable import printable
 from ..host.links import Graph
-from ..host.sweeps.grid import AXES, Cell, Item, cell_text, cells_for, naming, without_repeats
+from ..host.messages import shortening
+from ..host.sweeps.fields import filled_texts
+from ..host.sweeps.grid import AXES, Cell, Item, cell_text, cells_for, field_values, naming, without_repeats
 from ..host.sweeps.values import require_within_limit
 from .schema import STATE_DICT, Input, Output
 
@@ -81,7 +83,8 @@ class Node:
         **given: Any,
     ) -> dict[str, Any]:
         self.placed(unique_id, prompt, extra_pnginfo)
-        report, outputs = self.call_at(host.current().place_in_list() if prompt else 0, "run", given)
+        with shortening():
+            report, outputs = self.call_at(host.current().place_in_list() if prompt else 0, "run", given)
         return _answer([report], outputs)
 
     def placed(self, node_id: str | None, prompt: Graph | None, extra_pnginfo: dict[str, Any] | None) -> "Node":
@@ -108,7 +111,7 @@ class Node:
 
     def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
         """Give each swept input its value as text or as a number. One wire carries only one of `1.1` and `1.10`."""
-        given = dict(given)
+        given = given | (filled_texts(node, field_values(cell)) if (node := self.prompt.get(self.node_id)) else {})
         for setting in cell:
             value, wire = setting.value, [setting.sweep, AXES.index(setting.axis)]
             for name, spec in self.INPUTS.items():
@@ -155,7 +158,8 @@ class ListNode(Node):
 
     def execute(self, /, **lists: Any) -> dict[str, Any]:  # type: ignore[override]
         self.placed(*(lists.pop(name, [None])[0] for name in ("unique_id", "prompt", "extra_pnginfo")))
-        report, outputs = self._call("run", lists)
+        with shortening():
+            report, outputs = self._call("run", lists)
         return _answer([report], outputs)
 
     def call_for_lists(self, method: str, lists: Mapping[str, list[Any]]) -> tuple[list[Report], tuple[list[Any], ...]]:

@@ -12,6 +12,7 @@ from .node import Node
 
 # The core leaves a share of the size for the workflow, which in a tiny model is less than any workflow takes.
 _SMALL_WORKFLOW_BYTES = 24_043
+_UNQUANTIZED = ("bf16", "fp16")
 _ROUNDING = schema.choice(
     "`auto` keeps a small LoRA or merge on a model that was 8-bit or 4-bit already, where `nearest` would round it "
     "away. `stochastic` also keeps it on a 16-bit model, with more noise.",
@@ -57,8 +58,8 @@ class Quantize(Node):
             schema.choice(
                 "Old ComfyUIs read fp8_e4m3fn_scaled too. int8_rotated, also called int8 convrot, is more exact at the "
                 "same size. Those that begin with Q are for a GGUF: Q8_0 is next to exact, and Q4_K_M is the usual one "
-                "for a small card.",
-                FORMAT_CHOICES,
+                "for a small card. bf16 and fp16 do what Cast does, so that a Sweep can have them.",
+                (*FORMAT_CHOICES, *_UNQUANTIZED),
             ),
             our_name=format_name,
         ),
@@ -75,6 +76,11 @@ class Quantize(Node):
     }
 
     def run(self, **inputs: Any) -> core.StateDict:
+        if inputs["format"] in _UNQUANTIZED and inputs["like"] is None:
+            model, dtype, keys, rounding = (inputs[name] for name in ("state_dict", "format", "keys", "rounding"))
+            return core.cast(model, dtype, keys, dequantize=True, rounding=rounding, label=self.label)
+        if inputs["like"] is not None:
+            del inputs["format"]
         return core.quantize(**inputs, label=self.label)
 
 

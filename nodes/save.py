@@ -2,7 +2,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -77,7 +77,7 @@ class Save(ListNode):
     foreseen: Sequence[PlannedOutput] = ()
 
     def run(self, items: list[Item]) -> Result:
-        with targets.reporting_writes(self.prompt):
+        with targets.reporting_writes(self.prompt, self.node_id):
             require_nothing_withheld(self.prompt, ancestry(self.prompt, [self.node_id]))
             files = files_for(items)
             results = write_all(files, self._origin(), self._checked_targets(files))
@@ -175,13 +175,15 @@ def _result(files: list[OutputFile], results: list[saved_files.Written]) -> Resu
     reports = [saved_files.report_of(it.saved) for it in results]
     report = reports[0] if len(files) == 1 else _summary(files, reports)
     if len(files) > 1 or results[0].rows:
-        report = replace(report, rows=[*report.rows, *((row.name, str(row)) for row in rows)])
+        view = report.view | {"files": list(map(asdict, rows))}  # the editor draws these rows as a table
+        report = replace(report, rows=[*report.rows, *((row.name, str(row)) for row in rows)], view=view)
     return report, ([it.state_dict for it in files], paths, table.markdown(rows))
 
 
 def _summary(files: list[OutputFile], reports: list[core.Report]) -> core.Report:
     verb, folders = reports[0].rows[0][0], dict.fromkeys(os.path.dirname(it.rows[0][1]) for it in reports)
-    summary = core.Report([(verb, f"{counted(len(files), 'file')} in {some(folders)}")], view=reports[0].view)
+    summary = core.Report([(verb, f"{counted(len(files), 'file')} in {some(folders)}")])
+    summary.view["saved"] = [path for it in reports for path in it.view["saved"]]
     summary.rows += dict.fromkeys(row for report in reports for row in report.rows if row[0] in (HOLDS, LEFT_OUT))
     counts = Counter(warning for report in reports for warning in report.warnings)
     for number, (file, report) in enumerate(zip(files, reports, strict=True), 1):

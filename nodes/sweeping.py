@@ -6,13 +6,13 @@ from typing import Any
 
 from .. import core, host
 from ..core.basics.wording import counted, some, suggestion
-from ..core.ops.cast import CAST_DTYPES
 from ..host.links import Graph
+from ..host.sweeps.fields import field_users
 from ..host.sweeps.grid import AXES, Cell, combinations, users
 from ..host.sweeps.values import MOST_COMBINATIONS, Value, read_axis
 from . import schema
 from .node import Node, Result
-from .schema import ANY, Input, Output
+from .schema import ANY, STATE_DICT, Input, Output
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,6 @@ class Socket:
     def _hint(self, spec: Input, value: Value) -> str:
         if not self.ours and (value.pattern or "*" in value.text):
             return " A `*` works only with Weightloom's Load. For this node, write the names one a line."
-        if self.node_type == "WeightloomQuantize" and value.text in CAST_DTYPES:
-            return " For that one, use a Cast with a Save of its own."
         if "min" not in spec.options or not isinstance(value.typed, str):
             return ""
         presets = " For presets and rules, wire the Sweep into Block Weights." if spec.type == schema.WEIGHT else ""
@@ -109,10 +107,16 @@ class Sweep(Node):
             multiline=True,
         ),
         "y": schema.text("Values for a second input, or empty.", multiline=True),
+        "state_dict": schema.state_dict(
+            "Only for `{x}` and `{y}` in a text: the model, on its way to that node.", False
+        ),
     }
-    OUTPUTS = tuple(Output(axis, ANY, f"Wire it into the input that `{axis}` is for.", is_list=True) for axis in AXES)
+    OUTPUTS = (
+        *(Output(axis, ANY, f"Wire it into the input that `{axis}` is for.", is_list=True) for axis in AXES),
+        Output("state_dict", STATE_DICT, "Nodes after this can have `{x}` and `{y}` in rules and keys.", is_list=True),
+    )
 
-    def run(self, x: str, y: str) -> Result:
+    def run(self, x: str, y: str, state_dict: core.StateDict | None) -> Result:
         found = combinations(x, y)
         report = core.Report([("Results", counted(len(found), "combination") if y.strip() else str(len(found)))])
         columns, outputs = list(zip(*found, strict=True)), []
@@ -125,13 +129,13 @@ class Sweep(Node):
                 socket.require_fit(axis, values)
             if values:
                 report.add(axis, some([" ".join(it.text.split()) for it in values], 20))
-            if values and not wired:
+            if values and not wired and not any(field_users(self.prompt, self.node_id, axis)):
                 report.warn(f"`{axis}` is wired to nothing. Drag its output onto the input that it is for.")
             if len(values) > 1 and "," in text and "\n" not in text.strip() and any(it.takes_lists for it in wired):
                 report.warn(f"`{axis}` was split at its commas. If it is one value, put `---` on a line below it.")
             outputs.append([for_sockets(it, wired) for it in column] or [""] * len(found))
         host.session().last_runs.remember(self.prompt, self.node_id, (x, y))
-        return report, tuple(outputs)
+        return report, (*outputs, [state_dict] * len(found))
 
     def cells(self) -> list[Cell]:
         return []
@@ -141,11 +145,12 @@ class Sweep(Node):
         """Changes when a folder gains a model, or a wire leads to an input that the values were not checked for."""
         graph = host.current().running_graph()
         wires = [sorted({(it.node_type, it.name) for it in _sockets(graph, unique_id, axis)}) for axis in AXES]
+        fields = [any(field_users(graph, unique_id, axis)) for axis in AXES]
         try:
             values = [read_axis(it or "", "") for it in (x, y)]
         except core.WeightloomError:
             return "broken"  # the run will say how
-        return hashlib.sha256(repr((values, wires)).encode(errors="replace")).hexdigest()
+        return hashlib.sha256(repr((values, wires, fields)).encode(errors="replace")).hexdigest()
 
 
 def _sockets(graph: Graph, sweep: str, axis: str) -> list[Socket]:

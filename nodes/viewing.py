@@ -2,6 +2,7 @@ from .. import core, host
 from ..core.basics.wording import counted, size_text
 from ..host import candidates
 from ..host.recipes.formula import describe_recipe
+from ..host.recipes.parents import describe_parents
 from ..host.recipes.recipe import read_recipe
 from . import schema
 from .node import Node, Result
@@ -25,7 +26,7 @@ class Inspect(Node):
         except core.WeightloomError as error:
             report.warn(str(error))
         else:
-            report.rows[1:1] = describe_recipe(recipe.get("nodes"))
+            report.rows[1:1] = [*describe_recipe(recipe.get("nodes")), *describe_parents(recipe)]
         report.insert(1, host.current().verdict(state_dict))
         return report, (state_dict, str(report))
 

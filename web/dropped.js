@@ -1,21 +1,18 @@
 // ComfyUI opens a dropped model's workflow. We also keep its recipe, so that each Load can be checked against it.
 import { app } from "../../scripts/app.js";
-import { currentTab } from "./prompts.js";
+import { memoryOf } from "./memory.js";
 
 const HEADER_BYTES = 4 * 2 ** 20; // as much as ComfyUI reads
 const TEXT = 8; // a type of GGUF's entries
-const sources = new WeakMap(); // by tab
-
-export const recipeSources = () => sources.get(currentTab());
 
 export function watchDrops(changed) {
   const handleFile = app.handleFile;
   app.handleFile = async function (file, ...rest) {
     if (/\.gguf$/i.test(file.name)) file = await asSafetensors(file).catch(() => file);
     const result = await handleFile.call(this, file, ...rest);
-    const tab = currentTab();
+    const memory = memoryOf();
     const recipe = /\.(safetensors|sft)$/i.test(file.name) && (await recipeIn(file).catch(() => undefined));
-    if (recipe) sources.set(tab, recipe.sources);
+    if (recipe) memory.origin = { record: { models: recipe.models, sources: recipe.sources }, isRecipe: true };
     changed();
     return result;
   };

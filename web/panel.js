@@ -13,6 +13,7 @@ export class Panel {
   #editor;
   #forecast;
   #report = element("div", { class: "wl-report" });
+  #alarms = element("div");
   #outcome;
   #isCurrent = false;
   #preview;
@@ -21,11 +22,11 @@ export class Panel {
    * A new node is made `roomy` pixels taller than it must be. After that, its size is the user's.
    * One that `forecasts` shows what a run would find, for as long as it has no current report.
    */
-  constructor(node, { least = 44, roomy = 50, editor, previewsItsReport = false, forecasts = false }) {
+  constructor(node, { least = 44, roomy = 70, tool, editor, previewsItsReport = false, forecasts = false }) {
     [this.#node, this.#editor] = [node, editor];
     this.#forecast = forecasts ? element("div", { class: "wl-forecast" }) : undefined;
     this.wantsPreview = previewsItsReport || forecasts || Boolean(editor);
-    const content = element("div", { class: "wl-content" }, editor?.root, this.#forecast, this.#report);
+    const content = element("div", { class: "wl-content" }, this.#alarms, tool, editor?.root, this.#forecast, this.#report);
     this.#root = element("div", { class: "wl-panel", style: { "--least": `${least}px` } }, content);
     const options = { serialize: false, hideInPanel: true, margin: MARGIN, getMinHeight: () => least + 2 * MARGIN };
     node.addDOMWidget("weightloom_panel", "weightloom_panel", this.#root, options).serialize = false;
@@ -39,8 +40,15 @@ export class Panel {
     document.querySelector(`[data-node-id="${CSS.escape(this.#node.id)}"] .wl-panel`)?.replaceWith(this.#root);
   }
 
-  showGone(isGone) {
-    this.#report.classList.toggle("wl-gone", isGone);
+  showGone(paths, total) {
+    const which = paths.length === total ? "what this run saved" : paths.map((it) => it.split("/").at(-1)).join(", ");
+    this.#report.classList.toggle("wl-gone", paths.length > 0);
+    this.#report.dataset.gone = `Gone, moved or deleted: ${which}.`;
+  }
+
+  /** Warnings about the node's files, which hold whether or not it has run. */
+  showAlarms(texts) {
+    redraw(this.#alarms, texts, () => texts.map((text) => element("div", { class: "wl-warning" }, text)));
   }
 
   showOutcome(outcome, isCurrent) {

@@ -3,6 +3,8 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { rememberOrders, rootGraph } from "./undo.js";
 
+export const MODEL_INPUTS = { WeightloomLoad: "checkpoint", WeightloomLoadProfile: "file", WeightloomBakeLora: "more_loras" };
+
 export const currentTab = () => app.extensionManager.workflow.activeWorkflow;
 
 export const parents = ({ inputs }) => Object.values(inputs).filter(Array.isArray).map(([id]) => id);
@@ -67,18 +69,21 @@ export function leadingTo(prompt, id) {
 /** Everything that a node's result depends on. What was shown for another signature is old. */
 export function signature(prompt, id, files) {
   const part = leadingTo(prompt, id);
-  return JSON.stringify([part, modelNames(part).map((name) => files?.[name])]);
+  return JSON.stringify([part, Object.values(modelNames(part)).flat().map((text) => files?.[text])]);
 }
 
 function modelNames(prompt) {
-  const loads = Object.values(prompt).filter((node) => node.class_type?.startsWith("WeightloomLoad"));
-  return loads.map(({ inputs }) => inputs.checkpoint ?? inputs.file).filter((name) => typeof name === "string");
+  const texts = (...types) => Object.values(prompt)
+    .filter((node) => types.includes(node.class_type))
+    .map((node) => node.inputs[MODEL_INPUTS[node.class_type]])
+    .filter((text) => text && typeof text === "string");
+  return { names: texts("WeightloomLoad", "WeightloomLoadProfile"), lists: texts("WeightloomBakeLora") };
 }
 
 /** For each model in the prompt, a text that changes with its files. Nothing, if the server does not answer. */
 export async function filesOf(prompt) {
-  const names = modelNames(prompt);
-  return names.length ? (await ask("files", { names }))?.files : {};
+  const request = modelNames(prompt);
+  return Object.values(request).flat().length ? (await ask("files", request))?.files : {};
 }
 
 /** Whether the server says that a file in the output folder is missing. No drop-down need list the file. */

@@ -1,14 +1,15 @@
 // How each node's last run ended. ComfyUI gives results to whichever tab is open, and forgets them at an undo, so we
-// keep our own: by tab, and each with the signature that it is true of.
+// keep our own: by tab and owner, and each with the signature that it is true of.
 import { api } from "../../scripts/api.js";
-import { app } from "../../scripts/app.js";
-import { answerTo, currentTab, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
+import { memoryOf, restoredMemories } from "./memory.js";
+import { currentOwners } from "./owners.js";
+import { answerTo, filesOf, noteWhatWidgetsGave, signature } from "./prompts.js";
 
-const outcomes = new WeakMap(); // by tab, then by node id: `{signature, report}` or `{signature, failure}`
-const jobs = new Map(); // by prompt id
+const runs = new Map(); // `{job, memory}` by prompt id, until the job ends
 let inOrder = Promise.resolve(); // a job's first event can arrive before the answer that gives its id
 
-export const outcomeOf = (id) => outcomes.get(currentTab())?.get(id);
+/** A `signature`, with a `report`, a `failure` or both. */
+export const outcomeOf = (owner) => memoryOf().outcomes[owner];
 
 export function watchRuns(changed) {
   const later = (action) => (inOrder = inOrder.then(action).catch(console.error).then(changed));
@@ -16,33 +17,39 @@ export function watchRuns(changed) {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = function (number, data, options, ...rest) {
     const prompt = JSON.parse(JSON.stringify(data.output));
-    const job = { tab: currentTab(), prompt, targets: options?.partialExecutionTargets, done: new Set() };
-    const files = filesOf(prompt);
+    const job = { prompt, owners: currentOwners(), targets: options?.partialExecutionTargets?.slice(), done: {} };
+    const [memory, files] = [memoryOf(), filesOf(prompt)];
     noteWhatWidgetsGave(prompt).catch(console.error);
     const queued = queuePrompt.call(this, number, data, options, ...rest);
     const answer = queued.catch((error) => error.response ?? {});
-    later(async () => accept({ ...job, files: await files }, await answer));
+    later(async () => accept({ job: { ...job, files: await files }, memory }, await answer));
     return queued;
   };
 
-  const tabs = app.extensionManager.workflow;
-  tabs.$onAction?.(({ name, args: [tab], after }) => {
-    if (name === "saveAs") after(({ path }) => outcomes.set(tabs.getWorkflowByPath(path), new Map(outcomes.get(tab))));
-  });
-
+  for (const memory of restoredMemories()) {
+    for (const job of Object.values(memory.jobs)) runs.set(job.id, { job, memory, missedEvents: true });
+  }
+  later(catchUp);
   for (const event of Object.keys(HANDLERS)) api.addEventListener(event, ({ detail }) => later(() => handleEvent(event, detail)));
-  api.addEventListener("reconnected", () => later(() => jobs.forEach((job) => (job.missedEvents = true))));
-  api.addEventListener("status", () => jobs.size && later(catchUp)); // sent on connecting, and when the queue changes
+  api.addEventListener("reconnected", () => later(() => runs.forEach((run) => (run.missedEvents = true))));
+  api.addEventListener("status", () => runs.size && later(catchUp)); // sent on connecting, and when the queue changes
 }
 
 const HANDLERS = {
-  execution_cached: (job, { nodes }) => nodes.forEach((id) => job.done.add(id)),
-  executed: (job, { node, output }) => output?.weightloom && record(job, node, { report: joined(output.weightloom) }),
-  execution_success: (job) => end(job),
-  execution_interrupted: (job) => end(job, "The run was cancelled."),
-  execution_error(job, { node_id, exception_message }) {
-    record(job, node_id, { failure: exception_message.trim() });
-    end(job, `The run stopped at ${titleOf(job, node_id)}.`);
+  execution_cached: ({ job }, { nodes }) => nodes.forEach((id) => (job.done[id] = true)),
+  executed: (run, { node, output }) => output?.weightloom && record(run, node, { report: joined(output.weightloom) }),
+  weightloom_saved(run, { node, names, paths }) {
+    const report = { rows: names.map((name) => ["Saved", name]), warnings: [], view: { saved: paths } };
+    record(run, node, { failure: `The run was stopped after ${names.length} of its files. The rest were not saved.`, report });
+  },
+  execution_success: (run) => end(run),
+  execution_interrupted(run, { node_id }) {
+    giveUp(run, "The run was cancelled.", [node_id], () => true);
+    end(run, "The run was cancelled.");
+  },
+  execution_error(run, { node_id, exception_message }) {
+    record(run, node_id, { failure: exception_message.trim() });
+    end(run, `The run stopped at ${titleOf(run, node_id)}.`);
   },
 };
 
@@ -56,52 +63,55 @@ function joined(parts) {
 }
 
 function handleEvent(event, detail) {
-  const job = jobs.get(detail.prompt_id);
-  if (job && (!job.missedEvents || event === "executed")) HANDLERS[event](job, detail);
+  const run = runs.get(detail.prompt_id);
+  if (run && !(run.missedEvents && event.startsWith("execution_"))) HANDLERS[event](run, detail);
 }
 
-/** Reads from the history how jobs ended whose events were lost while the socket was down. A new server has none. */
+/** Reads from the history how jobs ended whose events were lost in a reload or an outage. A new server has none. */
 async function catchUp() {
-  for (const job of [...jobs.values()].filter((it) => it.missedEvents)) {
+  for (const run of [...runs.values()].filter((it) => it.missedEvents)) {
     const queue = await answerTo("/queue"); // first, since a job moves from there to the history
-    if (!queue?.queue_running || [...queue.queue_running, ...queue.queue_pending].some(([, id]) => id === job.id)) continue;
-    const history = await answerTo(`/history/${job.id}`);
+    if (!queue?.queue_running || [...queue.queue_running, ...queue.queue_pending].some(([, id]) => id === run.job.id)) continue;
+    const history = await answerTo(`/history/${run.job.id}`);
     if (!history) continue;
-    const { outputs = {}, status } = history[job.id] ?? {};
-    for (const [node, output] of Object.entries(outputs)) HANDLERS.executed(job, { node, output });
-    for (const [event, detail] of status?.messages ?? []) HANDLERS[event]?.(job, detail);
-    if (!status) end(job, "ComfyUI was restarted, or its queue was cleared.");
+    const { outputs = {}, status } = history[run.job.id] ?? {};
+    for (const [node, output] of Object.entries(outputs)) HANDLERS.executed(run, { node, output });
+    for (const [event, detail] of status?.messages ?? []) HANDLERS[event]?.(run, detail);
+    if (!status) end(run, "ComfyUI was restarted, or its queue was cleared.");
   }
 }
 
-function end(job, cause) {
-  if (cause) giveUp(job, cause);
-  jobs.delete(job.id);
+function end(run, cause) {
+  if (cause) giveUp(run, cause);
+  runs.delete(run.job.id);
+  delete run.memory.jobs[run.job.id];
 }
 
-function accept(job, { prompt_id, node_errors }) {
+function accept(run, { prompt_id, node_errors }) {
   const refused = Object.entries(node_errors ?? {});
-  for (const [id, { errors }] of refused) record(job, id, { failure: errors.map(reason).join(" ") });
-  for (const [id, { dependent_outputs }] of refused) giveUp(job, `${titleOf(job, id)} was refused.`, dependent_outputs);
-  if (prompt_id) jobs.set(prompt_id, { ...job, id: prompt_id });
-  else giveUp(job, "The run did not start.");
+  for (const [id, { errors }] of refused) record(run, id, { failure: errors.map(reason).join(" ") });
+  for (const [id, { dependent_outputs }] of refused) giveUp(run, `${titleOf(run, id)} was refused.`, dependent_outputs);
+  if (!prompt_id) return giveUp(run, "The run did not start.");
+  run.memory.jobs[prompt_id] = Object.assign(run.job, { id: prompt_id });
+  runs.set(prompt_id, run);
 }
 
 const reason = ({ type, message, details }) =>
   type === "custom_validation_failed" ? details.replace(/^\w+ - /, "") : `${message}: ${details}`;
 
-const titleOf = ({ prompt }, id) => `${prompt[id]?._meta?.title ?? "node"} #${id}`;
+const titleOf = ({ job }, id) => `${job.prompt[id]?._meta?.title ?? "node"} #${id}`;
 
-/** Marks the Saves that a job did not reach as failed, so that they do not go on saying "Saved". */
-function giveUp(job, cause, ids = job.targets ?? Object.keys(job.prompt)) {
-  for (const id of ids) {
-    const saves = job.prompt[id]?.class_type?.startsWith("WeightloomSave");
-    if (saves && !job.done.has(id)) record(job, id, { failure: `Not saved. ${cause}` });
+const isOutput = (type) => LiteGraph.registered_node_types[type]?.nodeData.output_node;
+
+/** Marks the output nodes that a job did not finish as failed, so that a Save does not go on saying "Saved". */
+function giveUp(run, cause, ids = run.job.targets ?? Object.keys(run.job.prompt), isMeant = isOutput) {
+  const { prompt, owners, done } = run.job;
+  for (const id of ids.filter((it) => owners[it] && !done[it] && isMeant(prompt[it]?.class_type))) {
+    record(run, id, { failure: `Not ${prompt[id].class_type.startsWith("WeightloomSave") ? "saved" : "finished"}. ${cause}` });
   }
 }
 
-function record(job, id, outcome) {
-  if (!outcomes.has(job.tab)) outcomes.set(job.tab, new Map());
-  outcomes.get(job.tab).set(id, { ...outcome, signature: signature(job.prompt, id, job.files) });
-  job.done.add(id);
+function record({ job, memory }, id, outcome) {
+  if (job.owners[id]) memory.outcomes[job.owners[id]] = { ...outcome, signature: signature(job.prompt, id, job.files) };
+  job.done[id] = true;
 }

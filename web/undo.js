@@ -8,6 +8,8 @@ export const rootGraph = () => app.graph.rootGraph ?? app.graph;
 
 const liveGraphs = () => graphs(rootGraph(), rootGraph().subgraphs?.values());
 
+export const liveNodes = () => liveGraphs().flatMap((graph) => graph.nodes);
+
 /** Notes the nodes' orders in a saved workflow, or else in the open one. Returns a function that restores them. */
 export function rememberOrders(saved) {
   const nameOf = (graph, index, node) => `${index && graph.id}:${node.id}`;

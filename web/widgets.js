@@ -1,4 +1,4 @@
-// All that we ever change in a graph is a widget's value, and only at the user's hand. Paste, undo and Unpack Subgraph
+// All that we change in a graph that has been made is a widget's value, and only at the user's hand. Paste, undo and Unpack Subgraph
 // restore wires by slot number and compare sizes, so no slot is moved or hidden, and no node is resized.
 import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
@@ -46,6 +46,6 @@ export function separateStepFromRounding(node, widget) {
 }
 
 /** Holds a text box to a few lines, so that the panel below it gets the node's spare room. */
-export function keepShort(node, name) {
-  Object.assign(widgetOf(node, name).options, { getMinHeight: () => 56, getMaxHeight: () => 56 });
+export function keepShort(node, name, height = 56) {
+  Object.assign(widgetOf(node, name).options, { getMinHeight: () => height, getMaxHeight: () => height });
 }

@@ -34,3 +34,7 @@ def file_sizes(state_dict: StateDict) -> dict[str, int]:
     container = container_of(state_dict)
     sizes = {key: file_bytes(container, state_dict, key, tensor) for key, tensor in state_dict.tensors.items()}
     return sizes | {"": metadata_bytes(state_dict)}
+
+
+def file_size(state_dict: StateDict) -> int:
+    return sum(file_sizes(state_dict).values())

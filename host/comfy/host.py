@@ -1,5 +1,6 @@
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ from server import PromptServer
 import nodes
 
 from ...core import Report, StateDict
+from ...core.basics.printable import printable
 from ...core.engine import Progress
 from ...core.files.containers import container_of
 from ...core.files.containers.container import Loader
 from ...core.files.containers.gguf.loader import COMFYUI_GGUF
 from .. import Host
 from ..catalogue import PROFILES
+from ..saved_files import viewed_file
 from .handover import total_ram
 from .trials.gguf import gguf_verdict
 from .trials.verdict import verdict
@@ -75,6 +78,12 @@ class ComfyHost(Host):
         # Some packs answer `in` for any name. An input that grows has members such as `images.image0`.
         groups = (declared.get(group, {}) for group in ("required", "optional", "hidden"))
         return not any(name in group or name.partition(".")[0] in group for group in groups)
+
+    def saved_before_stop(self, node_id: str, paths: Sequence[Path]) -> None:
+        names, server = list(map(self.shown, paths)), PromptServer.instance
+        logging.info(printable(f"Weightloom: saved before the run stopped: {', '.join(names)}"))
+        message = {"prompt_id": get_executing_context().prompt_id, "node": node_id, "names": names}
+        server.send_sync("weightloom_saved", message | {"paths": list(map(viewed_file, paths))}, server.client_id)
 
     def verdict(
         self, state_dict: StateDict, loader: Loader | None = None, quant_layout: str = "auto", stops: bool = False

@@ -12,11 +12,14 @@ from server import PromptServer
 
 import nodes
 
-from ...core import Report, StateDict
+from ...core import Report, StateDict, WeightloomError
 from ...core.basics.wording import counted
-from ..sweeps.grid import Item, cell_text, naming, relevant_settings, short_name
+from ...core.engine.memory import is_out_of_memory
+from ...core.ops.file_size import file_size
+from ..sweeps.grid import Item, cell_text, naming, short_name
 from .loaders import load_model, load_own_vae
-from .pictures import contact_sheet
+from .patches import with_patches
+from .picture_grid import Tile, distance, picture_grid
 from .sampling import Bar, one_bar, sample
 
 _BUILDING = 0.3  # of a picture's share of the bar
@@ -25,23 +28,36 @@ _BUILDING = 0.3  # of a picture's share of the bar
 def sample_grid(
     items: Sequence[Item], label: str, node_id: str, report: Report
 ) -> tuple[torch.Tensor, list[torch.Tensor], list[Any]]:
-    images, latents = [], []
-    with one_bar(len(items)) as bar:
-        for place, item in enumerate(items):
-            PromptServer.instance.send_progress_text(f"{place + 1} of {len(items)}: {cell_text(item.cell)}", node_id)
+    jobs = {job: (item, inputs) for item in items for job, inputs in _jobs(item).items()}
+    results = {}
+    with one_bar(len(jobs)) as bar:
+        for place, (job, (item, inputs)) in enumerate(jobs.items()):
+            what = cell_text(item.cell) if inputs["state_dict"] is item.inputs["state_dict"] else "the reference"
+            PromptServer.instance.send_progress_text(f"{place + 1} of {len(jobs)}: {what}", node_id)
             with naming(item.cell), _freeing():
-                latent, image = _sampled(place, bar, label, report, **item.inputs)
-            latents.append(latent)
-            images.append(image)
+                results[job] = _sampled(place, bar, label, report, **inputs)
     PromptServer.instance.send_progress_text("", node_id)
-    report.add("Sampled", counted(len(items), "picture"))
+    report.add("Sampled", counted(len(results), "picture"))
     _warn_of_unused_text_encoders(items, report)
-    cells = [relevant_settings(item.cell) for item in items]
-    captions = [list(map(str, cell)) for cell in cells] if items[0].cell else _captions(items)
-    across = len({cell[0] for cell in cells}) if items[0].cell else 0
-    is_video = [it["samples"].ndim == 5 for it in latents]
-    pictures = [it[len(it) // 2 if video else 0] for it, video in zip(images, is_video, strict=True)]
-    return contact_sheet(pictures, captions, across), images, latents
+    tiles, images, latents = [], [], []
+    for item, name in zip(items, _names(items), strict=True):
+        sampled = [results[job] for job in _jobs(item)]
+        (latent, frames), (_, reference) = sampled[-1], sampled[0]
+        shown = len(frames) // 2 if latent["samples"].ndim == 5 else 0
+        with naming(item.cell):
+            off = None if item.inputs["reference"] is None else distance(frames, reference)
+        tiles.append(Tile(frames[shown : shown + 1], item.cell, name, off, file_size(item.inputs["state_dict"])))
+        images.append(frames)
+        latents.append(latent)
+    return picture_grid(tiles, report), images, latents
+
+
+def _jobs(item: Item) -> dict[tuple[Any, ...], dict[str, Any]]:
+    """The inputs for an item's reference and for its own picture, under keys that are equal for equal inputs."""
+    settings = {name: it for name, it in item.inputs.items() if name not in ("state_dict", "reference")}
+    key = tuple(it if isinstance(it, str | int | float) else id(it) for it in settings.values())
+    models = (it for it in (item.inputs["reference"], item.inputs["state_dict"]) if it is not None)
+    return {(id(it), *key): settings | {"state_dict": it} for it in models}
 
 
 def _sampled(
@@ -51,8 +67,12 @@ def _sampled(
     bar.cover(place, place + _BUILDING)
     model = load_model(state_dict, label, notes)
     bar.cover(place + _BUILDING, place + 1)
-    latent = sample(model, **settings)
-    latent_format = model.get_model_object("latent_format")
+    with (
+        with_patches(model, state_dict.name, settings.pop("patches_from")) as patched,
+        _blaming("the prompts and the latent", state_dict),
+    ):
+        latent = sample(patched, **settings)
+    latent_format = patched.get_model_object("latent_format")
     bar.cover(place + 1, place + 1)
     if vae is None and state_dict.anatomy.of_kind("vae"):
         vae = load_own_vae(state_dict, label, notes)
@@ -61,7 +81,23 @@ def _sampled(
     if vae is None:
         report.warn("No `vae` is connected, so the pictures are rough previews of the latents.")
         return latent, _preview(latent["samples"], latent_format)
-    return latent, nodes.VAEDecode().decode(vae, latent)[0]
+    with _blaming("the VAE", state_dict):
+        return latent, nodes.VAEDecode().decode(vae, latent)[0]
+
+
+@contextmanager
+def _blaming(inputs: str, state_dict: StateDict) -> Iterator[None]:
+    """A model of another family fails deep within ComfyUI, with a message about the shapes of matrices."""
+    try:
+        yield
+    except (RuntimeError, LookupError, ValueError, TypeError, AttributeError, AssertionError) as error:
+        if is_out_of_memory(error) or "CUDA" in str(error):
+            raise
+        family = state_dict.anatomy.of_kind("diffusion")[0].family
+        raise WeightloomError(
+            f"{state_dict.name} ({family}) does not work with {inputs} here. Check that all are for one family of "
+            f"models. ComfyUI said: {' '.join(str(error).split())[:200]}"
+        ) from error
 
 
 def _preview(samples: Any, latent_format: Any) -> torch.Tensor:
@@ -81,10 +117,10 @@ def _preview(samples: Any, latent_format: Any) -> torch.Tensor:
     return result
 
 
-def _captions(items: Sequence[Item]) -> list[list[str]]:
+def _names(items: Sequence[Item]) -> list[str]:
     """Captions for a list that no Sweep made: the models' names, or numbers if those repeat."""
     names = [short_name(item.inputs["state_dict"].name) for item in items]
-    return [[name if len(set(names)) == len(names) else str(number)] for number, name in enumerate(names, 1)]
+    return [name if len(set(names)) == len(names) else str(number) for number, name in enumerate(names, 1)]
 
 
 def _warn_of_unused_text_encoders(items: Sequence[Item], report: Report) -> None:

@@ -1,4 +1,4 @@
-"""Sampling for nodes that watch a model or sample many times. The stock KSampler does it, and sizes the latent."""
+"""Sampling for nodes that watch a model or sample many times. The stock samplers do it, and size the latent."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from typing import Any
 import comfy.model_management
 import comfy.ops
 import comfy.sampler_helpers
+import comfy.samplers
 import comfy.utils
 from comfy.cli_args import args
 
@@ -17,10 +18,18 @@ from ...core import Profile, listening
 from .versions import is_dynamic
 
 
-def sample(model: Any, **settings: Any) -> Any:
-    """The finished latent. `settings` are KSampler's inputs."""
-    (latent,) = nodes.KSampler().sample(model, **settings)
-    return latent
+def sample(model: Any, sampler: Any = None, sigmas: Any = None, **settings: Any) -> Any:
+    """The finished latent. `settings` are KSampler's inputs, and `sampler` and `sigmas` take the place of some."""
+    if sampler is None and sigmas is None:
+        return nodes.KSampler().sample(model, **settings)[0]
+    stock = nodes.NODE_CLASS_MAPPINGS
+    if sampler is None:
+        sampler = comfy.samplers.sampler_object(settings["sampler_name"])
+    if sigmas is None:
+        schedule = (settings[name] for name in ("scheduler", "steps", "denoise"))
+        sigmas = stock["BasicScheduler"]().get_sigmas(model, *schedule)[0]
+    shared = {name: settings[name] for name in ("cfg", "positive", "negative", "latent_image")}
+    return stock["SamplerCustom"]().sample(model, True, settings["seed"], sampler=sampler, sigmas=sigmas, **shared)[0]
 
 
 def calibrate(model: Any, sample_seed: int, **settings: Any) -> Profile:

@@ -62,7 +62,7 @@ def feeding(graph: Graph, inputs: Iterable[NodeInput]) -> set[NodeInput]:
             places.add(place)
             if is_link(link := graph[place[0]]["inputs"].get(place[1])) and link[0] in graph:
                 is_sweep = graph[link[0]]["class_type"] == SWEEP
-                pending += [(link[0], "y" if link[1] else "x")] if is_sweep else _carriers(graph, link[0])
+                pending += [(link[0], it) for it in "xy"[link[1] :][:1]] if is_sweep else _carriers(graph, link[0])
     return places
 
 

@@ -16,6 +16,7 @@ from ...core.files.side_files import STANDARD_STEMS
 from ..links import PRIMITIVES, SWEEP, Graph, ancestry, is_link
 from ..recipes.cleaning import Cleaner
 from ..recipes.places import secret_places
+from .fields import field_users
 from .values import Value, read_axis, require_within_limit
 
 AXES = ("x", "y")
@@ -107,8 +108,7 @@ def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
     if not (texts := typed_axes(graph, sweep)):
         return []
     secrets = secret_places(graph)
-    wired = (next((name for user, name in users(graph, sweep, axis) if user in among), "") for axis in AXES)
-    titles = ["model" if name in ("checkpoint", "file") else name for name in wired]
+    titles = [_title(graph, sweep, axis, among) for axis in AXES]
     return [
         tuple(
             Setting(sweep, axis, title, value, (sweep, axis) in secrets)
@@ -116,6 +116,16 @@ def _cells(graph: Graph, sweep: str, among: list[str]) -> list[Cell]:
         )
         for values in combinations(*texts)
     ]
+
+
+def _title(graph: Graph, sweep: str, axis: str, among: list[str]) -> str:
+    names = [name for user, name in users(graph, sweep, axis) if user in among]
+    names += [axis for user in field_users(graph, sweep, axis) if user in among]
+    return next(("model" if name in ("checkpoint", "file") else name for name in names), "")
+
+
+def field_values(cell: Cell) -> dict[str, str]:
+    return {it.axis: it.value.text for it in reversed(cell)}
 
 
 def relevant_settings(cell: Cell) -> Cell:

@@ -13,7 +13,7 @@ from ...core.engine import Progress
 from ...core.files.listing import is_weights
 from ...core.files.shards import is_index
 from ...core.ops.cast import unrounded
-from ..recipes.recipe import sha256
+from ..recipes.fingerprints import sha256
 
 
 @dataclass(frozen=True)

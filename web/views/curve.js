@@ -1,5 +1,6 @@
 // The text is the source of truth: dragging writes rules into it, and the bars show what the server reads from it.
-import { element, redraw, runsOf } from "../dom.js";
+import { app } from "../../../scripts/app.js";
+import { after, element, redraw, runsOf } from "../dom.js";
 import { isWired, widgetOf, write } from "../widgets.js";
 
 export function curveEditor(node) {
@@ -14,6 +15,7 @@ export function curveEditor(node) {
   let scale = { low: 0, high: 1 };
   let isStale = false;
   let drag;
+  defaultToFullStrength(node);
 
   const isLocked = () => isWired(node, "rules");
 
@@ -35,8 +37,6 @@ export function curveEditor(node) {
     if (!error) drawBars(report?.view.curve.bars ?? []);
     presetEnds = report?.view.curve.presets ?? presetEnds;
     redraw(presets, presetEnds, () => ["Preset", ...Object.keys(presetEnds)].map((name) => new Option(name)));
-    const [firstRule] = widgetOf(node, "rules").value.split("\n");
-    presets.value = Object.hasOwn(presetEnds, firstRule) && !isLocked() ? firstRule : "Preset";
     presets.disabled = isLocked();
     root.classList.toggle("wl-stale", isStale);
     root.classList.toggle("wl-locked", isLocked());
@@ -96,6 +96,7 @@ export function curveEditor(node) {
     const [first, last] = presetEnds[presets.value];
     const ends = bars.filter(isEnd).map(({ selector }) => rule({ selector, value: selector === "@entry" ? first : last }));
     write(node, "rules", [presets.value, ...ends].join("\n"));
+    presets.selectedIndex = 0; // or choosing it again would be no change
   }
 
   plot.addEventListener("pointerdown", (event) => {
@@ -111,6 +112,23 @@ export function curveEditor(node) {
   plot.addEventListener("pointercancel", finish);
   presets.addEventListener("change", choosePreset);
   return { root, show };
+}
+
+/** A `default` of 0.5 suits a share, but would halve a LoRA wherever no rule names a block. Only a first wire changes it. */
+function defaultToFullStrength(node) {
+  let isFresh = true;
+  let isRestoring = false; // ComfyUI wires a pasted node after it has configured it
+  after(node, "onConfigure", () => {
+    isRestoring = true;
+    setTimeout(() => (isRestoring = false));
+  });
+  after(node, "onConnectionsChange", (side, slot, isConnected, link) => {
+    if (side !== LiteGraph.OUTPUT || !isConnected || !link || !isFresh) return;
+    isFresh = false;
+    const user = node.graph?.getNodeById(link.target_id);
+    const isStrength = user?.inputs[link.target_slot]?.name === "strength" || /^WeightloomMerge(Loras|Deltas)$/.test(user?.type);
+    if (isStrength && !isRestoring && !app.configuringGraph && widgetOf(node, "default").value === 0.5) write(node, "default", 1);
+  });
 }
 
 const isEnd = ({ selector }) => selector === "@entry" || selector === "@exit";

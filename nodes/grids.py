@@ -1,5 +1,7 @@
 from .. import core
-from ..host.sweeps.grid import Item
+from ..core.basics.wording import counted
+from ..host.sweeps.grid import Item, naming
+from ..host.sweeps.sizes import swept_size
 from . import schema
 from .node import ListNode, Result
 from .profiles import Calibrate
@@ -30,6 +32,12 @@ class SampleGrid(ListNode):
         "sampler_name": Calibrate.INPUTS["sampler_name"],
         "scheduler": Calibrate.INPUTS["scheduler"],
         "denoise": schema.number("As for KSampler.", 1.0, 0, 1),
+        "patches_from": Input(
+            "MODEL", "The end of your usual chain. Each model gets its LoRAs, shift and options, and not its weights."
+        ),
+        "sampler": Input("SAMPLER", "As for SamplerCustom. It takes the place of `sampler_name`."),
+        "sigmas": Input("SIGMAS", "As for SamplerCustom. They take the place of `steps`, `scheduler` and `denoise`."),
+        "reference": schema.state_dict("A model to measure each picture against, such as the unquantized one.", False),
     }
     OUTPUTS = (
         Output("grid", "IMAGE", "One picture, with the values along its edges. Of a video, it has the middle frame."),
@@ -42,3 +50,26 @@ class SampleGrid(ListNode):
 
         report = core.Report()
         return report, sample_grid(items, self.label, self.node_id, report)
+
+
+class PictureGrid(ListNode):
+    TITLE = "Picture Grid"
+    DESCRIPTION = "Lays the pictures or clips that any nodes made after a Sweep side by side, with their values."
+    NEEDS_COMFY = True
+    INPUTS = {
+        "images": Input("IMAGE", "From any node after a Sweep, such as VAE Decode.", is_required=True),
+        "reference": Input("IMAGE", "The picture or clip to measure each against."),
+    }
+    OUTPUTS = (Output("grid", "IMAGE", "The grid. Of clips it is a clip, and of batches a batch."),)
+
+    def run(self, items: list[Item]) -> Result:
+        from ..host.comfy.picture_grid import Tile, distance, picture_grid
+
+        tiles = []
+        for number, item in enumerate(items, 1):
+            with naming(item.cell):
+                off = distance(item.inputs["images"], item.inputs["reference"])
+            size = swept_size(self.prompt, self.prompt[self.node_id]["inputs"]["images"][0], item.cell)
+            tiles.append(Tile(item.inputs["images"], item.cell, str(number), off, size))
+        report = core.Report([("Laid out", counted(len(tiles), "result"))])
+        return report, (picture_grid(tiles, report),)
