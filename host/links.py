@@ -6,6 +6,7 @@ from typing import Any
 Graph = dict[str, dict[str, Any]]
 Link = list[Any]  # a node's id and the number of one of its outputs
 SWEEP = "WeightloomSweep"
+AWAITED = "awaited"  # in a preview, a node's wires that only a run can fill, by their inputs
 # ComfyUI's nodes that pass on their `value`, with its type.
 PRIMITIVES = {
     "PrimitiveInt": "INT",

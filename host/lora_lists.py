@@ -56,7 +56,8 @@ def listed_name(typed: str) -> str:
     if len(found) > 1:
         raise WeightloomError(f"In `more_loras`, `{typed[:200]}` could be {some(found)}. Write the whole name.")
     if not found:
-        hint = suggestion(wanted, (it.removeprefix("loras/") for it in loras)) or " Pick it from the list on the node."
+        stems = (it.removeprefix("loras/").rpartition(".")[0] for it in loras)
+        hint = suggestion(wanted.removesuffix(".safetensors"), stems) or " Pick it from the list on the node."
         raise WeightloomError(f"`more_loras` has `{typed[:200]}`, and there is no such LoRA.{hint}")
     return found[0]
 

@@ -14,6 +14,8 @@ _SHORT_PATH = 50
 
 def shortened(message: str) -> str:
     """Name files as Load lists them. Of a long path at the start, only the file's name stays there."""
+    if not re.search(r"[/\\]", message):
+        return message
     roots = [("output", host.current().output_folder())]
     roots += [(kind, root) for kind, group in host.current().model_folders().items() for root in group]
     for kind, root in roots:

@@ -97,9 +97,16 @@ class ToComfyKeys(Node):
         "Gives a model from a diffusers folder the names that ComfyUI loads, fusing q, k and v where it must. "
         f"No value changes. It knows {', '.join(CONVERTIBLE)}."
     )
-    INPUTS = {"state_dict": schema.state_dict("A diffusion model from a diffusers folder.")}
+    INPUTS = {
+        "state_dict": schema.state_dict("A diffusion model from a diffusers folder."),
+        "if_unknown": schema.choice(
+            "`pass` lets a text encoder, or a model of a family that is not known, through as it is.", ("stop", "pass")
+        ),
+    }
 
-    def run(self, state_dict: core.StateDict) -> core.StateDict:
+    def run(self, state_dict: core.StateDict, if_unknown: str) -> core.StateDict:
+        if if_unknown == "pass" and not any(it.family.is_known for it in state_dict.anatomy.of_kind("diffusion")):
+            return state_dict.edited(core.Report([("Unchanged", "it has no diffusion model of a known family")]))
         return core.to_comfy_keys(state_dict, label=self.label)
 
 

@@ -111,7 +111,9 @@ class Node:
 
     def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
         """Give each swept input its value as text or as a number. One wire carries only one of `1.1` and `1.10`."""
-        given = given | (filled_texts(node, field_values(cell)) if (node := self.prompt.get(self.node_id)) else {})
+        given = dict(given)
+        if self.node_id in self.prompt:
+            given |= filled_texts(self.prompt[self.node_id], field_values(cell))
         for setting in cell:
             value, wire = setting.value, [setting.sweep, AXES.index(setting.axis)]
             for name, spec in self.INPUTS.items():

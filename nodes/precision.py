@@ -61,7 +61,7 @@ class Quantize(Node):
                 "for a small card. bf16 and fp16 do what Cast does, so that a Sweep can have them.",
                 (*FORMAT_CHOICES, *_UNQUANTIZED),
             ),
-            our_name=format_name,
+            our_name=lambda typed: next((it for it in _UNQUANTIZED if it == str(typed).lower()), format_name(typed)),
         ),
         "keys": schema.keys("The layers to quantize. Empty means the diffusion model's linear layers in blocks."),
         "rounding": _ROUNDING,

@@ -3,6 +3,7 @@ from typing import Any
 from .. import core, host
 from ..core.ops.pruning.prune import DROPPED
 from ..core.ops.pruning.strips import strips
+from ..host.links import AWAITED
 from . import schema
 from .bridges import Bridge
 from .node import Node, Result
@@ -31,7 +32,7 @@ class Prune(Node):
         ),
         "profile": schema.profile("With a `target`, it chooses the blocks of least influence to drop."),
         "target": schema.text(
-            "With a profile and an empty `keep`: the number of blocks to keep, "
+            "With a profile and an empty `keep`: the number of blocks to keep, a share such as `90%`, "
             "or a file size such as `11GB` or `8GB in fp8`."
         ),
         "as_listed": schema.switch("Lets `keep` repeat blocks and change their order, as in `0-9, 5-14`.", False),
@@ -55,8 +56,8 @@ class Prune(Node):
             report.warn("This is a LoRA. Give it the same `keep` as its model.")
         elif not keep.strip() and not target.strip() and report.view["strips"]["stacks"]:
             report.warn("Click the blocks to drop. With none chosen, a run stops here.")
-        elif not keep.strip() and target.strip() and profile is None:
-            report.warn("`target` needs a `profile`. If Calibrate is connected, run once to see the blocks it picks.")
+        elif not keep.strip() and profile is None and "profile" in self.prompt.get(self.node_id, {}).get(AWAITED, ()):
+            report.view["strips"]["waiting"] = "Run once to see which blocks the profile picks."
         else:
             try:
                 pruned = core.prune(state_dict, keep, stack, dropped, profile, target, as_listed)

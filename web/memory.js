@@ -5,6 +5,7 @@ import { currentTab } from "./prompts.js";
 const KEY = "Weightloom.memory";
 const MOST_CHARACTERS = 2_000_000; // ComfyUI needs the rest of the storage
 
+const copyOf = (value) => JSON.parse(JSON.stringify(value));
 const byTab = new WeakMap();
 const waiting = new Set(JSON.parse(sessionStorage.getItem(KEY) ?? "[]")); // for their tabs to be opened again
 
@@ -21,11 +22,11 @@ export const restoredMemories = () => [...waiting].map((it) => it.memory);
 export function keepMemories() {
   const tabs = app.extensionManager.workflow;
   tabs.$onAction?.(({ name, args: [tab], after }) => {
-    if (name === "saveAs") after(({ path }) => byTab.set(tabs.getWorkflowByPath(path), structuredClone({ ...memoryOf(tab), jobs: {} })));
+    if (name === "saveAs") after(({ path }) => byTab.set(tabs.getWorkflowByPath(path), copyOf({ ...memoryOf(tab), jobs: {} })));
   });
   window.addEventListener("pagehide", () => {
     const seen = tabs.openWorkflows.filter((tab) => byTab.has(tab));
-    const all = seen.map((tab) => ({ path: tab.path, workflowId: tab.activeState?.id, memory: structuredClone(byTab.get(tab)) }));
+    const all = seen.map((tab) => ({ path: tab.path, workflowId: tab.activeState?.id, memory: copyOf(byTab.get(tab)) }));
     all.push(...[...waiting].filter(({ path }) => tabs.openWorkflows.some((tab) => tab.path === path && !byTab.has(tab))));
     dropLargestReports(all.map((it) => it.memory.outcomes));
     sessionStorage.setItem(KEY, JSON.stringify(all));

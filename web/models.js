@@ -23,7 +23,7 @@ export function saveFingerprints() {
 
 export function carry(models) {
   carried = Object.keys(models).length ? { format: FORMAT, models } : undefined;
-  const { activeState } = currentTab();
+  const activeState = currentTab().activeState;
   if (activeState?.id === rootGraph().id) activeState.weightloom = carried; // this is what Ctrl+S writes
 }
 

@@ -3,7 +3,7 @@ import { app } from "../../scripts/app.js";
 import { after } from "./dom.js";
 import { carry, checkModels, checkModelsAgain, useFound } from "./models.js";
 import { currentOwners } from "./owners.js";
-import { ask, currentPrompt, filesOf, idsOf, isGone, leadingTo, parents, signature } from "./prompts.js";
+import { ask, currentPrompt, currentTab, filesOf, idsOf, isGone, leadingTo, parents, signature } from "./prompts.js";
 import { outcomeOf } from "./runs.js";
 import { lostModels } from "./views/lost_models.js";
 import { onNewValue } from "./widgets.js";
@@ -49,6 +49,7 @@ export function askAgain() {
 
 async function refresh() {
   const started = round;
+  if (!currentTab()) return refreshSoon(); // the editor is still starting
   if (!panels.size) return showModels(checkModels({}));
   for (const panel of panels.values()) panel.replaceStalePanel();
   let whyAbsent = "Muted or bypassed.";

@@ -9,6 +9,7 @@ from ..basics.report import Report
 from ..basics.source_file import SourceFile
 from ..basics.wording import counted, some
 from ..model.config import CONFIG, PEFT_CONFIG
+from ..model.loadability import names_fault
 from ..model.prefixes import PEFT
 from ..model.provenance import Provenance
 from ..model.renumbering import ENTRY, from_metadata
@@ -54,6 +55,9 @@ def load(path: str | os.PathLike[str], *, name: str | None = None, side_files: b
     provenance = Provenance(name or entry.name, stem_of(entry.name), sources, typed_metadata=typed)
     state_dict = StateDict(tensors, metadata, beside, provenance, report)
     report.extend(summary(state_dict))
+    # To Comfy Keys may well follow. If it does not, Save or To Model says so.
+    mendable = [names_fault(it.family) for it in state_dict.anatomy.components if it.family.is_convertible]
+    report.warnings = [it for it in report.warnings if it not in mendable]
     shards = len(files.shards)
     report.add("Files", counted(shards, f"{contents.container} {'file' if shards == 1 else 'shard'}"))
     report.extend(contents.report)

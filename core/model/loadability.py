@@ -34,10 +34,14 @@ def comfy_warnings(state_dict: StateDict) -> list[str]:
     return faults + list(checkpoint_faults(state_dict))
 
 
+def names_fault(family: Family) -> str:
+    return f"ComfyUI cannot load {family.name} under diffusers names.{_conversion(family)}"
+
+
 def comfy_faults(state_dict: StateDict, component: Component) -> Iterator[str]:
     family = component.family
     if family.in_comfy is InComfy.FAILS:
-        yield f"ComfyUI cannot load {family.name} under diffusers names.{_conversion(family)}"
+        yield names_fault(family)
     if ruined := ruined_layers(state_dict, component):
         yield ruin_message(state_dict, ruined)
     if family.tokenizer and family.tokenizer not in map(component.standalone, component.keys):

@@ -31,7 +31,8 @@ class _Statement:
     def continues_with(self, line: str) -> bool:
         """True if the line continues this statement's value, as a pasted list of several lines does."""
         first, last = self.value_lines[0], self.value_lines[-1]
-        if _NUMBER.fullmatch("\n".join(self.value_lines)) and len(re.split(r"[,;\s]+", line.strip(",;"))) > 1:
+        is_lone_number = len(self.value_lines) == 1 and _NUMBER.fullmatch(first)
+        if is_lone_number and re.search(r"[,;\s\[(]", line):
             return False  # a lone number above a list is for all that the list leaves out
         is_bare_list = self.selector is None and (len(self.value_lines) > 1 or _STARTS_A_NUMBER.match(first))
         return bool((is_bare_list or last.endswith((",", "["))) and _STARTS_A_NUMBER.match(line))

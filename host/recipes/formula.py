@@ -5,7 +5,9 @@ from graphlib import CycleError, TopologicalSorter
 from string import ascii_uppercase
 from typing import Any
 
+from ...core import WeightloomError
 from ..links import Graph, is_link, parents
+from ..lora_lists import read_list
 
 _MOST_NODES = 100
 _MODELS = ("base", "state_dict", "state_dict_a", "state_dict_1")  # the input that a node's result continues
@@ -17,7 +19,7 @@ def describe_recipe(graph: Any) -> list[tuple[str, str]]:
     """The recipe as rows for a report. Empty if the graph is not one that Save wrote."""
     try:
         return _Formula(graph).rows if 0 < len(graph) <= _MOST_NODES else []
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, CycleError):
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, CycleError, WeightloomError):
         return []
 
 
@@ -72,7 +74,9 @@ class _Formula:
                 terms = _sum([(number(f"weight_{n}", 1), f"({model(f'state_dict_{n}')} - {base})") for n in slots])
                 return _sum([("", base), (number("strength", 1), f"{method or 'ties'} of {terms}")]) + only
             case "BakeLora":
-                return _sum([("", model("state_dict")), (number("strength", 1), f"LoRA {model('lora')}")])
+                terms = _sum([("", model("state_dict")), (number("strength", 1), f"LoRA {model('lora')}")])
+                more = read_list(text) if isinstance(text := inputs.get("more_loras"), str) else []
+                return _sum([("", terms), *((it.typed_strength, f"LoRA {self._letter(it.typed)}") for it in more)])
             case "ExtractLora":
                 return f"a LoRA of {model('tuned')} - {model('base')}, rank {number('rank', 32)}{only}"
             case "Combine":

@@ -127,7 +127,7 @@ def test_a_saved_file_makes_itself_again_and_says_if_a_source_differs(full_hash,
 
     sharded(Path("models/checkpoints/1"), models.wan(2))
     assert weightloom("run output/made.safetensors") == 0
-    assert "checkpoints/1/model-00002-of-00003.safetensors differs" in capsys.readouterr().err
+    assert "checkpoints\\1\\model.safetensors.index.json differs" in capsys.readouterr().err
 
 
 def test_a_file_with_no_recipe_or_a_newer_one(capsys):

@@ -57,7 +57,7 @@ def test_inspect_shows_it_and_the_metadata_whole(tmp_path, capsys):
     paths = [str(written(tmp_path / f"{n}.safetensors", models.wan(n, depth=1), {"words": words})) for n in (0, 1)]
     assert main(["merge", "--models", *paths, "--ratios", "0.7", "0.3", "--output", str(tmp_path / "x")]) == 0
     capsys.readouterr()
-    assert main(["inspect", str(tmp_path / "x.safetensors")]) == 0
+    assert main(["inspect", str(tmp_path / "x.safetensors"), "--all"]) == 0
     shown = capsys.readouterr().out
     assert "0.7 A + 0.3 B" in shown and words in shown
 

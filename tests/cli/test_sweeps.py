@@ -298,3 +298,41 @@ def test_a_quantized_source_is_not_shown_as_exact(base):
     results = run_graph(graph)
     assert "| that of its quantized source |" in results[copy[0]][2][0]
     assert "% on top of its quantized source's |" in results[requantized[0]][2][0]
+
+
+def test_values_go_into_rules_and_keys_and_each_file_makes_itself_again(tmp_path, capsys):
+    a, b = ({f"blocks.{n}.mix.weight": torch.full((2, 2), value) for n in range(3)} for value in (0.0, 1.0))
+    for name, tensors in (("a", a), ("b", b)):
+        written(tmp_path / "checkpoints" / f"{name}.safetensors", tensors)
+    graph = Graph()
+    first, second = (graph.load(f"checkpoints/{name}.safetensors") for name in "ab")
+    swept = [graph.add("Sweep", first, x="0, 1", y="0.25, 0.5")[0], 2]
+    weights = graph.add("BlockWeights", swept, rules="blocks.{x} = {y}", default=1)
+    mixed = graph.add("Blend", state_dict_a=swept, state_dict_b=second, share_b=weights, keys="blocks.{x}, blocks.2")
+    graph.add("Save", mixed, filename="fields/{x}_{y}")
+
+    def run(workflow, output):
+        return main(["run", str(workflow), "--models", str(tmp_path), "--output", str(tmp_path / output)])
+
+    (workflow := tmp_path / "w.json").write_text(json.dumps(graph))
+    assert run(workflow, "out") == 0 and "Warning" not in capsys.readouterr().out
+    for block, share in ((0, 0.25), (1, 0.25), (0, 0.5), (1, 0.5)):
+        path = tmp_path / "out" / "fields" / f"{block}_{share}.safetensors"
+        assert [float(it[0, 0]) for it in read_all(path).values()] == [share * (block == 0), share * (block == 1), 1]
+        assert run(path, "again") == 0 and "Sweep" not in metadata_of(path)["prompt"]
+        assert_same(read_all(tmp_path / "again" / "fields" / path.name), read_all(path))
+
+    del graph[weights[0]]["inputs"]["state_dict"]
+    workflow.write_text(json.dumps(graph))
+    assert run(workflow, "out") == 1 and "`rules` has {x}, but no Sweep" in capsys.readouterr().err
+
+
+def test_a_sweep_of_formats_takes_bf16(tmp_path):
+    tensors, graph = models.wan(depth=1, dtype=torch.float32), Graph()
+    written(tmp_path / "checkpoints" / "a.safetensors", tensors)
+    formats = graph.add("Sweep", x="BF16, Q8_0")
+    graph.add("Save", graph.add("Quantize", graph.load("checkpoints/a.safetensors"), format=formats), filename="./{x}")
+    (tmp_path / "w.json").write_text(json.dumps(graph))
+    assert main(["run", str(tmp_path / "w.json"), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
+    assert_same(read_all(tmp_path / "BF16.safetensors"), {key: it.bfloat16() for key, it in tensors.items()})
+    assert (tmp_path / "Q8_0.gguf").is_file()

@@ -28,6 +28,7 @@ for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair
 }
 typed("WeightloomToClip").forEach((it) => app.graph.remove(it));
 typed("CLIPLoader", "CLIPTextEncode", "VAELoader", "VAEDecode", "PreviewImage").forEach((it) => app.graph.remove(it));
+for (const { id } of typed("WeightloomPrune")) if (!widget(id, "target").value) widget(id, "keep").value = "0-13,16-29";
 typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "8MB"; });
 """
 WITH_THE_SAVED_PROFILE = """
@@ -42,7 +43,7 @@ loader.connect(0, measured.getOutputNodes(0)[0], "profile");
 
 WITHOUT_REPAIR = """
 return app.graph.findNodesByType("WeightloomRepair").map((repair) => {
-  repair.getInputNode(0).connect(0, repair.getOutputNodes(0)[0], "state_dict");
+  for (const user of repair.getOutputNodes(0)) repair.getInputNode(0).connect(0, user, "state_dict");
   app.graph.remove(repair);
 }).length;
 """

@@ -181,7 +181,9 @@ def test_a_dropped_model_opens_as_its_graph_and_names_a_source_that_differs(edit
     server.add("checkpoints/drop_1.safetensors", models.wan(2, depth=1))
     editor.drop(path)
     editor.page.wait_for_function("() => app.extensionManager.workflow.activeWorkflow.filename.startsWith('dropped')")
-    expect_report(editor, b, "drop_1.safetensors is not the file that the dropped model was made from")
+    expect(editor.panel(b)).to_contain_text(
+        "drop_1.safetensors differs from the file that the dropped model was made with"
+    )
     expect_report(editor, a, "Wan")
     assert editor.inputs() == before and editor.page.locator(".wl-warning").count() == 1
 

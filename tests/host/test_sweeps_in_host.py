@@ -3,6 +3,9 @@
 import base64
 import io
 import json
+import re
+import shutil
+import subprocess
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from PIL import Image
 from support import models
 from support.comfy import Failure, sample
 from support.graphs import Graph
+from support.loras import wan_lora
 from support.tensors import assert_same, metadata_of, read_all
 from weightloom.cli.main import main
 
@@ -163,3 +167,83 @@ def test_one_wire_gives_another_packs_number_a_number_and_our_text_the_text(any_
         pinned = json.loads(metadata["prompt"])
         assert metadata["modelspec.title"] == pinned["4"]["inputs"]["title"] == text
         assert repr(pinned["3"]["inputs"]["width"]) == repr(number)
+
+
+def users_chain(server, graph, model):
+    lora = server.add("loras/chain.safetensors", wan_lora(models.wan(depth=2))).removeprefix("loras/")
+    with_lora = graph.stock("LoraLoaderModelOnly", model=model, lora_name=lora, strength_model=0.7)
+    return graph.stock("ModelSamplingSD3", model=with_lora, shift=2.5)
+
+
+def test_a_cell_is_the_picture_of_the_users_own_chain_and_custom_sampler(any_comfy):
+    graph = Graph()
+    both, vae = pair(any_comfy, graph), graph.stock("ProbeVae")
+    inputs = graph.stock("ProbeInputs", width=4096, pooled=0, shape="1,16,2,8,8")
+    sampler = graph.stock("KSamplerSelect", sampler_name="euler_ancestral")
+    other = any_comfy.add("diffusion_models/chain.safetensors", models.wan(9, depth=2)).partition("/")[2]
+    chain = users_chain(any_comfy, graph, graph.stock("UNETLoader", unet_name=other, weight_dtype="default"))
+    sigmas = graph.stock("BasicScheduler", model=chain, scheduler="beta", steps=3, denoise=1)
+
+    def by_hand(state_dict):
+        model = users_chain(any_comfy, graph, graph.add("ToModel", state_dict))
+        guider = graph.stock("BasicGuider", model=model, conditioning=inputs)
+        wires = {"noise": graph.stock("RandomNoise", noise_seed=1), "guider": guider, "latent_image": [inputs[0], 1]}
+        latent = graph.stock("SamplerCustomAdvanced", **wires, sampler=sampler, sigmas=sigmas)
+        return graph.stock("VAEDecode", vae=vae, samples=latent)
+
+    swept = graph.add("Blend", **both, share_b=graph.add("Sweep", x="0, 0.6"))
+    custom = {"patches_from": chain, "vae": vae, "reference": both["state_dict_a"]}
+    grid = grid_of(graph, swept, **custom, sampler=sampler, sigmas=sigmas)
+    only_sampler = grid_of(graph, swept, **custom, sampler=sampler, scheduler="beta", steps=3)
+    pictures = [by_hand(graph.add("Blend", **both, share_b=it)) for it in (0, 0.6)]
+    laid_out = graph.add("PictureGrid", images=by_hand(swept), reference=pictures[0])
+    nodes = [kept(graph, grid, 1), kept(graph, only_sampler, 1), kept(graph, laid_out, 0)]
+    alone = [kept(graph, it, 0) for it in pictures]
+    run = any_comfy.run(graph)
+
+    wanted = [run.each(it)[0] for it in alone]
+    for node in nodes[:2]:
+        assert_same(dict(enumerate(run.each(node))), dict(enumerate(wanted)))
+    off = 100 * float((wanted[1] - wanted[0]).square().mean().sqrt())
+    size = (any_comfy.models / "diffusion_models/swept_2_0.safetensors").stat().st_size
+    for node in (grid, laid_out):
+        rows = re.findall(r"share_b = (\S+) +(\S+)% off, (\S+) MB", run.text(node))
+        assert [float(it) for row in rows for it in row] == pytest.approx(
+            [0, 0, size / 1e6, 0.6, off, size / 1e6], 0.01
+        )
+    (clip,) = run.each(nodes[2])
+    assert len(clip) == len(wanted[1]) == 2
+    assert any(torch.allclose(clip[:, y : y + 128, -132:-4], wanted[1], atol=0.002) for y in range(60))
+
+
+def test_a_model_of_the_wrong_family_and_a_patch_tied_to_its_model_get_our_message(comfy):
+    flux = comfy.add("diffusion_models/wrong_family.safetensors", models.flux())
+    lora = comfy.add("loras/bypass.safetensors", wan_lora(models.wan(depth=2))).partition("/")[2]
+
+    def message(source=None, tie=None, **settings):
+        graph = Graph()
+        wan = pair(comfy, graph)["state_dict_a"]
+        chain = graph.add("ToModel", graph.load(source) if source else wan)
+        patches = {"patches_from": graph.stock(tie, model=chain, **settings) if tie else chain} if source or tie else {}
+        kept(graph, grid_of(graph, wan if patches else graph.load(flux), **patches), 0)
+        with pytest.raises(Failure) as failure:
+            comfy.run(graph)
+        return failure.value.message
+
+    assert "wrong_family.safetensors (Flux) does not work with the prompts" in message()
+    assert "for WAN21_T2V, and the model in `patches_from` for Flux" in message(flux)
+    assert "tied its patch" in message(tie="LoraLoaderBypassModelOnly", lora_name=lora, strength_model=1)
+    assert "tied its patch" in message(tie="ProbeOwnBlock")
+
+
+def test_labels_are_drawn_in_any_script_that_has_a_font(comfy):
+    def sheet(text):
+        graph = Graph()
+        picture = graph.stock("ProbePictureOf", text=graph.add("Sweep", x=text))
+        node = kept(graph, graph.add("PictureGrid", images=picture), 0)
+        return comfy.run(graph).each(node)[0]
+
+    listed = shutil.which("fc-list") and subprocess.check_output(["fc-list", ":charset=416 44f"])
+    if not listed:
+        pytest.skip("no font for Cyrillic is installed")
+    assert not torch.equal(sheet("Жук"), sheet("Яма"))  # a font without them would draw three boxes for both

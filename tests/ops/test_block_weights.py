@@ -169,6 +169,12 @@ def test_the_layers_before_and_after_the_blocks():
     assert set(core.select_keys(flux, "@entry")) == {key for key in outside if not key.startswith("final_layer.")}
 
 
+@pytest.mark.parametrize("pasted", ["0.1, 0.2, 0.3, 0.4", "[0.1,\n0.2,\n0.3,\n0.4]", "0.1 0.2\n0.3 0.4"])
+def test_a_number_above_a_list_is_not_counted_into_it(pasted):
+    rules = core.BlockWeights(f"0\n{pasted}").rules
+    assert [it.value for it in rules] == [0, (0.1, 0.2, 0.3, 0.4)]
+
+
 def test_supermergers_names_mean_the_places_in_its_lists():
     checkpoint = lazy(
         models.prefixed("model.diffusion_model.", models.sd15())

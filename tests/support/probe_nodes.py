@@ -151,6 +151,19 @@ def deep_clone(model):
     return (model.clone(force_deepcopy=True),)
 
 
+@node(("MODEL",), model="MODEL")
+def own_block(model):
+    """A patch that holds a part of its model, as those of attention packs do."""
+    clone = model.clone()
+    clone.add_object_patch("diffusion_model.blocks.0.forward", model.model.diffusion_model.blocks[0].forward)
+    return (clone,)
+
+
+@node(("IMAGE",), text="STRING")
+def picture_of(text):
+    return (torch.zeros(1, 8, 8, 3),)
+
+
 @node(("MODEL",), model="MODEL", latent="LATENT")
 def after(model, latent):
     """Makes what follows wait for a sampler."""

@@ -23,7 +23,7 @@ export function stripEditor(node) {
     totals.textContent = view?.left ? totalsText(view) : "";
     notes.replaceChildren(
       ...[error, ...(report?.warnings ?? [])].filter(Boolean).map((text) => element("div", { class: "wl-warning" }, text)),
-      element("div", { class: "wl-faint" }, waiting, stacks.length > 0 && whyLocked()),
+      element("div", { class: "wl-faint" }, waiting ?? view?.waiting, stacks.length > 0 && whyLocked()),
     );
     update();
   }

@@ -20,7 +20,7 @@ Pruned = Callable[[Kept], StateDict]  # the model with only those blocks
 def blocks_for_target(
     state_dict: StateDict, stack: str, profile: Profile | None, target: str, pruned: Pruned, report: Report
 ) -> Kept:
-    """Drop the blocks of least influence until `target`, a number of blocks or a size, is met."""
+    """Drop the blocks of least influence until `target`, a number or a share of blocks or a size, is met."""
     if profile is None:
         raise WeightloomError("`target` needs a `profile` to choose by. Connect Calibrate or Load Profile.")
     stacks = _stacks(state_dict, stack)
@@ -32,12 +32,14 @@ def blocks_for_target(
     }
     if not influence:
         raise WeightloomError(f"The profile has no measure of {names}. List the blocks in `keep`.")
-    if not (count := re.fullmatch(r"([0-9]{1,6})( *blocks?)?", target.strip())):
+    if not (count := re.fullmatch(r"([0-9]{1,6}) *(?:blocks?|(%))?", target.strip())):
         return _for_size(state_dict, stacks, influence, SizeTarget.of(target), pruned, report)
-    if int(count[1]) > (depth := sum(it.depth for it in stacks)):
+    depth = sum(it.depth for it in stacks)
+    wanted = int(count[1]) * depth // 100 if count[2] else int(count[1])
+    if wanted > depth:
         raise WeightloomError(f"`target` is the number of blocks to keep, and {names} has only {depth}.")
-    kept = _dropping(stacks, influence, lambda kept: _count(kept) <= int(count[1]))
-    if _count(kept) > int(count[1]):
+    kept = _dropping(stacks, influence, lambda kept: _count(kept) <= wanted)
+    if _count(kept) > wanted:
         raise WeightloomError(
             f"`target` {target} cannot be met: the least is {counted(_count(kept), 'block')}. Raise it."
         )
