@@ -28,8 +28,8 @@ for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair
 }
 typed("WeightloomToClip").forEach((it) => app.graph.remove(it));
 typed("CLIPLoader", "CLIPTextEncode", "VAELoader", "VAEDecode", "PreviewImage").forEach((it) => app.graph.remove(it));
-for (const { id } of typed("WeightloomPrune")) if (!widget(id, "target").value) widget(id, "keep").value = "0-13,16-29";
-typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "8MB"; });
+for (const { id } of typed("WeightloomPrune")) if (!widget(id, "target").value) widget(id, "keep").value = "0-2,5-7";
+typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "3.9MB"; });
 """
 WITH_THE_SAVED_PROFILE = """
 const [saver] = app.graph.findNodesByType("WeightloomSaveProfile");
@@ -90,7 +90,7 @@ return app.graph.nodes.flatMap((it) => {
 def add_models(server):
     for seed, name in enumerate(("model_a", "model_b", "base")):
         server.add(f"diffusion_models/{name}.safetensors", models.wan(seed))
-    server.add("diffusion_models/deep.safetensors", models.wan(depth=30))
+    server.add("diffusion_models/deep.safetensors", models.wan(depth=8))
     server.add("loras/my_lora.safetensors", wan_lora(models.wan()))
     server.add("loras/other_lora.safetensors", wan_lora(models.wan(), 100))
     server.add("vae/my_vae.safetensors", models.vae())

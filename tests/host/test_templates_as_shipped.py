@@ -17,7 +17,7 @@ TEMPLATES = sorted(path.stem for path in (PACK / "example_workflows").glob("*.js
 ALL_IN_ONE = "All-in-one checkpoint"  # it gets the parts of a small SD 1.5, and all others a Wan
 COMPLAINT = re.compile(r".*(Warning|WARNING|unexpected|missing|not loaded|left over|ERROR).*")
 # A tiny Wan has no text encoder or VAE. These take the place of the nodes that would use them.
-PROBE = {"class_type": "ProbeInputs", "inputs": {"width": 4096, "pooled": 0, "shape": "1,16,1,32,32"}}
+PROBE = {"class_type": "ProbeInputs", "inputs": {"width": 4096, "pooled": 0, "shape": "1,16,1,8,8"}}
 STAND_INS = {"CLIPTextEncode": PROBE, "VAELoader": {"class_type": "ProbeVae", "inputs": {}}}
 # What each template's note asks the user to set, and fewer steps.
 TYPED = {
@@ -67,6 +67,8 @@ def as_prompt(name, picks):
             prompt["99"], inputs["vae"] = STAND_INS["VAELoader"], ["99", 0]
         stand_in = PROBE if str(node["id"]) in latents else STAND_INS.get(node["type"])
         prompt[str(node["id"])] = stand_in or {"class_type": node["type"], "inputs": inputs}
+    if name == "Prune by influence":  # Repair needs tokens to learn from
+        return json.loads(json.dumps(prompt).replace("1,16,1,8,8", "1,16,1,32,32"))
     return prompt
 
 

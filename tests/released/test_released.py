@@ -108,3 +108,11 @@ def test_a_saved_sweep_gives_the_same_files(tmp_path):
     assert main(["run", str(HERE / "sweep.json"), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
     for share in (0.25, 0.5, 0.75):
         assert_same(read_all(tmp_path / f"a-{share}.safetensors"), {key: a[key].lerp(b[key], share) for key in a})
+
+
+@pytest.mark.parametrize("saved", ["recipe_1_with_models.safetensors", "fingerprints_1.json"])
+def test_saved_fingerprints_find_a_renamed_model_with_other_metadata(saved, tmp_path):
+    for name, tensors in sources().items():
+        written(tmp_path / "checkpoints" / f"{'z' if name == 'a' else name}.safetensors", tensors, {"title": name})
+    assert main(["run", str(HERE / saved), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
+    assert_same(read_all(tmp_path / "copy.safetensors"), sources()["a"])
