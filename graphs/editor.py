@@ -45,11 +45,14 @@ def _models(request: Json) -> Json:
     """Holds the models of `graph` against a `record` that came with the graph `before`.
 
     `lost` are those that are missing or were found elsewhere, and `edits` the changes of text that use the found ones.
-    `models` are the fingerprints to save with the workflow.
+    `models` are the fingerprints to save with the workflow, which come back as `carried`.
     """
     graph, before = (checked(request.get(name), "The request") for name in ("graph", "before"))
     record, is_recipe = Record(request.get("record")), bool(request.get("is_recipe"))
-    found = list(discrepancies(record, before, graph, is_recipe))
+    gone = {it.typed for it in mentions(graph) if not it.path and not (is_recipe and record.knows(it.typed))}
+    record.models |= {name: it for name, it in Record(request.get("carried")).models.items() if name in gone}
+    expected = {it.typed for it in mentions(before)} | record.models.keys()  # not a name that is being typed
+    found = [it for it in discrepancies(record, before, graph, is_recipe) if it.recorded_as in expected]
     made = "the dropped model" if is_recipe else "this workflow"
     recorded = {it.typed: record.models[it.typed] for it in mentions(graph) if it.typed in record.models}
     return {

@@ -11,7 +11,7 @@ from . import catalogue
 
 MOST_LORAS = 64
 _LONGEST_LINE = 4000
-_IN_A_PROMPT = re.compile(r"<lora:([^:<>]+)(?::([^<>]*))?>", re.IGNORECASE)
+_IN_A_PROMPT = re.compile(r"<(?:lora|lyco):([^:<>]+)(?::([^<>]*))?>", re.IGNORECASE)
 _WITH_STRENGTH = re.compile(r"(.+)[=:\uff1a\uff1d]([^=:\uff1a\uff1d]*)")
 
 
@@ -40,6 +40,10 @@ def read_list(text: str) -> list[ListedLora]:
             continue
         pair = None if is_weights(line) else _WITH_STRENGTH.fullmatch(line)
         entries = _IN_A_PROMPT.findall(line) or [pair.groups() if pair else (line, "")]
+        if "=" in (_IN_A_PROMPT.sub("", line) if _IN_A_PROMPT.search(line) else pair[1] if pair else ""):
+            raise WeightloomError(
+                f"In `more_loras`, `{line[:100]}` has several LoRAs. Write each on a line of its own."
+            )
         found += [ListedLora(name.strip().strip('"'), strength.strip() or "1") for name, strength in entries]
     return found
 

@@ -56,5 +56,5 @@ def _of_input(graph: Graph, reader: str, name: str) -> Iterator[Mention]:
 def with_names(text: str, new_names: Mapping[str, str]) -> str:
     """Replace whole names in a list, all at once: two files may have swapped theirs."""
     names = "|".join(map(re.escape, sorted(new_names, key=len, reverse=True)))
-    whole = rf"""((?:^|[,;"]|<lora:)[ \t\ufeff]*)({names})(?=[ \t]*(?:[\r\n,;:=>"\uff1a\uff1d]|$))"""
+    whole = rf"""((?:^|[,;"]|<lora:|<lyco:)[ \t\ufeff]*)({names})(?=[ \t]*(?:[\r\n,;:=>"\uff1a\uff1d]|$))"""
     return re.sub(whole, lambda it: it[1] + new_names[it[2]], text, flags=re.MULTILINE)

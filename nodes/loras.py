@@ -40,9 +40,13 @@ class BakeLora(Node):
 
     def plan(self, more_loras: str, allow_unmatched: bool, **inputs: Any) -> core.StateDict:
         baked, report = core.bake_lora(**inputs, allow_unmatched=allow_unmatched, label=self.label), core.Report()
+        names = [inputs["lora"].name]
         for listed in read_list(more_loras):
             report.extend(baked.report)
             lora = catalogue.load(listed_name(listed.typed))
+            if lora.name in names:
+                report.warn(f"{lora.name} is there twice, so it is baked twice. If that is not meant, take one out.")
+            names.append(lora.name)
             baked = core.bake_lora(baked, lora, listed.strength, allow_unmatched, label=self.label)
             baked.report.warnings[:0] = lora.report.warnings  # no Load shows them
         baked.report.insert(0, report)

@@ -107,7 +107,7 @@ class Node:
         self.cell = cell = cells[place] if place < len(cells) else ()
         with naming(cell):
             report, outputs = self.call(method, self._as_typed(given, cell))
-        return (replace(report, rows=[("With", cell_text(cell)), *report.rows]) if cell else report), outputs
+        return (replace(report, rows=[("With", cell_text(cell)), *report.rows]) if cell_text(cell) else report), outputs
 
     def _as_typed(self, given: dict[str, Any], cell: Cell) -> dict[str, Any]:
         """Give each swept input its value as text or as a number. One wire carries only one of `1.1` and `1.10`."""

@@ -1,6 +1,7 @@
 // ComfyUI opens a dropped model's workflow. We also keep its recipe, so that each Load can be checked against it.
 import { app } from "../../scripts/app.js";
 import { memoryOf } from "./memory.js";
+import { lastOpened } from "./models.js";
 
 const HEADER_BYTES = 4 * 2 ** 20; // as much as ComfyUI reads
 const TEXT = 8; // a type of GGUF's entries
@@ -9,8 +10,10 @@ export function watchDrops(changed) {
   const handleFile = app.handleFile;
   app.handleFile = async function (file, ...rest) {
     if (/\.gguf$/i.test(file.name)) file = await asSafetensors(file).catch(() => file);
+    const openedBefore = lastOpened;
     const result = await handleFile.call(this, file, ...rest);
     const memory = memoryOf();
+    if (lastOpened !== openedBefore) memory.origin = lastOpened; // it may have taken the place of an open tab
     const recipe = /\.(safetensors|sft)$/i.test(file.name) && (await recipeIn(file).catch(() => undefined));
     if (recipe) memory.origin = { record: { models: recipe.models, sources: recipe.sources }, isRecipe: true };
     changed();

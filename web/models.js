@@ -8,9 +8,11 @@ import { write } from "./widgets.js";
 const FORMAT = 1;
 let carried; // by the open workflow
 let last = {};
+export let lastOpened;
 
 export function noteFingerprints(workflow) {
   carried = workflow.weightloom;
+  lastOpened = { record: carried };
 }
 
 /** They go beside the graph's own entries, where undo does not look. */
@@ -36,7 +38,7 @@ export function checkModels(prompt, owners, files) {
   const before = Object.fromEntries(Object.entries(origin.graph).filter(([id]) => origin.owners[id] === owners[id]));
   const request = { graph, before, record: origin.record, is_recipe: origin.isRecipe };
   const key = JSON.stringify([request, files]);
-  if (key !== last.key) last = { key, answer: ask("models", request) };
+  if (key !== last.key) last = { key, answer: ask("models", { ...request, carried }) };
   return last.answer;
 }
 

@@ -1,6 +1,7 @@
 """Text in any script. Pillow draws with one font at a time, so each letter takes the first font that has it."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -40,7 +41,8 @@ class Fonts:
 
     def _runs(self, text: str) -> Iterator[tuple[Any, str]]:
         letters = normalize("NFC", text.encode(errors="replace").decode())  # macOS keeps accents apart in file names
-        return ((font, "".join(run)) for font, run in groupby(letters, self._font_for))
+        pieces = re.findall(r"\s*\S\s*", letters)  # a space stays with its neighbour, or Arabic words would be reversed
+        return ((font, "".join(run)) for font, run in groupby(pieces, lambda it: self._font_for(it.strip())))
 
     def _font_for(self, letter: str) -> Any:
         if letter not in self._by_letter:
@@ -63,4 +65,4 @@ class Fonts:
 
 def _has(font: Any, letter: str) -> bool:
     """A font draws all that it lacks as one and the same box."""
-    return bytes(font.getmask(letter)) != bytes(font.getmask(_NO_LETTER)) or letter.isspace()
+    return bytes(font.getmask(letter)) != bytes(font.getmask(_NO_LETTER))

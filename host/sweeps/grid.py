@@ -60,7 +60,7 @@ def naming(cell: Cell) -> Iterator[None]:
     try:
         yield
     except WeightloomError as error:
-        if not cell:
+        if not cell_text(cell):
             raise
         raise WeightloomError(f"With {cell_text(cell)}: {error}") from error
 

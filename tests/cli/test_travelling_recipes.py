@@ -144,18 +144,24 @@ def baked_with(more_loras):
         "a cat, <lora:first:0.8> on a mat <lora:ink>",
     ],
 )
-def test_a_list_of_loras_is_a_chain_of_bakes(text):
+def test_a_list_of_loras_is_a_chain_of_bakes(text, capsys):
     ink, first = (core.load(f"models/loras/{it}.safetensors") for it in ("ink", "first"))
     wanted = lazy(models.wan(0, depth=1))
     for lora, strength in ((ink, 0.25), (first, 0.8), (ink, 1.0)):
         wanted = core.bake_lora(wanted, lora, strength)
-    assert baked_with(text) == 0
+    assert baked_with(text) == 0 and f"{LORA} is there twice" in capsys.readouterr().out
     assert_same(read_all(Path("output/stack.safetensors")), core.to_tensors(wanted))
 
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [("frist = 1", "Did you mean first"), ("first = much", "strength `much`"), ("../checkpoints/a", "no such LoRA")],
+    [
+        ("frist = 1", "Did you mean first"),
+        ("first = much", "strength `much`"),
+        ("../checkpoints/a", "no such LoRA"),
+        ("first = 0.5, ink = 1", "a line of its own"),
+        ("<lora:first:0.5> ink = 1", "a line of its own"),
+    ],
 )
 def test_a_bad_list_of_loras_says_why(text, words, capsys):
     assert baked_with(text) == 1 and words in capsys.readouterr().err

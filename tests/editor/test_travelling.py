@@ -62,18 +62,21 @@ def test_a_workflow_finds_its_renamed_models_and_lists_the_lost_one(editor, tmp_
     )
     assert to_be_saved["weightloom"] == editor.workflow()["weightloom"]
     (tmp_path / "shared.json").write_text(json.dumps(to_be_saved))
-    editor.open({"nodes": [], "links": [], "version": 0.4})
     renamed(sources)[1].unlink()
-    editor.drop(tmp_path / "shared.json")
+    editor.js("window.dispatchEvent(new Event('focus'))")
     notice = editor.page.locator(".wl-lost")
+    expect(notice.locator(".wl-found")).to_have_count(3)
+    assert editor.workflow()["weightloom"] == to_be_saved["weightloom"]
+    editor.open({"nodes": [], "links": [], "version": 0.4})
+    expect(notice).to_be_hidden()
+    editor.drop(tmp_path / "shared.json")
     expect(notice.locator("li")).to_have_count(4)
     notice.get_by_text("Use the 3 found files").click()
     expect(notice.locator("li")).to_contain_text(["checkpoints/shared/1.safetensors"])
     editor.click_nothing()
     editor.press("Control+z")
     expect(notice.locator("li")).to_have_count(4)
-    editor.open({"nodes": [], "links": [], "version": 0.4})
-    expect(notice).to_be_hidden()
+    notice.get_by_text("Close").click()
 
 
 def test_a_new_node_never_shows_the_report_of_the_one_that_had_its_id(editor):
