@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from jobs import JOBS, KEEP, Workload
+from jobs import JOBS, KEEP, Workload, values_in
 
 Work = Callable[[], object]
 _BLOCK_LINEAR = re.compile(r"blocks\.\d+\.(\w+_attn\.[qkvo]|ffn\.\d)\.weight")
@@ -46,7 +46,7 @@ def weightloom(job: Workload, folder: Path, out: Path, kernels: str = "auto") ->
     from weightloom.cli.host import FolderHost
 
     os.environ["WEIGHTLOOM_KERNELS"] = kernels
-    for module in ("edits", "ties") if kernels == "auto" else ():
+    for module in ("edits", "ties", "blocks") if kernels == "auto" else ():
         import_module(f"weightloom.core.fusion.kernels.{module}")
 
     def work() -> None:
@@ -57,27 +57,17 @@ def weightloom(job: Workload, folder: Path, out: Path, kernels: str = "auto") ->
 
 
 def floor(job: Workload, folder: Path, out: Path) -> Work:
-    """Our own planning, threads, reading, writing and flushing, with the arithmetic taken out."""
-    from weightloom.core.engine import Step
-    from weightloom.core.engine.plan import inputs_first
-    from weightloom.core.fusion import choice
+    """Bare I/O, and one pass over the values while they are in cache. Its processor time is what counts."""
+    import numpy as np
 
-    class Reads(Step):
-        is_arithmetic, stops_non_finite = False, True
+    io, values = bare_io(job, folder, out), np.ones(2**16, np.float32)
 
-        def __init__(self, result: Step) -> None:
-            sources = [it for it in inputs_first([result]) if not it.parents]
-            chunked = [it for it in sources if it.numel == result.numel]
-            super().__init__(result.numel, result.dtype, "", chunked, [it for it in sources if it.numel < result.numel])
+    def work() -> None:
+        io()
+        for _ in range(round(values_in(job) / len(values))):
+            np.multiply(values, 1, out=values)
 
-        def fill(self, *given: Any, **more: Any) -> None:
-            pass
-
-    def reading_only(outputs: dict[str, Step]) -> dict[str, Step]:
-        return {key: Reads(step) if step.dtype.is_floating_point else step for key, step in outputs.items()}
-
-    vars(choice)["fused"] = reading_only
-    return weightloom(job, folder, out, "always")
+    return work
 
 
 def graph_of(job: Workload, folder: Path, filename: str) -> dict[str, Any]:
@@ -100,10 +90,10 @@ def graph_of(job: Workload, folder: Path, filename: str) -> dict[str, Any]:
                 "bake": ("BakeLora", {"lora": others[:1] and others[0]}),
                 "prune": ("Prune", {"keep": ",".join(map(str, KEEP))}),
                 "cast": ("Cast", {"dtype": "fp8_e4m3fn"}),
-                "quantize": ("Quantize", {}),
+                "quantize": ("Quantize", {"format": job.format}),
             }
             model = add(nodes[step][0], state_dict=model, **nodes[step][1])
-    add("Save", state_dict=model, filename=filename, shard_size=job.shard_size)
+    add("Save", state_dict=model, filename=filename + ".gguf" * job.format.startswith("Q"), shard_size=job.shard_size)
     return graph
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 LAYOUT = (30, 1536, 8960)
+_PARAMETERS = 1.419e9
 KEEP = [block for block in range(30) if block % 5 != 3]
 
 
@@ -15,6 +16,7 @@ class Workload:
     inputs: tuple[str, ...]
     steps: tuple[str, ...] = ()  # of merge, ties, bake, prune, cast and quantize
     shard_size: str = ""
+    format: str = "fp8_e4m3fn_scaled"
 
     @property
     def weights(self) -> list[float]:
@@ -26,6 +28,7 @@ class Workload:
         return [file for path in paths for file in (sorted(path.glob("*.safetensors")) if path.is_dir() else [path])]
 
 
+_LORA = "lora.safetensors"
 _PAIR = ("0.safetensors", "1.safetensors")
 JOBS = {
     "join": Workload("join shards", ("shards_0",)),
@@ -39,9 +42,17 @@ JOBS = {
         "two scaled fp8 to scaled fp8", ("fp8_0.safetensors", "fp8_1.safetensors"), ("merge", "quantize")
     ),
     "chain": Workload("shards, merge, prune, scaled fp8", ("shards_0", "shards_1"), ("merge", "prune", "quantize")),
-    "bake": Workload("bake a rank-32 LoRA", ("0.safetensors", "lora.safetensors"), ("bake",)),
+    "bake": Workload("bake a rank-32 LoRA", ("0.safetensors", _LORA), ("bake",)),
+    "bake_fp8": Workload("bake into scaled fp8 and back", ("fp8_0.safetensors", _LORA), ("bake", "quantize")),
+    "bake_q4": Workload("bake into Q4_K and back", ("q4.gguf", _LORA), ("bake", "quantize"), format="Q4_K_M"),
     "ties": Workload("TIES of 2", ("base.safetensors", *_PAIR), ("ties",)),
 }
+
+
+def values_in(job: Workload) -> float:
+    """The values that a job must compute with."""
+    models = sum(name != _LORA for name in job.inputs) * (len(KEEP) / LAYOUT[0] if "prune" in job.steps else 1)
+    return _PARAMETERS * models if set(job.steps) - {"prune"} else 0
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -74,6 +85,7 @@ def make_inputs(base: Path, jobs: list[str]) -> Path:
         model = core.load(folder / f"{seed}.safetensors")
         make(f"shards_{seed}", model, "1GB")
         make(f"fp8_{seed}.safetensors", core.quantize(model))
+    make("q4.gguf", core.quantize(core.load(folder / "0.safetensors"), "Q4_K_M"))
     make("fp32", random_model(shapes, 2, "fp32"), "2GB")
     make("base.safetensors", random_model(shapes, 3))
     make("lora.safetensors", random_model(lora, 4))

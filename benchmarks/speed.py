@@ -105,6 +105,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
             shutil.rmtree(out, ignore_errors=True)
 
     times = {who: median(run.seconds for run in found) for who, found in runs.items() if found}
+    times[FLOOR] = median(run.processor_seconds for run in runs[FLOOR]) / len(os.sched_getaffinity(0))
     for who in names:
         figures = [""] * 7
         if found := runs[who]:

@@ -5,7 +5,8 @@ from .basics.report import Report
 from .files.listing import find_models
 from .files.load import load
 from .files.memory import hold, to_tensors
-from .files.saving.save import Saved, save
+from .files.saving.planned import Saved
+from .files.saving.save import save
 from .measure.budget import quantize_to_budget
 from .measure.compare import Comparison, compare
 from .measure.ingredients.findings import Ingredients

@@ -1,16 +1,21 @@
 """One run of Save: a file for each result of a sweep, all planned before the first is written."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any
 
 from .. import core, host
+from ..core.engine import Progress
 from ..core.files.containers import DEFAULT, container_for, container_of
 from ..core.files.listing import is_weights
+from ..core.files.saving.drafts import written_together
 from ..core.files.saving.file_plan import shard_limit
+from ..core.files.saving.planned import PlannedSave, plan_save
 from ..core.files.saving.target import candidates, check_space
 from . import saved_files, targets
 from .embedding import Embedded, Origin, embedded_workflow
@@ -20,6 +25,8 @@ from .sweeps.grid import Cell, Item, cell_text, naming
 from .sweeps.values import matches
 from .targets import PlannedOutput
 
+_MOST_TOGETHER = 8  # files in one run; a cancel loses them all
+
 
 @dataclass(frozen=True)
 class OutputFile:
@@ -28,7 +35,7 @@ class OutputFile:
     cell: Cell
     embed_workflow: bool
     full_hash: bool
-    options: dict[str, Any]  # of `core.save`
+    options: dict[str, Any]  # of `core.save` and `plan_save`
 
     @cached_property
     def path(self) -> Path:
@@ -51,25 +58,20 @@ class OutputFile:
         container.spell(self.state_dict, layout, core.Report())  # raises if that kind of file cannot hold it
         return host.current().verdict(self.state_dict, container.loader, layout, stops=True)
 
-    def written(
-        self, origin: Origin, taken: Sequence[PlannedOutput], verdict: core.Report, is_measured: bool
-    ) -> saved_files.Written:
-        model = self.state_dict
+    def to_write(self, origin: Origin, taken: Sequence[PlannedOutput], progress: Progress) -> PlannedSave:
+        model, embedded = self.state_dict, {}
+        if workflow := self._workflow(origin):
+            sources = model.provenance.sources
+            embedded = embedded_metadata(workflow.graph, workflow.drawing, sources, self.full_hash, progress)
+        return plan_save(model, self.path, embedded=embedded, avoid=targets.avoiding(taken), **self.options)
+
+    def finished(self, origin: Origin, finish: Callable[[], core.Saved], verdict: core.Report) -> core.Saved:
         target = self.target(origin.node_id, origin.label)
-        workflow = self._workflow(origin)
-        with host.current().progress(origin.label) as progress:
-            embedded = {}
-            if workflow:
-                sources = model.provenance.sources
-                embedded = embedded_metadata(workflow.graph, workflow.drawing, sources, self.full_hash, progress)
-            is_replaced = target.if_exists == "replace" and os.path.lexists(target.path)
-            saved = core.save(
-                model, self.path, embedded=embedded, progress=progress, avoid=targets.avoiding(taken), **self.options
-            )
-            targets.written(origin.graph).append((replace(target, path=saved.path, if_exists="stop"), is_replaced))
-            saved.report.insert(1, verdict)
-            rows = table.measured(model, saved, progress) if is_measured else []
-        return saved_files.Written(self._with_workflow_rows(saved, workflow), rows)
+        is_replaced = target.if_exists == "replace" and os.path.lexists(target.path)
+        saved = finish()
+        targets.written(origin.graph).append((replace(target, path=saved.path, if_exists="stop"), is_replaced))
+        saved.report.insert(1, verdict)
+        return self._with_workflow_rows(saved, self._workflow(origin))
 
     def _workflow(self, origin: Origin) -> Embedded | None:
         if not (self.embed_workflow and host.current().embeds_workflows and origin.node_id in origin.graph):
@@ -118,13 +120,42 @@ def write_all(files: Sequence[OutputFile], origin: Origin, taken: Sequence[Plann
     requests = [repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for it in files]
     done = [saved_files.earlier(it.state_dict, request) for it, request in zip(files, requests, strict=True)]
     verdicts = _verdicts({place: it for place, it in enumerate(files) if done[place] is None}, is_swept)
-    results = []
-    for place, file in enumerate(files):
-        with naming(file.cell):
-            result = done[place] or file.written(origin, taken, verdicts[place], is_swept or file.full_hash)
-        saved_files.remember(file.state_dict, requests[place], result)
-        results.append(result)
-    return results
+    for places in _batches({place: files[place] for place in verdicts}):
+        batch = [(files[place], verdicts[place]) for place in places]
+        with host.current().progress(origin.label) as progress:
+            saves = list(zip((it.state_dict for it, _ in batch), _saved(batch, origin, taken, progress), strict=True))
+            rows = table.measured(saves, progress) if is_swept or files[0].full_hash else [[]] * len(saves)
+        for place, (state_dict, saved), own in zip(places, saves, rows, strict=True):
+            done[place] = result = saved_files.Written(saved, own)
+            saved_files.remember(state_dict, requests[place], result)
+    return list(filter(None, done))
+
+
+def _batches(files: dict[int, OutputFile]) -> Iterator[list[int]]:
+    """Neighbours that are made from the same files are written in one run, which reads those once."""
+    for _, alike in groupby(files, lambda place: files[place].state_dict.provenance.sources):
+        while batch := list(islice(alike, _MOST_TOGETHER)):
+            yield batch
+
+
+def _saved(
+    batch: Sequence[tuple[OutputFile, core.Report]], origin: Origin, taken: Sequence[PlannedOutput], progress: Progress
+) -> list[core.Saved]:
+    with ExitStack() as drafts:
+        try:
+            with naming(batch[0][0].cell if len(batch) == 1 else ()):
+                planned = [file.to_write(origin, taken, progress) for file, _ in batch]
+                finishers = drafts.enter_context(written_together(planned, progress))
+        except core.WeightloomError:
+            if len(batch) == 1:
+                raise
+            # One by one, the error names the file to blame, and those before it are saved.
+            return [saved for it in batch for saved in _saved([it], origin, taken, progress)]
+        results = []
+        for (file, verdict), finish in zip(batch, finishers, strict=True):
+            with naming(file.cell):
+                results.append(file.finished(origin, finish, verdict))
+        return results
 
 
 def _verdicts(files: dict[int, OutputFile], is_swept: bool) -> dict[int, core.Report]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,17 +21,28 @@ class Figure:
         """Add the figure to the report. By default it adds nothing, and the sink reads the entries itself."""
 
 
+Found = tuple[Collection[str], Figure, Entry]  # with the keys of the outputs that it bears on
+
+
 class Findings:
-    def __init__(self, added: Iterable[tuple[Figure, Entry]]) -> None:
+    def __init__(self, found: Iterable[Found]) -> None:
+        self._found = list(found)
+        self.notices: list[Figure] = []  # about the whole run
         self.entries: dict[Figure, list[Entry]] = defaultdict(list)
-        for figure, entry in added:
+        for _, figure, entry in self._found:
             self.entries[figure].append(entry)
+
+    def of(self, outputs: Container[str]) -> "Findings":
+        """What was found on the way to these outputs."""
+        part = Findings(it for it in self._found if any(key in outputs for key in it[0]))
+        part.notices = self.notices
+        return part
 
     @property
     def report(self) -> Report:
         report = Report()
-        for figure in sorted(self.entries, key=repr):
-            figure.describe(report, self.entries[figure])
+        for figure in sorted([*self.entries, *self.notices], key=repr):
+            figure.describe(report, self.entries.get(figure, []))
         return report
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,8 @@ HELD_BUDGET = 384 * 2**20
 MOST_HELD = HELD_BUDGET // 3  # by one job, where it has the choice
 _UNIT = 4 * CHUNK
 _MOST_VIEWS = 64
+_MOMENT = 0.001  # seconds
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 def allocate(numel: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -73,25 +75,31 @@ class Budget:
         self._limit = limit
         self._lent = 0
         self._idle: list[torch.Tensor] = []
-        self._changed = threading.Condition()
-        self._queue = threading.Lock()  # first come, first served: small jobs cannot starve a large one
+        self._lock = threading.Lock()
+        self._queue = threading.Lock()  # held by the job that is next: small jobs cannot starve a large one
 
     @contextmanager
-    def block(self, nbytes: int) -> Iterator[torch.Tensor]:
+    def block(self, nbytes: int, meanwhile: Callable[[], None]) -> Iterator[torch.Tensor]:
+        """`meanwhile` is called again and again, for as long as there is no room."""
         if nbytes == 0:
-            yield allocate(0)
+            yield _NOTHING
             return
-        with self._queue, self._changed:
-            self._changed.wait_for(lambda: self._lent == 0 or self._lent + nbytes <= self._limit)
-            block = self._take(nbytes)
-            self._lent += block.numel()
+        while not self._queue.acquire(timeout=_MOMENT):
+            meanwhile()
+        try:
+            while self._lent and self._lent + nbytes > self._limit:
+                meanwhile()
+            with self._lock:
+                block = self._take(nbytes)
+                self._lent += block.numel()
+        finally:
+            self._queue.release()
         try:
             yield block
         finally:
-            with self._changed:
+            with self._lock:
                 self._lent -= block.numel()
                 self._idle.append(block)
-                self._changed.notify_all()
 
     def _take(self, nbytes: int) -> torch.Tensor:
         self._idle.sort(key=torch.Tensor.numel)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from . import memory
+from .bits import FLOATS
 from .stage import Stage
 from .step import Step
 
@@ -20,12 +21,12 @@ class Job:
     offsets: dict[Step, int]  # where each held result lies in the job's block of memory
     held_bytes: int
     has_arithmetic: bool
-    checks_itself: bool  # NaN or inf in any source would stop it, so the sources need no separate check
-    excused: set[Step]  # whose NaN and inf a later step replaces
+    sources: set[Step]  # in which NaN or inf is a fault, since no later step replaces it
+    guarded: set[Step]  # whose NaN or inf would stop the job anyway, so that they need no separate check
 
 
 def group(outputs: Mapping[str, Step]) -> list[list[str]]:
-    """Put outputs that share a computed step together, so that it is computed once."""
+    """Put outputs that share a computed step or a large source together, so that it is computed or read once."""
     leader = {key: key for key in outputs}
 
     def find(key: str) -> str:
@@ -41,7 +42,7 @@ def group(outputs: Mapping[str, Step]) -> list[list[str]]:
             step = pending.pop()
             if step in first_user:
                 leader[find(key)] = find(first_user[step])
-            elif step.parents or step.is_whole:
+            elif step.parents or step.is_whole or not step.is_small:
                 first_user[step] = key
                 pending += step.parents
     groups = defaultdict(list)
@@ -95,10 +96,19 @@ def _plan(outputs: list[Step], may_hold: Callable[[Step], bool]) -> Job:
     offsets, held_bytes = _lay_out(held_stages, users)
     held_bytes += max(step.working_bytes for step in order)  # reserved, and never touched
     has_arithmetic = any(step.is_arithmetic for step in order)
-    is_transparent = not any(step.is_arithmetic and step.hides_non_finite for step in order)
-    checks_itself = is_transparent and all(step.stops_non_finite for stage in output_stages for step in stage.results)
-    excused = set(inputs_first([step for step in order if step.replaces_non_finite]))
-    return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, checks_itself, excused)
+    sources = {step for step in order if step.is_source and step.dtype in FLOATS}
+    sources -= set(inputs_first([step for step in order if step.replaces_non_finite]))
+    return Job(held_stages, output_stages, offsets, held_bytes, has_arithmetic, sources, _guarded(order, outputs))
+
+
+def _guarded(order: list[Step], outputs: list[Step]) -> set[Step]:
+    """The steps whose every value reaches, undisguised, a step that stops at NaN and inf."""
+    guarded = {step for step in outputs if step.stops_non_finite and not step.hides_non_finite}
+    for step in reversed(order):
+        is_clear = step in guarded and not (step.is_arithmetic and step.hides_non_finite)
+        if is_clear or (step.is_summary and step.stops_non_finite):
+            guarded.update(it for it in step.inputs if it.numel <= step.length)
+    return guarded
 
 
 def inputs_first(outputs: list[Step]) -> list[Step]:

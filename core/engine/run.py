@@ -4,16 +4,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import groupby
 
 import torch
 
 from . import memory
 from .bits import as_integers
 from .figures import Findings
+from .passes import Crew
 from .plan import group, plan
+from .stage import Stage
 from .step import Step
 from .worker import Consume, Rewrite, Worker
 
@@ -33,27 +36,33 @@ def run_steps(
     rewrite: Rewrite = dict,
 ) -> Findings:
     """Compute every output and hand its chunks to `consume`, in order within a key, from any worker."""
-    jobs = deque(group(outputs))
+    batches = deque(_batches(outputs))
     total = sum(step.nbytes for step in outputs.values())
     stop = threading.Event()
     budget = memory.Budget(memory.HELD_BUDGET)
-    all_workers = [Worker(consume, budget, stop) for _ in range(workers or _worker_count(outputs))]
+    count = workers or worker_count(outputs)
+    crew = Crew(count)
+    all_workers = [Worker(consume, budget, crew, stop) for _ in range(count)]
     with _THREAD_COUNT:
         torch.get_num_threads()  # a thread takes the default at its first call, which must not be a worker's 1
+
+    def own_jobs() -> Iterator[list[str]]:
+        with suppress(IndexError):
+            while not stop.is_set():
+                yield from batches.popleft()
 
     def work(worker: Worker) -> None:
         with torch.inference_mode(), ExitStack() as ending:
             ending.callback(worker.work.close_files)
             checked = time.monotonic()
-            while not stop.is_set():
+            for keys in own_jobs():
                 if time.monotonic() - checked > POLL_SECONDS:  # so that a source that changes is soon noticed
                     worker.work.close_files()
                     checked = time.monotonic()
-                try:
-                    keys = jobs.popleft()
-                except IndexError:
-                    return
                 worker.run({key: outputs[key] for key in keys}, rewrite)
+            crew.out_of_jobs()
+            while crew.is_busy:
+                worker.help_out()
 
     with ThreadPoolExecutor(len(all_workers), "weightloom", _use_one_thread) as pool:
         try:
@@ -67,7 +76,13 @@ def run_steps(
         except BaseException:
             stop.set()
             raise
-    return Findings(entry for worker in all_workers for entry in worker.work.figures)
+    return Findings(found for worker in all_workers for found in worker.found)
+
+
+def _batches(outputs: Mapping[str, Step]) -> Iterator[list[list[str]]]:
+    """The jobs, with a run of small ones as one batch: two workers on those would only fight over the GIL."""
+    for are_small, jobs in groupby(group(outputs), lambda keys: all(outputs[key].is_small for key in keys)):
+        yield from [list(jobs)] if are_small else ([job] for job in jobs)
 
 
 def gathering(outputs: Mapping[str, Step]) -> tuple[dict[str, torch.Tensor], Consume]:
@@ -91,9 +106,10 @@ def read_whole(outputs: Mapping[str, Step]) -> dict[str, torch.Tensor]:
 def estimate_memory(outputs: Mapping[str, Step], workers: int | None = None) -> int:
     """Estimate the peak memory of `run_steps`, in bytes."""
     jobs = [plan(outputs[key] for key in keys) for keys in group(outputs)]
-    count = workers or _worker_count(outputs)
+    count = workers or worker_count(outputs)
     held = sorted((job.held_bytes for job in jobs), reverse=True)[:count]
-    chunks = sorted((max(it.chunk_bytes() for it in job.held_stages + job.output_stages) for job in jobs), reverse=True)
+    largest = (max(job.held_stages + job.output_stages, key=Stage.chunk_bytes) for job in jobs)
+    chunks = sorted((it.chunk_bytes() for it in largest for _ in range(min(count, it.ranges or 1))), reverse=True)
     return max([*held, min(sum(held), memory.HELD_BUDGET)]) + sum(it + _SLACK for it in chunks[:count])
 
 
@@ -106,7 +122,7 @@ def _use_one_thread() -> None:
         restore.join()
 
 
-def _worker_count(outputs: Mapping[str, Step]) -> int:
+def worker_count(outputs: Mapping[str, Step]) -> int:
     """A plain copy gets fewer workers: it is bound by the disk, which more threads would only make seek."""
     is_copy = not any(step.parents for step in outputs.values())
     return min(os.cpu_count() or 1, _MOST_COPIERS if is_copy else _MOST_WORKERS)

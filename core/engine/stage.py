@@ -33,6 +33,10 @@ class Stage:
                 stride //= 2
         return stride
 
+    @property
+    def ranges(self) -> int:
+        return -(-self.length // self.stride)
+
     def trace(self, start: int, stop: int) -> tuple[Program, dict[Span, int]]:
         """List the ranges to compute for a range of the results, inputs first, and count the readers of each."""
         readers: dict[Span, int] = {}

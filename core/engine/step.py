@@ -1,5 +1,5 @@
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -8,7 +8,9 @@ if TYPE_CHECKING:
     from .workspace import Workspace
 
 CHUNK = 1 << 19  # elements; fixed, so that results never depend on the machine's load or the worker count
+_SMALL = 1 << 13  # elements; for fewer, Python's own work outweighs the arithmetic
 
+Join = Callable[[torch.Tensor, torch.Tensor], object]
 Span = tuple["Step", int, int]  # a step, and a flat range of its result
 
 
@@ -17,6 +19,7 @@ class Step:
 
     is_whole = False  # filled by one call, and held while later steps need it
     is_summary = False  # its small result starts at zero, and `fill` gathers each range of its inputs into it, in order
+    join: Join | None = None  # a summary's way to take in one of a later range, with the same result as `fill` in order
     is_source = False  # brings data in from outside
     is_arithmetic = True  # false if it only moves bits
     hides_non_finite = True  # false if NaN or inf in an input always reaches its result, or stops it
@@ -41,6 +44,7 @@ class Step:
         self.whole_inputs = tuple(whole_inputs)
         self.parents = self.inputs + self.whole_inputs
         self.depth: int = 1 + max((parent.depth for parent in self.parents), default=0)
+        self.is_small: bool = numel <= _SMALL and all(parent.is_small for parent in self.parents)
 
     @property
     def nbytes(self) -> int:

@@ -20,9 +20,8 @@ class Workspace:
 
     def __init__(self, stop: threading.Event) -> None:
         self.key = ""  # the output in hand, for messages
-        self.is_repeating = False
         self.pool = ChunkPool()
-        self.figures: list[tuple[Figure, Entry]] = []
+        self._figures: list[tuple[Figure, Entry]] = []
         self._stop = stop
         self._scratch: list[Buffer] = []
         self._files: dict[SourceFile, FileIO] = {}
@@ -43,17 +42,19 @@ class Workspace:
         return self._files[source]
 
     def add(self, figure: Figure, *entry: object) -> None:
-        """Record an entry of a figure, unless this step is being computed a second time."""
-        if not self.is_repeating:
-            self.figures.append((figure, entry))
+        """Record an entry of a figure. Those of a step that is computed a second time are dropped."""
+        self._figures.append((figure, entry))
 
     def check_stop(self) -> None:
         if self._stop.is_set():
             raise Stopped
 
-    def end_step(self) -> None:
+    def end_step(self) -> list[tuple[Figure, Entry]]:
+        """Take the scratch buffers back, and return what the step added to figures."""
         while self._scratch:
             self.pool.give_back(self._scratch.pop())
+        added, self._figures = self._figures, []
+        return added
 
     def close_files(self) -> None:
         """Close the sources, and raise if one of them has changed."""

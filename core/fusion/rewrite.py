@@ -1,7 +1,7 @@
-"""Replaces the steps of a job with fused ones. Kernels are imported, and so compiled, when a job needs them."""
+"""Replaces the steps of a job with fused ones."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 
 from ..engine import Step
@@ -38,10 +38,13 @@ def fused(outputs: Mapping[str, Step]) -> dict[str, Step]:
     return {key: twins[step] for key, step in outputs.items()}
 
 
-def time_saved(step: Step) -> float:
-    """Roughly how many nanoseconds a kernel would save on this step."""
-    name = _kernels_for(step)
-    return _SAVINGS[name] * sum(it.numel for it in step.inputs) if name else 0
+def time_saved(outputs: Iterable[Step]) -> dict[str, float]:
+    """Roughly how many nanoseconds each module of kernels would save, for those that the outputs could use."""
+    savings: dict[str, float] = defaultdict(float)
+    for step in inputs_first(list(outputs)):
+        if name := _kernels_for(step):
+            savings[name] += _SAVINGS[name] * sum(it.numel for it in step.inputs)
+    return savings
 
 
 def _kernels_for(step: Step) -> str | None:

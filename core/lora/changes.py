@@ -10,9 +10,10 @@ from ..steps.functions import Chunked, RowWise, Whole
 from ..steps.scales import MultiplyByScales, Squares
 from ..steps.sums import WeightedSum
 from .adapters import Adapter
-from .kinds import rows_together
+from .kinds import lora, lora_factors, rows_together
 
 Shape = tuple[int, ...]
+_FEW_ROWS = 4
 
 
 def change_of(adapter: Adapter, label: str, strength: float = 1.0) -> Step:
@@ -72,8 +73,22 @@ class _ByRows(Step):
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         parts = self._adapter.shaped(given)
         rows = slice(start // self._width, -(-(start + len(out)) // self._width))
+        if self._adapter.kind and self._adapter.kind.delta is lora:
+            self._multiply(*lora_factors(parts | {"up": parts["up"][rows] * self._scale}), start, out)
+            return
         if "up" in parts:  # the small factor takes the scale
             change = self._adapter.delta(parts | {"up": parts["up"][rows] * self._scale})
         else:
             change = self._adapter.delta(parts, rows).mul_(self._scale)
         out.copy_(change.reshape(-1)[start % self._width :][: len(out)])
+
+    def _multiply(self, up: torch.Tensor, down: torch.Tensor, start: int, out: torch.Tensor) -> None:
+        """Whole rows go straight into the chunk. A cut one is taken from a few, since BLAS rounds one row otherwise."""
+        skipped = start % self._width
+        if len(up) < 3 * _FEW_ROWS:
+            out.copy_((up @ down).view(-1)[skipped:][: len(out)])
+            return
+        head, tail = _FEW_ROWS * self._width - skipped, (len(up) - _FEW_ROWS) * self._width - skipped
+        out[:head] = (up[:_FEW_ROWS] @ down).view(-1)[skipped:]
+        torch.mm(up[_FEW_ROWS:-_FEW_ROWS], down, out=out[head:tail].view(-1, self._width))
+        out[tail:] = (up[-_FEW_ROWS:] @ down).view(-1)[: len(out) - tail]

@@ -25,10 +25,14 @@ def _alpha(parts: Parts, rank: int) -> torch.Tensor | float:
 
 
 def lora(parts: Parts, rows: slice = _ALL) -> torch.Tensor:
+    return torch.mm(*lora_factors(parts, rows))
+
+
+def lora_factors(parts: Parts, rows: slice = _ALL) -> tuple[torch.Tensor, torch.Tensor]:
     up, down = parts["up"][rows].flatten(1), parts["down"]
     if "mid" in parts:
         down = torch.einsum("ijkl,jr->irkl", parts["mid"], down.flatten(1))
-    return (up * _alpha(parts, len(parts["down"]))) @ down.flatten(1)
+    return up * _alpha(parts, len(parts["down"])), down.flatten(1)
 
 
 def loha(parts: Parts, rows: slice = _ALL) -> torch.Tensor:

@@ -1,14 +1,15 @@
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from ..basics.errors import WeightloomError
 from ..basics.report import Report
 from ..basics.wording import counted, some
-from ..engine import Figure, Progress, Step, Workspace
+from ..engine import Figure, Findings, Progress, Step, Workspace
 from ..engine.bits import peak
 from ..fusion import stream
 from ..model.alignment import Alignment
@@ -87,7 +88,14 @@ def compare(
     workers: int | None = None,
 ) -> Comparison:
     """Measure B's real values against A's. Of two LoRAs, it measures the changes that they make."""
-    a, b = state_dict_a, state_dict_b
+    steps, conclude = plan_comparison(state_dict_a, state_dict_b, keys, label)
+    return conclude(stream(steps, lambda *_: None, progress, workers))
+
+
+def plan_comparison(
+    a: StateDict, b: StateDict, keys: str = "", label: str = "Compare"
+) -> tuple[Mapping[str, Step], Callable[[Findings], Comparison]]:
+    """The steps to run, and the function that makes the comparison of their findings."""
     numbering = Report()
     if are_loras := bool(a.anatomy.of_kind("lora") and b.anatomy.of_kind("lora")):
         a, b = as_differences(a, b, keys, numbering, label)
@@ -107,12 +115,7 @@ def compare(
     if not are_loras:  # a LoRA need not cover every block
         alignment.require_known_blocks(selected, b.name)
     steps = {key: _Measure(a.tensors[key].values, alignment.partner(key).values, Figure(key), label) for key in alike}
-    findings = stream(steps, lambda *_: None, progress, workers)
-    tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in steps}
-    total = Difference.of(tensors.values())
-    changed = sum(it.largest > 0 for it in tensors.values())
-
-    report = Report([("Overall", str(total)), ("Differing", f"{changed:,} of {counted(len(tensors), 'tensor')}")])
+    notes = Report()
     for title, names in (
         ("Only in A", [key for key in selected if key not in alignment.matches]),
         ("Only in B", [key for key in alignment.only_in_other if key in b.anatomy.learned]),
@@ -120,9 +123,18 @@ def compare(
         ("Other shape", [key for key in shared if key not in alike]),
     ):
         if names:
-            report.add(title, f"{len(names):,}: {some(names)}")
-    report.extend(numbering)
-    report.extend(alignment.report)
+            notes.add(title, f"{len(names):,}: {some(names)}")
+    notes.extend(numbering)
+    notes.extend(alignment.report)
+    return steps, partial(_comparison, a, list(steps), notes)
+
+
+def _comparison(a: StateDict, keys: Sequence[str], notes: Report, findings: Findings) -> Comparison:
+    tensors = {key: Difference.of(part for (part,) in findings.entries[Figure(key)]) for key in keys}
+    total = Difference.of(tensors.values())
+    changed = sum(it.largest > 0 for it in tensors.values())
+    report = Report([("Overall", str(total)), ("Differing", f"{changed:,} of {counted(len(tensors), 'tensor')}")])
+    report.extend(notes)
     report.extend(findings.report)
     _break_down(a, tensors, report)
     return Comparison(tensors, total, report)

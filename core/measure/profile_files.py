@@ -16,7 +16,8 @@ from ..basics.json_text import parse_object
 from ..files.containers.container import is_count, is_shape
 from ..files.load import load
 from ..files.memory import to_tensors
-from ..files.saving.save import Saved, save
+from ..files.saving.planned import Saved
+from ..files.saving.save import save
 from ..model.profile import Peaks, Profile
 from ..model.sketch import HELD_OUT, RANK, Sketch
 from ..model.state_dict import StateDict

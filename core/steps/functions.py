@@ -147,6 +147,7 @@ class Summary(Step):
 
     def __init__(self, function: Function, inputs: Sequence[Step], numel: int, origin: str) -> None:
         super().__init__(numel, torch.float64, origin, inputs)
+        self.join = torch.Tensor.add_
         self.function = function
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:

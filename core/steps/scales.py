@@ -16,6 +16,7 @@ class Peak(Step):
 
     def __init__(self, values: Step) -> None:
         super().__init__(1, torch.float32, values.origin, [values])
+        self.join = torch.Tensor.clamp_min_
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         out.clamp_(min=finite_peak(given[0], self.origin, work))

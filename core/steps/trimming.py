@@ -22,11 +22,12 @@ def largest(values: Step, count: int, origin: str) -> Step:
 class UpperCounts(Step):
     """A histogram of the magnitudes by their top 16 bits: the first pass."""
 
-    is_summary = True
+    is_summary = stops_non_finite = True
     temporaries = 3
 
     def __init__(self, values: Step, origin: str) -> None:
         super().__init__(BINS // 2, torch.int64, origin, [values])
+        self.join = torch.Tensor.add_
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         finite_peak(given[0], self.origin, work)
@@ -42,6 +43,7 @@ class LowerCounts(Step):
 
     def __init__(self, values: Step, upper: Step) -> None:
         super().__init__(BINS, torch.int64, upper.origin, [values], [upper])
+        self.join = torch.Tensor.add_
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         bits = as_array(given[0])

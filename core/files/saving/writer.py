@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from types import TracebackType
@@ -18,8 +19,7 @@ class Writer:
     """Fills empty files from any thread, with only a few of them open at a time."""
 
     def __init__(self) -> None:
-        self._open: dict[Path, FileIO] = {}
-        self._writing = threading.Lock()
+        self._idle: list[FileIO] = []  # each thread borrows a handle of its own, so none waits for another's write
         self._state = threading.Condition()
         self._dirty: set[Path] = set()
         self._unflushed = 0
@@ -33,8 +33,7 @@ class Writer:
 
     def write(self, path: Path, offset: int, data: memoryview) -> None:
         size = data.nbytes
-        with self._writing:
-            file = self._file(path)
+        with self._borrowed(path) as file:
             file.seek(offset)
             while data.nbytes:
                 data = data[file.write(data) :]
@@ -63,15 +62,22 @@ class Writer:
             self._finishing = self._abandoned = True
             self._state.notify_all()
         self._flusher.join()
-        for file in self._open.values():
+        for file in self._idle:
             file.close()
 
-    def _file(self, path: Path) -> FileIO:
-        if path not in self._open:
-            if len(self._open) == _MOST_OPEN:
-                self._open.pop(next(iter(self._open))).close()
-            self._open[path] = FileIO(path, "r+")
-        return self._open[path]
+    @contextmanager
+    def _borrowed(self, path: Path) -> Iterator[FileIO]:
+        with self._state:
+            if file := next((it for it in self._idle if it.name is path), None):
+                self._idle.remove(file)
+        file = file or FileIO(path, "r+")
+        try:
+            yield file
+        finally:
+            with self._state:
+                self._idle.append(file)
+                if len(self._idle) > _MOST_OPEN:
+                    self._idle.pop(0).close()
 
     def _flush(self) -> None:
         last_round = False

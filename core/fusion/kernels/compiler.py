@@ -1,4 +1,4 @@
-"""How kernels are compiled and cached, and the two casts that numba lacks."""
+"""How kernels are compiled and cached, and the few operations that numba lacks."""
 
 import re
 import zlib
@@ -10,12 +10,12 @@ import numba
 from numba import types
 from numba.extending import intrinsic
 
+from ..loading import SOURCES
 from .seals import remove_damaged, seal
 
 _OPTIONS = {"nogil": True, "error_model": "numpy"}  # and no fastmath, which would change the rounding
-_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parents[2].glob("steps/**/*.py")])
 # numba's cache sees neither a change in what a kernel calls, nor that ComfyUI imports the pack under another name.
-_VERSION = zlib.crc32(b"".join([__name__.encode(), *(path.read_bytes() for path in _SOURCES)]))
+_VERSION = zlib.crc32(b"".join([__name__.encode(), *(path.read_bytes() for path in SOURCES)]))
 
 FLOATS, INTEGERS = types.float32[::1], types.int64[::1]
 Kernel = Callable[..., Any]
@@ -59,5 +59,12 @@ def _to_pointer(context: Any, builder: Any, signature: Any, arguments: Any) -> A
     return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
 
+def _high_product(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    wide = type(arguments[0].type)(128)
+    product = builder.mul(*(builder.zext(it, wide) for it in arguments))
+    return builder.trunc(builder.lshr(product, wide(64)), arguments[0].type)
+
+
+high_product: Kernel = intrinsic(lambda typing, a, b: (types.uint64(types.uint64, types.uint64), _high_product))
 bits_of, float_of = _bit_cast(types.float32, types.int32), _bit_cast(types.int32, types.float32)
 pointer: Kernel = intrinsic(lambda typing, address: (types.voidptr(types.int64), _to_pointer))

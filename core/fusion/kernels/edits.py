@@ -1,4 +1,4 @@
-"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, or two if it needs dither."""
+"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, and another if it guessed wrong about dither."""
 
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ from ..terms import DTYPES
 from .casts import store
 from .compiler import FLOATS, bits_of, float_of, inlined, kernel
 from .floats import magnitude
+from .random import fill_random
 from .sums import TABLE, TILE, Fused, Given, Table, sum_into, summed
 
 _LARGEST = 1e15  # beyond it, squares overflow
@@ -28,10 +29,10 @@ _VALUES, _UNEDITED, _SCALES = range(TILE, 4 * TILE, TILE)
 @inlined
 def _choose(
     room: Floats, at: int, grid: Any, dither: Any, dithers_all: bool, codes: Floats, margins: Floats, is_dithered: bool
-) -> tuple[int32, int32, int32, int32]:
+) -> tuple[int32, int32, int32]:
     """Round one value for each lane. All arrays lie in `room` at fixed distances, so the loop can be vectorised."""
     relative, least, limit = grid
-    peak, edited, near, checksum = int32(0), int32(0), int32(0), int32(0)
+    peak, edited, near = int32(0), int32(0), int32(0)
     values, unedited, scales = room[_VALUES + at :], room[_UNEDITED + at :], room[_SCALES + at :]
     for i in range(len(codes)):
         value, scale = values[i], scales[i]
@@ -42,24 +43,21 @@ def _choose(
         edit = edit if is_edited else float32(0)
         below = np.floor(place)
         margin = place - below - float32(0.5)
+        peak, edited = max(peak, magnitude(value)), int32(edited + is_edited)
+        near = int32(near + (is_edited & (np.abs(margin) < float32(NEAR_A_TIE))))
         if is_dithered:
             push = (float32(dither[i]) + float32(0.5)) * float32(2**-16)
             margin += push if is_edited | dithers_all else float32(0)
             chosen = below + (float32(1) if margin > 0 else float32(0))
         else:
             chosen = np.rint(place)
-            peak, checksum = max(peak, magnitude(value)), int32(checksum + bits_of(unedited[i]))
-            edited, near = (
-                int32(edited + is_edited),
-                int32(near + (is_edited & (np.abs(margin) < float32(NEAR_A_TIE)))),
-            )
         error = chosen * (spacing * scale) - value
         room[_SIZE + i] += edit * edit
         room[_EXCESS + i] += error * edit
         room[_NOISE + i] += error * error
         room[_SIGNAL + i] += value * value
         codes[i], margins[i] = np.copysign(chosen * spacing, quotient), margin
-    return peak, edited, near, checksum
+    return peak, edited, near
 
 
 @kernel(
@@ -75,8 +73,8 @@ def _choose_section(
     dithers_all: bool,
     codes: Floats,
     margins: Floats,
-) -> tuple[Floats, float, int, int, int]:
-    room, peak, edited, near, checksum = np.zeros(4 * TILE, float32), int32(0), 0, 0, 0
+) -> tuple[Floats, float, int, int]:
+    room, peak, edited, near = np.zeros(4 * TILE, float32), int32(0), 0, 0
     room[_SCALES:] = scales[0]
     for first in range(0, len(codes), TILE):
         count = min(TILE, len(codes) - first)
@@ -89,21 +87,28 @@ def _choose_section(
         for at in range(0, count, LANES):
             lanes = slice(first + at, first + at + LANES)
             if len(dither):
-                _choose(room, at, grid, dither[lanes], dithers_all, codes[lanes], margins[lanes], True)
+                found = _choose(room, at, grid, dither[lanes], dithers_all, codes[lanes], margins[lanes], True)
             else:
                 found = _choose(room, at, grid, dither, False, codes[lanes], margins[lanes], False)
-                peak, edited, near, checksum = (
-                    max(peak, found[0]),
-                    edited + found[1],
-                    near + found[2],
-                    checksum + found[3],
-                )
-    return room[:_VALUES], float_of(peak), edited, near, checksum & 0xFFFFFFFF
+            peak, edited, near = max(peak, found[0]), edited + found[1], near + found[2]
+    return room[:_VALUES], float_of(peak), edited, near
+
+
+@kernel(TABLE, types.int64, types.int64)
+def _checksum(table: Table, start: int, count: int) -> Any:
+    buffer, total = np.empty(TILE, float32), int32(0)
+    for first in range(0, count, TILE):
+        tile = buffer[: count - first]
+        sum_into(table, start + first, tile)
+        for i in range(len(tile)):
+            total = int32(total + bits_of(tile[i]))
+    return total & 0xFFFFFFFF
 
 
 class FusedNeighbours(Fused):
     plain: NeighbourCodes
     temporaries = 2
+    _expects_dither = False  # as in the last section. It is a guess, which changes no result
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
         plain, count, first = self.plain, given.counts[0], start - start % SECTION
@@ -136,14 +141,23 @@ class FusedNeighbours(Fused):
         plain, tables, mode = self.plain, given.tables[:2], self.plain.rounding.mode
         grid = cast(NumberGrid, plain.grid)
         numbers = tuple(map(float32, (grid.relative_spacing, grid.least_spacing, grid.limit)))
-        arguments = (*tables, offset, scales, numbers)
-        lanes, peak, edited, near, checksum = _choose_section(*arguments, _NO_DITHER, False, codes, margins)
+
+        def choose(is_dithered: bool) -> Any:
+            dither = _NO_DITHER
+            if is_dithered:
+                raw = np.empty(len(codes) // 4 + 1, np.uint64)
+                fill_random(plain.generator(first + offset, _checksum(tables[1], offset, len(codes))), raw)
+                dither = raw.view(np.int16)[: len(codes)]
+            return _choose_section(*tables, offset, scales, numbers, dither, mode == "stochastic", codes, margins)
+
+        guess = self._expects_dither
+        lanes, peak, edited, near = choose(guess)
         if not peak <= _LARGEST:
             return None
-        if mode == "stochastic" or (mode == "auto" and not is_even(edited, near)):
-            dither = plain.random_numbers(first + offset, len(codes), checksum)
-            lanes, *_ = _choose_section(*arguments, dither, mode == "stochastic", codes, margins)
-        tally = Tally(*(float(it.sum(dtype=np.float64)) for it in lanes.reshape(-1, LANES)))
+        self._expects_dither = needs_dither = mode == "stochastic" or (mode == "auto" and not is_even(edited, near))
+        if needs_dither != guess:
+            lanes, *_ = choose(needs_dither)
+        tally = Tally(*lanes.reshape(-1, LANES).sum(1, dtype=np.float64).tolist())
         if plain.must_flip(tally):
             ties = near_ties(margins)
             values, unedited = (summed(table, offset, len(codes), work).numpy()[ties] for table in tables)

@@ -23,7 +23,7 @@ Table = NDArray[Any]  # a row for each term
 
 
 @inlined
-def _add(tile: Floats, row: Any, start: int, kind: int, stored: Any) -> None:
+def _add(tile: Floats, row: Any, start: int, kind: int, stored: Any, is_first: bool) -> None:
     codes = carray(pointer(row.address), start + len(tile), stored)[start:]
     scale, weight = float32(row.scale), float32(row.weight)
     for i in range(len(tile)):
@@ -35,24 +35,29 @@ def _add(tile: Floats, row: Any, start: int, kind: int, stored: Any) -> None:
             value = decoded(codes[i], 16, 10, 0x7C00)
         else:
             value = decoded(codes[i], 8, 3, 0x7F) if kind == E4M3 else decoded(codes[i], 8, 2, 0x7C)
-        tile[i] += value * scale * weight
+        product = value * scale * weight
+        tile[i] = product if is_first else tile[i] + product
+
+
+@inlined
+def _add_any(tile: Floats, row: Any, start: int, is_first: bool) -> None:
+    if row.kind == FP32:
+        _add(tile, row, start, FP32, np.int32, is_first)
+    elif row.kind == BF16:
+        _add(tile, row, start, BF16, np.int16, is_first)
+    elif row.kind == FP16:
+        _add(tile, row, start, FP16, np.int16, is_first)
+    elif row.kind == E4M3:
+        _add(tile, row, start, E4M3, np.int8, is_first)
+    else:
+        _add(tile, row, start, E5M2, np.int8, is_first)
 
 
 @kernel(TABLE, types.int64, FLOATS)
 def sum_into(table: Table, start: int, tile: Floats) -> None:
-    for i in range(len(tile)):
-        tile[i] = -0.0  # adding to it changes nothing, not even the sign of a zero
-    for row in table:
-        if row.kind == FP32:
-            _add(tile, row, start, FP32, np.int32)
-        elif row.kind == BF16:
-            _add(tile, row, start, BF16, np.int16)
-        elif row.kind == FP16:
-            _add(tile, row, start, FP16, np.int16)
-        elif row.kind == E4M3:
-            _add(tile, row, start, E4M3, np.int8)
-        else:
-            _add(tile, row, start, E5M2, np.int8)
+    _add_any(tile, table[0], start, True)
+    for term in range(1, len(table)):
+        _add_any(tile, table[term], start, False)
 
 
 @kernel(TABLE, types.int64, FLOATS)
@@ -79,6 +84,7 @@ class Fused(Step):
         super().__init__(plain.numel, plain.dtype, plain.origin, inputs, [*scales, *plain.whole_inputs])
         self.plain, self._operands = plain, operands
         self.is_summary, self.stops_non_finite = plain.is_summary, plain.stops_non_finite
+        self.join = plain.join
         self.hides_non_finite = plain.hides_non_finite
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:

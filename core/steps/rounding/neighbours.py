@@ -3,10 +3,10 @@
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...engine import Span, Step, Workspace
 from ...engine.bits import Floats
@@ -93,9 +93,13 @@ class NeighbourCodes(CodesByUnit):
             codes.numpy()[part] = section.codes(self._numbers(section, first + offset, work))
         out.copy_(codes[start - first :][: len(out)])
 
-    def random_numbers(self, start: int, count: int, checksum: int) -> NDArray[np.int16]:
-        name = zlib.crc32(ascii((self.rounding.key, self.grid.seed)).encode())
-        return np.random.PCG64([name, start, checksum]).random_raw(count // 4 + 1).view(np.int16)[:count]
+    def generator(self, start: int, checksum: int) -> np.random.PCG64:
+        """For one section. Each of its numbers dithers four values."""
+        return np.random.PCG64([self._seed, start, checksum])
+
+    @cached_property
+    def _seed(self) -> int:
+        return zlib.crc32(ascii((self.rounding.key, self.grid.seed)).encode())
 
     def must_flip(self, tally: Tally) -> bool:
         return self.rounding.mode != "nearest" and tally.is_valid and abs(tally.excess) > _CLOSE_ENOUGH * tally.size
@@ -134,5 +138,6 @@ class NeighbourCodes(CodesByUnit):
 
     def _dither(self, source: Floats, start: int) -> Floats:
         """Uniform between -0.5 and 0.5, and seeded by the source's bits."""
-        numbers = self.random_numbers(start, len(source), int(source.view(np.uint32).sum(dtype=np.uint32)))
+        generator = self.generator(start, int(source.view(np.uint32).sum(dtype=np.uint32)))
+        numbers = generator.random_raw(len(source) // 4 + 1).view(np.int16)[: len(source)]
         return (numbers.astype(np.float32) + 0.5) / 2**16
