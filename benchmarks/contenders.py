@@ -205,7 +205,7 @@ CONTENDERS: dict[str, tuple[Callable[[Workload, Path, Path], Work], set[str]]] =
     "bare I/O": (bare_io, set(JOBS)),
     "floor": (floor, set(JOBS)),
     "without numba": (partial(weightloom, kernels="never"), set(JOBS)),
-    "load everything": (load_everything, set(JOBS) - {"bake", "ties"}),
+    "load everything": (load_everything, set(JOBS) - {"bake", "bake_fp8", "bake_q4", "ties"}),
     "mergekit": (mergekit, {"merge2", "merge8", "ties"}),
     "sd-mecha": (sd_mecha, {"merge2", "merge8"}),
     "convert_to_quant": (convert_to_quant, {"quantize"}),
@@ -219,7 +219,7 @@ if __name__ == "__main__":
     os.kill(os.getpid(), signal.SIGSTOP)  # until the benchmark is ready to watch
     started, used = time.perf_counter(), time.process_time()
     timed()
-    for path in output.rglob("*.safetensors"):
+    for path in (it for it in output.rglob("*") if it.suffix in (".safetensors", ".gguf")):
         with path.open("rb+") as file:
             os.fsync(file.fileno())
     (output / "measured.txt").write_text(f"{time.perf_counter() - started} {time.process_time() - used}")

@@ -13,7 +13,7 @@ from .. import core, host
 from ..core.engine import Progress
 from ..core.files.containers import DEFAULT, container_for, container_of
 from ..core.files.listing import is_weights
-from ..core.files.saving.drafts import written_together
+from ..core.files.saving.drafts import write_together
 from ..core.files.saving.file_plan import shard_limit
 from ..core.files.saving.planned import PlannedSave, plan_save
 from ..core.files.saving.target import candidates, check_space
@@ -141,14 +141,15 @@ def _batches(files: dict[int, OutputFile]) -> Iterator[list[int]]:
 def _saved(
     batch: Sequence[tuple[OutputFile, core.Report]], origin: Origin, taken: Sequence[PlannedOutput], progress: Progress
 ) -> list[core.Saved]:
-    with ExitStack() as drafts:
+    with ExitStack() as folders:
         try:
             with naming(batch[0][0].cell if len(batch) == 1 else ()):
                 planned = [file.to_write(origin, taken, progress) for file, _ in batch]
-                finishers = drafts.enter_context(written_together(planned, progress))
+                finishers = write_together(planned, folders, progress)
         except core.WeightloomError:
             if len(batch) == 1:
                 raise
+            folders.close()
             # One by one, the error names the file to blame, and those before it are saved.
             return [saved for it in batch for saved in _saved([it], origin, taken, progress)]
         results = []

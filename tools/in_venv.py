@@ -16,6 +16,7 @@ BENCHMARKS = (
     "steps",
     "scale",
     "flat",
+    "sharing",
     "rounding",
     "carrying",
     "merging",

@@ -82,7 +82,8 @@ def run_steps(
 def _batches(outputs: Mapping[str, Step]) -> Iterator[list[list[str]]]:
     """The jobs, with a run of small ones as one batch: two workers on those would only fight over the GIL."""
     for are_small, jobs in groupby(group(outputs), lambda keys: all(outputs[key].is_small for key in keys)):
-        yield from [list(jobs)] if are_small else ([job] for job in jobs)
+        run = list(jobs)
+        yield from [run] if are_small else ([job] for job in run)
 
 
 def gathering(outputs: Mapping[str, Step]) -> tuple[dict[str, torch.Tensor], Consume]:

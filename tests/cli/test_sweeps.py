@@ -10,12 +10,14 @@ import torch
 from support import models
 from support.gguf_files import stored_in
 from support.graphs import Graph
-from support.tensors import assert_same, files_under, metadata_of, read_all, real_values, refused, written
+from support.tensors import assert_same, files_under, lazy, metadata_of, read_all, real_values, refused, written
 from weightloom import core, host
 from weightloom.cli.command_graph import run_graph
 from weightloom.cli.host import FolderHost
 from weightloom.cli.main import main
+from weightloom.core.steps.sources import FileRange
 from weightloom.graphs.editor import ANSWERS
+from weightloom.graphs.running import run_nodes
 from weightloom.host.sweeps.values import Value, read_axis
 
 A, B = (models.wan(seed, depth=3, dtype=torch.float32) for seed in (0, 1))
@@ -336,3 +338,35 @@ def test_a_sweep_of_formats_takes_bf16(tmp_path):
     assert main(["run", str(tmp_path / "w.json"), "--models", str(tmp_path), "--output", str(tmp_path)]) == 0
     assert_same(read_all(tmp_path / "BF16.safetensors"), {key: it.bfloat16() for key, it in tensors.items()})
     assert (tmp_path / "Q8_0.gguf").is_file()
+
+
+def test_the_files_of_a_sweep_share_their_reading_and_keep_their_own_reports(tmp_path, monkeypatch):
+    for seed in (0, 1):
+        tensors = models.random_tensors({f"blocks.{n}.mix.weight": (256, 512) for n in range(3)}, seed)
+        written(
+            tmp_path / "checkpoints" / f"{seed}.safetensors", core.to_tensors(core.cast(lazy(tensors), "fp8_e4m3fn"))
+        )
+    read, fill = [], FileRange.fill
+    monkeypatch.setattr(
+        FileRange, "fill", lambda step, out, *it: read.append((step, out.nbytes)) or fill(step, out, *it)
+    )
+
+    def run(formats, folder):
+        graph = Graph()
+        a, b = (graph.load(f"checkpoints/{seed}.safetensors") for seed in (0, 1))
+        mixed = graph.add("Blend", state_dict_a=a, state_dict_b=b, share_b=0.1)
+        formatted = graph.add("Quantize", mixed, format=graph.add("Sweep", x=formats))
+        save = graph.add("Save", formatted, filename=f"{folder}/{{x}}", embed_workflow=False)
+        read.clear()
+        with host.using(FolderHost(tmp_path, tmp_path)):
+            (report,) = {it: reports for it, reports, _ in run_nodes(graph, list(graph))}[save[0]]
+        return sum(size for step, size in read if step.file.path.parent.name == "checkpoints"), report
+
+    formats = ["fp8_e4m3fn_scaled", "int8_rotated", "Q8_0", "Q5_K_M", "Q4_K_M"]
+    together, report = run(", ".join(formats), "together")
+    for name in formats:
+        alone, own = run(name, "alone")
+        (path,) = (tmp_path / "alone").glob(f"{name}.*")
+        assert together < 1.2 * alone and path.read_bytes() == (tmp_path / "together" / path.name).read_bytes()
+        (kept,) = (f"  {label}: {text}" for label, text in own.rows if "of the edit is kept" in text)
+        assert kept in report.detail and dict(own.rows)[path.name] == dict(report.rows)[path.name]

@@ -86,7 +86,7 @@ def test_held_memory_does_not_grow_with_the_depth():
     assert held_bytes(30) < 1.2 * held_bytes(3)
 
 
-@pytest.mark.parametrize(("budget", "most_at_once"), [(100, 1), (10_000, 2)])
+@pytest.mark.parametrize(("budget", "most_at_once"), [(100, 1), (100_000, 2)])
 def test_whole_steps_share_a_budget_and_an_oversized_one_runs_alone(budget, most_at_once, monkeypatch):
     monkeypatch.setattr(memory, "HELD_BUDGET", budget)
     inside, seen = [], []
@@ -96,11 +96,50 @@ def test_whole_steps_share_a_budget_and_an_oversized_one_runs_alone(budget, most
         threading.Event().wait(0.02)
         seen.append(len(inside))
         inside.pop()
-        return values.sum()
+        return values[:1000].sum()
 
-    results = collect({str(n): Whole(total, [Counting(1000)], 1, "test") for n in range(12)}, workers=4)
+    results = collect({str(n): Whole(total, [Counting(10_000)], 1, "test") for n in range(12)}, workers=4)
     assert {result.item() for result in results.values()} == {499_500}
     assert max(seen) == most_at_once
+
+
+class Meeting(Counting):
+    """Its first two ranges are computed at the same time, or never, and the first ends last."""
+
+    def __init__(self, numel, faults=()):
+        super().__init__(numel)
+        self.both, self.faults = threading.Barrier(2, timeout=20), faults
+
+    def fill(self, out, start, given, work):
+        if start < 2 * CHUNK:
+            self.both.wait()
+            threading.Event().wait(0.05 * (start == 0))
+        if start // CHUNK in self.faults:
+            raise core.WeightloomError(f"range {start // CHUNK}")
+        super().fill(out, start, given, work)
+
+
+def test_workers_share_one_tensor_and_hand_its_chunks_on_in_order():
+    starts = []
+    run_steps({"a": Meeting(5 * CHUNK)}, lambda key, start, chunk: starts.append((start, int(chunk[0]))), workers=3)
+    assert starts == [(n * CHUNK, n * CHUNK) for n in range(5)]
+
+
+def test_a_shared_pass_raises_the_error_of_its_earliest_range():
+    with pytest.raises(core.WeightloomError, match="range 0"):
+        collect({"a": Meeting(5 * CHUNK, faults=(0, 1))}, workers=3)
+
+
+@pytest.mark.parametrize("kernels", ["never", "always"])
+def test_one_large_tensor_gives_the_same_bytes_and_figures_on_any_number_of_workers(kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("WEIGHTLOOM_KERNELS", kernels)
+    a, b, c = (lazy({KEY: torch.randn(2600, 1024).bfloat16()}) for _ in range(3))
+    merged = core.blend(core.merge_deltas(a, [b, c], density=0.3), core.quantize(c), 0.3, "slerp")
+    results = []
+    for workers in (1, 5):
+        saved = core.save(core.quantize(merged), tmp_path / f"{workers}" / "x", format="pytorch", workers=workers)
+        results.append((saved.path.read_bytes(), saved.report.rows[1:], core.compare(a, merged, workers=workers).total))
+    assert results[0] == results[1]
 
 
 def in_new_thread():

@@ -14,7 +14,7 @@ import torch
 
 from support.tensors import assert_same, files_under, lazy, read_all, refused, written
 from weightloom import core
-from weightloom.core.files.saving import save as save_module
+from weightloom.core.files.saving.writer import Writer
 
 OLD, NEW = {"a": torch.zeros(2), "b": torch.zeros(2)}, {"a": torch.ones(2), "b": torch.ones(2)}
 SHAPES = pytest.mark.parametrize("shard_size", ["", "tensor"])
@@ -127,8 +127,8 @@ def test_a_source_that_changes_after_loading_stops_the_save(change, tmp_path):
 
 
 def test_a_source_that_changes_while_it_is_being_read_stops_the_save(tmp_path, monkeypatch):
-    source, write = written(tmp_path / "in" / "a.safetensors", {"a": torch.ones(2)}), save_module.Writer.write
-    monkeypatch.setattr(save_module.Writer, "write", lambda *it: (os.utime(source, ns=(0, 0)), write(*it)))
+    source, write = written(tmp_path / "in" / "a.safetensors", {"a": torch.ones(2)}), Writer.write
+    monkeypatch.setattr(Writer, "write", lambda *it: (os.utime(source, ns=(0, 0)), write(*it)))
     with refused("changed after it was loaded"):
         core.save(core.load(source), tmp_path / "out" / "x")
     assert files_under(tmp_path / "out") == []

@@ -157,8 +157,8 @@ def test_a_sweep_that_fails_halfway_names_what_it_wrote(out, monkeypatch):
     titled = graph.add("Metadata", graph.load(A), title=graph.add("Sweep", x="1, 2, 3"))
     graph.add("Save", titled, filename="./v", if_exists="replace")
 
-    def fsync(descriptor):
-        if (out / "v_2.safetensors").exists() and list(out.rglob("*.partial")):
+    def fsync(descriptor):  # there is room for two files
+        if len(list(out.rglob("*.partial"))) + len(list(out.glob("v_2.*"))) > 1:
             raise OSError(28, "No space left on device")
 
     monkeypatch.setattr("os.fsync", fsync)

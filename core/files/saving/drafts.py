@@ -2,8 +2,8 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -24,16 +24,17 @@ from .writer import Writer
 _COPY_BYTES = 2**22
 
 
-@contextmanager
-def written_together(
-    saves: Sequence[PlannedSave], progress: Progress | None, workers: int | None = None
-) -> Iterator[list[Callable[[], Saved]]]:
-    """Write and check all the saves in one run. Gives a function for each that moves it into place."""
+def write_together(
+    saves: Sequence[PlannedSave], folders: ExitStack, progress: Progress | None, workers: int | None = None
+) -> list[Callable[[], Saved]]:
+    """Write and check all the saves in one run. For each, returns the function that moves it into place.
+
+    What has not been moved is deleted when `folders` closes.
+    """
     try:
-        with ExitStack() as folders:
-            drafts = [_Draft(it, folders.enter_context(_staged_for(it))) for it in saves]
-            _write(drafts, progress or (lambda done, total: None), workers)
-            yield [it.finish for it in drafts]
+        drafts = [_Draft(it, folders.enter_context(_staged_for(it))) for it in saves]
+        _write(drafts, progress or (lambda done, total: None), workers)
+        return [it.finish for it in drafts]
     except OSError as error:
         remedy = "Check the drive's free space and permissions, and that the path is not too long."
         raise WeightloomError(

@@ -55,8 +55,7 @@ def plan_save(
     report = Report()
     if limit is not None and container.stands_alone:
         raise WeightloomError("ComfyUI-GGUF cannot load a GGUF in parts. Leave `shard_size` empty.")
-    files = plan_files(
-        state_dict, container, limit, as_folder or limit is not None, quant_layout, embedded or {}, report
-    )
+    as_folder = as_folder or limit is not None
+    files = plan_files(state_dict, container, limit, as_folder, quant_layout, embedded or {}, report)
     target = SaveTarget(Path(os.path.abspath(path)), container, files.sizes, if_exists, avoid or (lambda name: False))
     return PlannedSave(files, container, target, state_dict.provenance.sources, report)

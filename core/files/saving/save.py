@@ -1,11 +1,12 @@
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 from ...basics.wording import size_text
 from ...engine import Progress, estimate_memory
 from ...model.state_dict import StateDict
-from .drafts import written_together
+from .drafts import write_together
 from .planned import Saved, plan_save
 
 
@@ -34,5 +35,6 @@ def save(
         memory = size_text(estimate_memory(planned.files.outputs, workers))
         planned.report.add("Memory", f"about {memory}, besides Python and its libraries")
         return planned.result("Would save", planned.target.path)
-    with written_together([planned], progress, workers) as (finish,):
+    with ExitStack() as folders:
+        (finish,) = write_together([planned], folders, progress, workers)
         return finish()

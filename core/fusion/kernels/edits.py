@@ -1,4 +1,4 @@
-"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, and another if it guessed wrong about dither."""
+"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, or two if it misjudged the need for dither."""
 
 from typing import Any, cast
 

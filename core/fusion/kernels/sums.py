@@ -77,24 +77,24 @@ class Fused(Step):
 
     temporaries = 0
 
-    def __init__(self, plain: Step, operands: Sequence[Sum]) -> None:
+    def __init__(self, plain: Step, operands: Sequence[Sum], whole: Sequence[Step] = ()) -> None:
         self._terms = [term for operand in operands for term in operand.terms]
         scales = [term.scale for term in self._terms if term.scale]
         inputs = [term.stored for term in self._terms]
-        super().__init__(plain.numel, plain.dtype, plain.origin, inputs, [*scales, *plain.whole_inputs])
-        self.plain, self._operands = plain, operands
+        super().__init__(plain.numel, plain.dtype, plain.origin, inputs, [*scales, *plain.whole_inputs, *whole])
+        self.plain, self.operands = plain, operands
         self.is_summary, self.stops_non_finite = plain.is_summary, plain.stops_non_finite
         self.join = plain.join
         self.hides_non_finite = plain.hides_non_finite
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
-        spans = zip(self._operands, self._ranges(start, stop), strict=True)
+        spans = zip(self.operands, self._ranges(start, stop), strict=True)
         return [(term.stored, low, high) for operand, (low, high) in spans for term in operand.terms]
 
     def fill(self, out: torch.Tensor, start: int, given: Sequence[torch.Tensor], work: Workspace) -> None:
         chunks, whole = iter(given), iter(given[len(self._terms) :])
         tables, counts = [], []
-        for operand in self._operands:
+        for operand in self.operands:
             rows = []
             for term in operand.terms:
                 chunk, scale = next(chunks), next(whole).item() if term.scale else 1
@@ -111,7 +111,7 @@ class Fused(Step):
         raise NotImplementedError
 
     def _ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
-        return [(start, stop)] * len(self._operands)
+        return [(start, stop)] * len(self.operands)
 
 
 def summed(table: Table, start: int, count: int, work: Workspace) -> torch.Tensor:

@@ -18,6 +18,7 @@ from .floats import magnitude
 from .sums import TABLE, TILE, Fused, Given, Table, sum_into
 
 _FIRST_NON_FINITE = 0x7F80  # as an upper half
+_UNTRIMMED = np.array([-1, -1, 0], np.int64)
 
 
 @kernel(TABLE, types.int64, INTEGERS)
@@ -56,17 +57,25 @@ def _count_ties(table: Table, count: int, threshold: int32) -> int32:
     return ties
 
 
-@kernel(TABLE, types.int64, types.int32, FLOATS)
-def _trim(table: Table, start: int, dropped: int32, out: Floats) -> None:
-    for at in range(0, len(out), TILE):
-        tile = out[at : at + TILE]
-        sum_into(table, start + at, tile)
-        for i in range(len(tile)):
-            tile[i] = tile[i] if magnitude(tile[i]) > dropped else float32(0)
+@kernel(TABLE, types.int64, INTEGERS, FLOATS)
+def _trimmed_into(table: Table, start: int, trimming: NDArray[np.int64], tile: Floats) -> None:
+    """`trimming` has the largest magnitude to drop before the ties end, the same after that, and where they end."""
+    sum_into(table, start, tile)
+    before, after, end = int32(trimming[0]), int32(trimming[1]), int32(min(max(trimming[2] - start, 0), TILE))
+    for i in range(len(tile)):
+        tile[i] = tile[i] if magnitude(tile[i]) > (before if int32(i) < end else after) else float32(0)
 
 
-@kernel(TABLE, INTEGERS, FLOATS, types.boolean, FLOATS)
-def _vote(rows: Table, bounds: NDArray[np.int64], weights: Floats, average: bool, out: Floats) -> None:
+@kernel(TABLE, INTEGERS, FLOATS)
+def _trim(table: Table, trimming: NDArray[np.int64], out: Floats) -> None:
+    for start in range(0, len(out), TILE):
+        _trimmed_into(table, start, trimming, out[start : start + TILE])
+
+
+@kernel(TABLE, INTEGERS, types.int64[:, ::1], FLOATS, types.boolean, FLOATS)
+def _vote(
+    rows: Table, bounds: NDArray[np.int64], trimmings: NDArray[np.int64], weights: Floats, average: bool, out: Floats
+) -> None:
     """TIES's vote on the sign of each value. The table of each delta lies between two of the `bounds`."""
     deltas, sums, divisors = np.empty((len(weights), TILE), float32), np.empty(TILE, float32), np.empty(TILE, float32)
     for start in range(0, len(out), TILE):
@@ -75,7 +84,7 @@ def _vote(rows: Table, bounds: NDArray[np.int64], weights: Floats, average: bool
             total[i] = sums[i] = divisors[i] = 0
         for model, weight in enumerate(weights):
             delta = deltas[model, : len(total)]
-            sum_into(rows[bounds[model] : bounds[model + 1]], start, delta)
+            _trimmed_into(rows[bounds[model] : bounds[model + 1]], start, trimmings[model], delta)
             for i in range(len(total)):
                 delta[i] *= weight
                 sums[i] += delta[i]
@@ -115,20 +124,30 @@ class _TiesEnd(Fused):
 
 class _Trimmed(Fused):
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
-        (threshold, _), (_, ties_end) = (it.tolist() for it in given.whole)
-        end = max(0, ties_end - start)
-        _trim(given.tables[0], 0, max(threshold - 1, 0), out.numpy()[:end])
-        _trim(given.tables[0], end, threshold, out.numpy()[end:])
+        _trim(given.tables[0], _trimming(given.whole[0], given.whole[1], start), out.numpy())
         return True
 
 
+def _trimming(threshold: torch.Tensor, ties_end: torch.Tensor, start: int) -> NDArray[np.int64]:
+    bits = threshold.tolist()[0]
+    return np.array([max(bits - 1, 0), bits, ties_end.tolist()[1] - start], np.int64)
+
+
 class _Vote(Fused):
+    """It trims the deltas itself, so that they are never written out."""
+
     plain: Any
+
+    def __init__(self, plain: Step, operands: Sequence[Sum], whole: Sequence[Step] = ()) -> None:
+        self._trims = [it if isinstance(it, _Trimmed) else None for it in plain.inputs]
+        operands = [trim.operands[0] if trim else it for trim, it in zip(self._trims, operands, strict=True)]
+        super().__init__(plain, operands, [step for it in self._trims if it for step in it.plain.whole_inputs])
 
     def run(self, out: torch.Tensor, start: int, given: Given, work: Workspace) -> bool:
         settings, bounds = self.plain.function.keywords, np.cumsum([0, *map(len, given.tables)], dtype=np.int64)
-        weights = torch.tensor(settings["weights"], dtype=torch.float32).numpy()
-        _vote(np.concatenate(given.tables), bounds, weights, settings["average"], out.numpy())
+        weights, whole = np.array(settings["weights"], float32), iter(given.whole)
+        trimmings = np.stack([_trimming(next(whole), next(whole), start) if it else _UNTRIMMED for it in self._trims])
+        _vote(np.concatenate(given.tables), bounds, trimmings, weights, settings["average"], out.numpy())
         return True
 
 
