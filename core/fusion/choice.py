@@ -34,9 +34,9 @@ def stream(
     setting = os.environ.get(SETTING, "").strip().lower() or "auto"
     require_choice(SETTING, setting, ("auto", "always", "never"))
     is_forced = setting == "always"
-    savings = time_saved(step for step in outputs.values() if setting != "never" and (is_forced or not step.is_small))
+    savings = time_saved(step for step in outputs.values() if is_forced or not step.is_small)
     seconds = math.inf if is_forced else sum(savings.values()) / 1e9 / (workers or worker_count(outputs))
-    if seconds < _WORTH_FUSING:
+    if setting == "never" or seconds < _WORTH_FUSING:
         return engine.run_steps(outputs, consume, progress, workers)
     is_large, has_numba = seconds >= _WORTH_LOADING, bool(find_spec("numba"))
     is_wanted = has_numba and is_large and (seconds >= _WORTH_COMPILING or _kernels.are_compiled)

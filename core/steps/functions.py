@@ -121,7 +121,7 @@ class Sectioned(Blockwise):
         together: int = 1,
     ) -> None:
         super().__init__(function, inputs, blocks, size, origin, dtype)
-        self._count, self._unit = count, size * together
+        self.count, self._unit = count, size * together
 
     def needs(self, start: int, stop: int) -> Sequence[Span]:
         return super().needs(start - start % self._unit, min(stop + -stop % self._unit, self.numel))
@@ -130,9 +130,9 @@ class Sectioned(Blockwise):
         runs, _ = self._runs(given)
         first, last = start // self._size, -(-(start + len(out)) // self._size)
         first_given = (start - start % self._unit) // self._size
-        for at in range(first, last, self._count):
+        for at in range(first, last, self.count):
             work.check_stop()
-            section = slice(at - first_given, min(at + self._count, last) - first_given)
+            section = slice(at - first_given, min(at + self.count, last) - first_given)
             results = self.function(at, work, *(it[section] for it in runs)).reshape(-1)
             position = at * self._size - start
             results = results[max(-position, 0) : len(out) - position]

@@ -24,7 +24,7 @@ from weightloom import core
 from weightloom.core.fusion import choice
 {before}
 torch.manual_seed(0)
-a, b = (core.StateDict.from_tensors({{f"blocks.{{n}}.a.weight": torch.randn(128, 128) for n in range(4)}}) for _ in "ab")
+a, b = (core.StateDict.from_tensors({{f"blocks.{{n}}.a.weight": torch.randn(96, 96) for n in range(4)}}) for _ in "ab")
 for _ in range(2):
     saved = core.save(core.quantize(core.merge([a, b], [0.3, 0.7])), sys.argv[1], if_exists="replace")
     digest = hashlib.sha256(saved.path.read_bytes()).hexdigest()

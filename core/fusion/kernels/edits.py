@@ -1,4 +1,4 @@
-"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, or two if it misjudged the need for dither."""
+"""`NeighbourCodes` for an edit on a `NumberGrid`: one pass over a section, or two if it misjudged the dither."""
 
 from typing import Any, cast
 

@@ -53,15 +53,19 @@ class Groups:
     def __init__(self, kind: BlockType, values: Floats, importance: Floats | None) -> None:
         """`values` has a row for each block, and so has `importance`, which is above zero."""
 
-        def arranged(blocks: Floats) -> Floats:
-            return np.ascontiguousarray(blocks.reshape(len(blocks), -1, kind.group).transpose(2, 1, 0))
-
-        self.kind, self.values, self.is_weighted = kind, arranged(values), importance is not None
-        self.weights = None if importance is None else arranged(importance)
+        self.kind, self.is_weighted = kind, importance is not None
+        self.values = self.arranged(values)
+        self.weights = None if importance is None else self.arranged(importance)
         self._places, self._codes = np.empty_like(self.values), np.empty_like(self.values)
         self.range = np.float32(-kind.zero), np.float32(kind.top - kind.zero)
-        self.mass = _total(self._weighted(np.ones_like(self.values)))
-        self.sum = _total(self._weighted(self.values.copy()))
+        self.mass, self.sum = self.totals()
+
+    def arranged(self, blocks: Floats) -> Floats:
+        return np.ascontiguousarray(blocks.reshape(len(blocks), -1, self.kind.group).transpose(2, 1, 0))
+
+    def totals(self) -> tuple[Floats, Floats]:
+        """Of each group's weights, and of its weighted values."""
+        return _total(self._weighted(np.ones_like(self.values))), _total(self._weighted(self.values.copy()))
 
     def codes(self, steps: Floats, offsets: Floats) -> Floats:
         """The nearest codes, counted from the code for zero. The next call overwrites them."""
@@ -83,6 +87,34 @@ class Groups:
         products = _total(np.multiply(weighted, self.values, out=self._places))
         return _total(weighted), squares, products
 
+    def fitted(self, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
+        """Refit a grid to its own codes by least squares. Gives the error less a constant, the steps and offsets."""
+        codes, squares, products = self.moments(steps, offsets)
+        if not self.kind.has_minimum:
+            steps = ratio(products, squares)
+            return -steps * products, steps, offsets
+        mean_code = codes / self.mass
+        spread, covariance = squares - mean_code * codes, products - mean_code * self.sum
+        steps = np.where(spread > np.float32(1e-4) * squares, ratio(covariance, spread), steps)
+        offsets = self.sum / self.mass - steps * mean_code
+        error = steps * (steps * spread - 2 * covariance)
+        if self.kind.scale_bits and (is_above := offsets > 0).any():
+            through_zero = ratio(products, squares)
+            error = np.where(is_above, self.sum * self.sum / self.mass - through_zero * products, error)
+            steps, offsets = np.where(is_above, through_zero, steps), np.minimum(offsets, 0)
+        return error, steps, offsets
+
+    def least(self, candidates: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
+        """Each candidate is errors, then choices. For each group, the choices with the least error."""
+        best, *others = candidates
+        for other in others:
+            pairs = zip(other, best, strict=True)
+            best = tuple(self.where_less(other[0], best[0], new, old) for new, old in pairs)
+        return best[1:]
+
+    def where_less(self, error: Floats, least: Floats, new: Floats, old: Floats) -> Floats:
+        return np.where(error < least, new, old)
+
     def _weighted(self, terms: Floats) -> Floats:
         return terms if self.weights is None else np.multiply(terms, self.weights, out=terms)
 
@@ -100,26 +132,8 @@ def _free_grid(groups: Groups) -> tuple[Floats, Floats]:
         tries = [(peak / np.float32(-kind.zero - it), zeros) for it in _OVERSHOOTS[kind.bits][groups.is_weighted]]
         if not tries:  # with 8 bits, a search gains too little
             return np.abs(peak) / np.float32(kind.zero - 1), zeros
-    steps, offsets = _least(_fitted(groups, *grid) for grid in tries)
-    return _fitted(groups, steps, offsets)[1:]
-
-
-def _fitted(groups: Groups, steps: Floats, offsets: Floats) -> tuple[Floats, Floats, Floats]:
-    """Refit a grid to its own codes by least squares. Returns the error less a constant, the steps and the offsets."""
-    codes, squares, products = groups.moments(steps, offsets)
-    if not groups.kind.has_minimum:
-        steps = ratio(products, squares)
-        return -steps * products, steps, offsets
-    mean_code = codes / groups.mass
-    spread, covariance = squares - mean_code * codes, products - mean_code * groups.sum
-    steps = np.where(spread > np.float32(1e-4) * squares, ratio(covariance, spread), steps)
-    offsets = groups.sum / groups.mass - steps * mean_code
-    error = steps * (steps * spread - 2 * covariance)
-    if groups.kind.scale_bits and (is_above := offsets > 0).any():
-        through_zero = ratio(products, squares)
-        error = np.where(is_above, groups.sum * groups.sum / groups.mass - through_zero * products, error)
-        steps, offsets = np.where(is_above, through_zero, steps), np.minimum(offsets, 0)
-    return error, steps, offsets
+    steps, offsets = groups.least(groups.fitted(*grid) for grid in tries)
+    return groups.fitted(steps, offsets)[1:]
 
 
 def _scales_with_minima(groups: Groups, steps: Floats, offsets: Floats) -> Fields:
@@ -131,7 +145,7 @@ def _scales_with_minima(groups: Groups, steps: Floats, offsets: Floats) -> Field
             for n in _on_both_sides((middle * (d * s - steps) - offsets) / m, most):  # the grid's middle stays
                 yield groups.error(d * s, -m * n), s, n
 
-    s, n = _least(tries())
+    s, n = groups.least(tries())
     codes, squares, products = groups.moments(d * s, -m * n)
     # Least squares again, for the whole block. One value may outweigh all others, hence the ridge and the second turn.
     terms = (s * s * squares, s * n * codes, n * n * groups.mass, s * products, n * groups.sum)
@@ -152,7 +166,7 @@ def _signed_scales(groups: Groups, steps: Floats) -> Fields:
     tries = (
         (nearest + outwards * np.float32(it)).clip(-most, most - 1) for it in _NEIGHBOURS[kind.bits][groups.is_weighted]
     )
-    (s,) = _least((groups.error(d * s, zeros), s) for s in tries)
+    (s,) = groups.least((groups.error(d * s, zeros), s) for s in tries)
     _, squares, products = groups.moments(d * s, zeros)
     d = ratio(_total(s * products), _total(s * s * squares))
     return {"d": _half(d)[:, None], "s": (s + most).T.astype(np.uint8, order="C")}
@@ -161,15 +175,6 @@ def _signed_scales(groups: Groups, steps: Floats) -> Fields:
 def _on_both_sides(numbers: Floats, most: np.float32) -> tuple[Floats, Floats]:
     below = np.floor(numbers).clip(0, most - 1)
     return below, below + 1
-
-
-def _least(candidates: Iterable[tuple[Floats, ...]]) -> tuple[Floats, ...]:
-    """Each candidate is errors, then choices. For each group, the choices with the least error."""
-    best, *others = candidates
-    for other in others:
-        is_better = other[0] < best[0]
-        best = tuple(np.where(is_better, new, old) for new, old in zip(other, best, strict=True))
-    return best[1:]
 
 
 def _total(terms: Floats) -> Floats:
