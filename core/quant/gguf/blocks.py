@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from ...engine import Step, Workspace
+from ...engine import CHUNK, Step, Workspace
 from ...engine.bits import Floats
 from ...model.dtypes import UINT8
 from ...model.state_dict import StateDict
@@ -51,7 +51,7 @@ class BlockFormat(Format):
             return torch.from_numpy(pack(kind.layout, fields))
 
         kind, inputs = self.kind, [codes, fit.scales]
-        count, section = codes.numel // kind.size, SECTION // kind.size
+        count, section = codes.numel // kind.size, 2 * CHUNK // kind.size
         together = -(-codes.unit // kind.size)  # or it would ask for other ranges of scales, and search them twice
         data = Sectioned(blocks, inputs, count, kind.nbytes, codes.origin, torch.uint8, section, together)
         return block_tensor(kind.name, kind.size, shape, data)
