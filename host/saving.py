@@ -1,7 +1,8 @@
 """One run of Save: a file for each result of a sweep, all planned before the first is written."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -118,45 +119,45 @@ def write_all(files: Sequence[OutputFile], origin: Origin, taken: Sequence[Plann
     """Check all the files, then write each. `taken` are the targets of the whole run."""
     is_swept = len(files) > 1 or bool(files[0].cell)
     requests = [repr((it.path, it.embed_workflow, it.full_hash, it.options, it.cell)) for it in files]
-    done = [saved_files.earlier(it.state_dict, request) for it, request in zip(files, requests, strict=True)]
-    verdicts = _verdicts({place: it for place, it in enumerate(files) if done[place] is None}, is_swept)
-    for places in _batches({place: files[place] for place in verdicts}):
-        batch = [(files[place], verdicts[place]) for place in places]
+    earlier = (saved_files.earlier(it.state_dict, request) for it, request in zip(files, requests, strict=True))
+    done = {place: it for place, it in enumerate(earlier) if it}
+
+    def note(place: int, result: saved_files.Written) -> None:
+        done[place] = result
+        saved_files.remember(files[place].state_dict, requests[place], result)
+
+    verdicts = _verdicts({place: it for place, it in enumerate(files) if place not in done}, is_swept)
+    pending = deque(_batches(files, verdicts))
+    while pending:
+        batch = pending.popleft()
+        with ExitStack() as folders, host.current().progress(origin.label) as progress:
+            try:
+                with naming(files[batch[0]].cell):
+                    planned = [files[place].to_write(origin, taken, progress) for place in batch]
+                    finishers = write_together(planned, folders, progress)
+            except core.WeightloomError:
+                if len(batch) == 1:
+                    raise
+                pending.extendleft([place] for place in reversed(batch))  # to find the one to blame
+                continue
+            for place, finish in zip(batch, finishers, strict=True):
+                with naming(files[place].cell):
+                    note(place, saved_files.Written(files[place].finished(origin, finish, verdicts[place]), []))
+
+    unmeasured = [place for place in sorted(done) if not done[place].rows and (is_swept or files[place].full_hash)]
+    for batch in _batches(files, unmeasured):
         with host.current().progress(origin.label) as progress:
-            saves = list(zip((it.state_dict for it, _ in batch), _saved(batch, origin, taken, progress), strict=True))
-            rows = table.measured(saves, progress) if is_swept or files[0].full_hash else [[]] * len(saves)
-        for place, (state_dict, saved), own in zip(places, saves, rows, strict=True):
-            done[place] = result = saved_files.Written(saved, own)
-            saved_files.remember(state_dict, requests[place], result)
-    return list(filter(None, done))
+            rows = table.measured([(files[place].state_dict, done[place].saved) for place in batch], progress)
+        for place, own in zip(batch, rows, strict=True):
+            note(place, replace(done[place], rows=own))
+    return [done[place] for place in sorted(done)]
 
 
-def _batches(files: dict[int, OutputFile]) -> Iterator[list[int]]:
-    """Neighbours that are made from the same files are written in one run, which reads those once."""
-    for _, alike in groupby(files, lambda place: files[place].state_dict.provenance.sources):
+def _batches(files: Sequence[OutputFile], places: Iterable[int]) -> Iterator[list[int]]:
+    """Neighbours that are made from the same files go into one run, which reads those once."""
+    for _, alike in groupby(places, lambda place: files[place].state_dict.provenance.sources):
         while batch := list(islice(alike, _MOST_TOGETHER)):
             yield batch
-
-
-def _saved(
-    batch: Sequence[tuple[OutputFile, core.Report]], origin: Origin, taken: Sequence[PlannedOutput], progress: Progress
-) -> list[core.Saved]:
-    with ExitStack() as folders:
-        try:
-            with naming(batch[0][0].cell if len(batch) == 1 else ()):
-                planned = [file.to_write(origin, taken, progress) for file, _ in batch]
-                finishers = write_together(planned, folders, progress)
-        except core.WeightloomError:
-            if len(batch) == 1:
-                raise
-            folders.close()
-            # One by one, the error names the file to blame, and those before it are saved.
-            return [saved for it in batch for saved in _saved([it], origin, taken, progress)]
-        results = []
-        for (file, verdict), finish in zip(batch, finishers, strict=True):
-            with naming(file.cell):
-                results.append(file.finished(origin, finish, verdict))
-        return results
 
 
 def _verdicts(files: dict[int, OutputFile], is_swept: bool) -> dict[int, core.Report]:

@@ -4,12 +4,13 @@ Compiling takes some 20 seconds, and would starve the workers of the GIL. So ano
 file, and leaves the code in numba's cache.
 """
 
+import sqlite3
 import subprocess
 import sys
 import threading
 import zlib
 from collections.abc import Collection
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
@@ -17,6 +18,7 @@ from pathlib import Path
 
 _HERE = Path(__file__).parent
 _MODULES = ("sums", "casts", "edits", "ties", "blocks")
+_LONGEST_COMPILING = 600  # seconds
 SOURCES = sorted([*_HERE.glob("kernels/*.py"), *_HERE.parent.glob("steps/**/*.py")])  # all that kernels are made from
 
 
@@ -70,6 +72,16 @@ class Kernels:
         return _HERE / "__pycache__" / f"compiled_{zlib.crc32(ascii(state).encode()):08x}"
 
 
+def _alone(marker: Path) -> ExitStack:
+    """Wait for any other compiler, since each command starts one. SQLite's lock ends with its process."""
+    stack = ExitStack()
+    with suppress(OSError, sqlite3.Error):  # numba has another place for its cache if this one is read-only
+        marker.parent.mkdir(exist_ok=True)
+        lock = stack.enter_context(closing(sqlite3.connect(marker.with_name("compiling"), _LONGEST_COMPILING)))
+        lock.execute("BEGIN EXCLUSIVE")
+    return stack
+
+
 def _compile(package: str, marker: Path) -> None:
     """numba's cache holds the names of modules, so the pack is imported under the name that its host gave it."""
     pack = package.removesuffix(".core.fusion")
@@ -79,9 +91,10 @@ def _compile(package: str, marker: Path) -> None:
     with suppress(Exception):
         for name in _MODULES:
             import_module(f"{package}.kernels.{name}")
-    marker.parent.mkdir(exist_ok=True)
     marker.touch()
 
 
 if __name__ == "__main__":
-    _compile(sys.argv[1], Path(sys.argv[2]))
+    with _alone(marker := Path(sys.argv[2])):
+        if not marker.exists():
+            _compile(sys.argv[1], marker)

@@ -247,3 +247,14 @@ def test_labels_are_drawn_in_any_script_that_has_a_font(comfy):
     if not listed:
         pytest.skip("no font for Cyrillic is installed")
     assert not torch.equal(sheet("Жук"), sheet("Яма"))  # a font without them would draw three boxes for both
+
+
+def test_a_sweep_that_is_run_again_saves_only_what_is_missing(comfy):
+    graph = Graph()
+    blend = graph.add("Blend", **pair(comfy, graph), share_b=graph.add("Sweep", x="0.1, 0.2, 0.3"))
+    graph.add("Save", graph.add("Cast", blend), filename="resumed/m")
+    comfy.run(graph)
+    paths = sorted((comfy.output / "resumed").iterdir())
+    paths[1].unlink()
+    comfy.run(graph)
+    assert sorted((comfy.output / "resumed").iterdir()) == paths and len(paths) == 3
