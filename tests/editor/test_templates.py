@@ -28,8 +28,6 @@ for (const sampler of typed("KSampler", "WeightloomCalibrate", "WeightloomRepair
 }
 typed("WeightloomToClip").forEach((it) => app.graph.remove(it));
 typed("CLIPLoader", "CLIPTextEncode", "VAELoader", "VAEDecode", "PreviewImage").forEach((it) => app.graph.remove(it));
-for (const { id } of typed("WeightloomPrune")) if (!widget(id, "target").value) widget(id, "keep").value = "0-2,5-7";
-typed("WeightloomQuantizeToBudget").forEach((it) => { widget(it.id, "budget").value = "3.9MB"; });
 """
 WITH_THE_SAVED_PROFILE = """
 const [saver] = app.graph.findNodesByType("WeightloomSaveProfile");
@@ -48,9 +46,10 @@ return app.graph.findNodesByType("WeightloomRepair").map((repair) => {
 }).length;
 """
 SWEEPS = ("Find the best ratio", "Release in five precisions")
-TESTED_APART = (*SWEEPS, "Merge by prompts", "Find ingredients")
+# tests/host/ runs them all. Between them, these have each kind of widget and wire.
+REPLAYED = ("All-in-one checkpoint", "Bake and quantize", "Best small file", "Block merge", "Prune by influence")
 PICK_MODELS = """
-const needsDepth = app.graph.nodes.some((it) => /Prune|Budget/.test(it.type));
+const needsDepth = app.graph.nodes.some((it) => /Prune/.test(it.type));
 const models = [needsDepth ? "deep" : "model_a", "model_b", "base"].map((it) => `diffusion_models/${it}.safetensors`);
 const others = {
   "Load the LoRA": "loras/my_lora.safetensors",
@@ -139,7 +138,7 @@ def test_comfy_lists_the_templates_and_serves_every_help_page(comfy):
 
 @in_one_window
 @pytest.mark.usefixtures("with_models")
-@pytest.mark.parametrize("name", [it for it in TEMPLATES if it not in TESTED_APART])
+@pytest.mark.parametrize("name", REPLAYED)
 def test_a_template_runs_in_the_editor_and_gives_the_same_tensors_on_the_command_line(editor, name, tmp_path):
     server, template = editor.server, tmp_path / "replay.json"
     open_template(editor, name)

@@ -6,13 +6,11 @@ import re
 from playwright.sync_api import expect
 
 from support import models
-from support.editor import once_per_frontend
+from support.editor import in_one_window, once_per_frontend
 from support.graphs import Graph
 from support.layouts import sparse_file
 from support.loras import wan_lora
 from support.tensors import assert_same, read_all
-
-pytestmark = once_per_frontend
 
 
 def merge_of_three_files(editor, folder):
@@ -36,6 +34,7 @@ def renamed(paths):
     return [it.rename(it.with_name(f"other {9 - n}.safetensors")) for n, it in enumerate(paths)]
 
 
+@once_per_frontend
 def test_a_dropped_file_whose_sources_were_all_renamed_is_made_again_with_one_click(editor):
     sources = merge_of_three_files(editor, "dropped")
     (path,), notice = editor.saved(), editor.page.locator(".wl-lost")
@@ -54,6 +53,7 @@ def test_a_dropped_file_whose_sources_were_all_renamed_is_made_again_with_one_cl
     expect(editor.panel(["1"])).to_contain_text("differs from checkpoints/dropped/0.safetensors")
 
 
+@in_one_window
 def test_a_workflow_finds_its_renamed_models_and_lists_the_lost_one(editor, tmp_path):
     sources = merge_of_three_files(editor, "shared")
     editor.page.wait_for_function("() => Object.keys(app.graph.serialize().weightloom?.models ?? {}).length === 4")
@@ -79,6 +79,7 @@ def test_a_workflow_finds_its_renamed_models_and_lists_the_lost_one(editor, tmp_
     notice.get_by_text("Close").click()
 
 
+@in_one_window
 def test_a_new_node_never_shows_the_report_of_the_one_that_had_its_id(editor):
     name = editor.server.add("checkpoints/owned.safetensors", models.wan(depth=1))
     graph = Graph()
@@ -104,6 +105,7 @@ def test_a_new_node_never_shows_the_report_of_the_one_that_had_its_id(editor):
     expect(editor.panel(first)).to_have_text("No report until it has run.")
 
 
+@once_per_frontend
 def test_reports_survive_a_reload_in_mid_run(editor, tmp_path):
     graph = Graph()
     load = graph.load(editor.server.add("checkpoints/reloaded.safetensors", models.wan(depth=1)))
@@ -120,6 +122,7 @@ def test_reports_survive_a_reload_in_mid_run(editor, tmp_path):
     expect(editor.page.locator(".wl-old")).to_have_count(0)
 
 
+@in_one_window
 def test_a_cancelled_sweep_lists_its_files_and_a_cancelled_compare_says_so(editor):
     server, graph = editor.server, Graph()
     names = [server.add(f"vae/cancelled_{n}.safetensors", models.vae(n)) for n in range(3)]
@@ -148,6 +151,7 @@ def test_a_cancelled_sweep_lists_its_files_and_a_cancelled_compare_says_so(edito
     (server.models / names[2]).unlink()
 
 
+@once_per_frontend
 def test_a_message_leads_with_its_cause_and_fits_a_new_node(editor):
     folder = "diffusion_models/Some-Long-Name-of-a-Download-14B-720P-Diffusers/transformer"
     path = editor.server.models / editor.server.add(f"{folder}/diffusion_pytorch_model.safetensors", models.vae())
@@ -160,6 +164,7 @@ def test_a_message_leads_with_its_cause_and_fits_a_new_node(editor):
     path.unlink()
 
 
+@once_per_frontend
 def test_block_weights_start_at_1_for_a_strength_and_a_preset_can_be_chosen_again(editor):
     graph = Graph()
     load = graph.load(editor.server.add("checkpoints/preset.safetensors", models.wan()))

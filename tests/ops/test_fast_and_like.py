@@ -14,7 +14,7 @@ from weightloom.cli.main import main
 from weightloom.core.model.profile import Peaks
 
 WAN, TUNED = models.wan(0, depth=2), models.wan(1, depth=2)
-LAYERS = [key.removesuffix(".weight") for key in lazy(WAN).anatomy.linear]
+LAYERS = [key.removesuffix(".weight") for key in sorted(lazy(WAN).anatomy.linear, reverse=True)]
 SPARED = [it for it in LAYERS if it.endswith("cross_attn.k")]
 PRECISE = [it for it in LAYERS if it.endswith("ffn.2")]
 FULL = "full_precision_matrix_mult"
