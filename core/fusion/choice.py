@@ -20,8 +20,9 @@ from .loading import Kernels
 from .rewrite import fused, time_saved
 
 SETTING = "WEIGHTLOOM_KERNELS"
-# Seconds that the kernels must save each worker. Loading them takes about one, and compiling a core for about twenty.
-_WORTH_FUSING, _WORTH_LOADING, _WORTH_COMPILING = 0.02, 1.5, 15.0
+# Seconds that the kernels must save each worker, by an estimate that can be twice too high.
+# Loading them takes about one, and compiling takes a core for about twenty.
+_WORTH_FUSING, _WORTH_LOADING, _WORTH_COMPILING = 0.02, 3.0, 30.0
 _LONGEST_LOAD = 4  # seconds; after that, numba is compiling after all
 _kernels = Kernels()
 _told: set[type[Figure]] = set()  # since the program started
