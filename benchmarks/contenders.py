@@ -15,7 +15,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from jobs import JOBS, KEEP, Workload, values_in
+from jobs import JOBS, KEEP, Workload
 
 Work = Callable[[], object]
 _BLOCK_LINEAR = re.compile(r"blocks\.\d+\.(\w+_attn\.[qkvo]|ffn\.\d)\.weight")
@@ -52,20 +52,6 @@ def weightloom(job: Workload, folder: Path, out: Path, kernels: str = "auto") ->
     def work() -> None:
         with host.using(FolderHost(folder.parent, out)):
             run_graph(graph_of(job, folder, "./out"))
-
-    return work
-
-
-def floor(job: Workload, folder: Path, out: Path) -> Work:
-    """Bare I/O, and one pass over the values while they are in cache. Its processor time is what counts."""
-    import numpy as np
-
-    io, values = bare_io(job, folder, out), np.ones(2**16, np.float32)
-
-    def work() -> None:
-        io()
-        for _ in range(round(values_in(job) / len(values))):
-            np.multiply(values, 1, out=values)
 
     return work
 
@@ -203,7 +189,6 @@ def comfyui_nodes(job: Workload, folder: Path, out: Path) -> Work:
 CONTENDERS: dict[str, tuple[Callable[[Workload, Path, Path], Work], set[str]]] = {
     "weightloom": (weightloom, set(JOBS)),
     "bare I/O": (bare_io, set(JOBS)),
-    "floor": (floor, set(JOBS)),
     "without numba": (partial(weightloom, kernels="never"), set(JOBS)),
     "load everything": (load_everything, set(JOBS) - {"bake", "bake_fp8", "bake_q4", "ties"}),
     "mergekit": (mergekit, {"merge2", "merge8", "ties"}),

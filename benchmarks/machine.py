@@ -9,9 +9,9 @@ from pathlib import Path
 _POLL_SECONDS = 0.01
 
 
-def wake_free_memory() -> None:
+def wake_free_memory(nbytes: int = 2**32) -> None:
     """A virtual machine gives idle pages back to its host, and whoever touches them next is several times slower."""
-    with mmap.mmap(-1, os.sysconf("SC_PHYS_PAGES") // 3 * mmap.PAGESIZE, mmap.MAP_PRIVATE) as memory:
+    with mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(len(memory) // mmap.PAGESIZE)
 

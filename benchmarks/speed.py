@@ -14,8 +14,9 @@ from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import numpy as np
 from contenders import CONTENDERS, graph_of
-from jobs import JOBS, Workload, add_job_arguments, make_inputs
+from jobs import JOBS, Workload, add_job_arguments, make_inputs, values_in
 from machine import AnonymousMemory, processor_seconds, wake_free_memory
 
 from weightloom import core
@@ -23,7 +24,8 @@ from weightloom import core
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.comfy import find_comfy, python_of, running
 
-OURS, BARE, FLOOR, PLAIN = list(CONTENDERS)[:4]
+OURS, BARE, PLAIN, *PEERS = CONTENDERS
+FLOOR = "the floor"
 HOSTED = "weightloom in ComfyUI"
 ONCE_IF_SLOWER = 15  # seconds
 
@@ -50,7 +52,7 @@ def in_own_process(name: str, job: str, folder: Path, out: Path, size: int) -> R
     with log.open("w") as file:
         process = subprocess.Popen([*command, folder, out, str(size)], cwd=comfy or out, stdout=file, stderr=file)
     os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-    wake_free_memory()
+    wake_free_memory(2**33 if name in PEERS else 2**32)
     with AnonymousMemory(process.pid) as memory:
         os.kill(process.pid, signal.SIGCONT)
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
@@ -77,6 +79,15 @@ def in_comfy(server: Any, job: Workload, folder: Path, out: Path, waits: list[fl
     return Run(ended - started, processor_seconds(server.process.pid) - used, memory.rise)
 
 
+def floor(job: Workload, bare: list[Run]) -> float:
+    """The processor time of bare I/O and of one pass over the values in cache, divided among the cores."""
+    values, started = np.ones(2**16, np.float32), time.thread_time()
+    for _ in range(round(values_in(job) / len(values))):
+        np.multiply(values, 1, out=values)
+    one_pass = time.thread_time() - started
+    return (median(run.processor_seconds for run in bare) + one_pass) / len(os.sched_getaffinity(0))
+
+
 def measure(name: str, names: list[str], folder: Path, options: argparse.Namespace, server: Any) -> None:
     job = JOBS[name]
     runs: dict[str, list[Run]] = defaultdict(list)
@@ -86,7 +97,8 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
     size = 0
     for _ in range(options.runs):
         for who in names:
-            if notes[who].startswith("failed") or (who != OURS and runs[who] and runs[who][0].seconds > ONCE_IF_SLOWER):
+            is_slow = who not in (OURS, HOSTED) and runs[who] and runs[who][0].seconds > ONCE_IF_SLOWER
+            if is_slow or notes[who].startswith("failed"):
                 continue
             out.mkdir()
             prepare_cache(job.files(folder), options.cold)
@@ -97,7 +109,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
                     result = in_own_process(who, name, folder, out, size)
                 if not size:  # ours goes first
                     size = core.load(out.rename(reference)).nbytes
-                elif who not in (OURS, BARE, FLOOR) and not runs[who]:
+                elif who not in (OURS, BARE) and not runs[who]:
                     notes[who] = f"{core.compare(core.load(reference), core.load(out)).total.relative_error:.1e}"
                 runs[who].append(result)
             except RuntimeError as error:
@@ -105,7 +117,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
             shutil.rmtree(out, ignore_errors=True)
 
     times = {who: median(run.seconds for run in found) for who, found in runs.items() if found}
-    times[FLOOR] = median(run.processor_seconds for run in runs[FLOOR]) / len(os.sched_getaffinity(0))
+    times[FLOOR] = floor(job, runs[BARE])
     for who in names:
         figures = [""] * 7
         if found := runs[who]:
@@ -128,7 +140,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cold", action="store_true", help="drop the inputs from the page cache before each run")
     parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--skip", action="append", default=[], choices=[*list(CONTENDERS)[3:], HOSTED])
+    parser.add_argument("--skip", action="append", default=[], choices=[PLAIN, HOSTED, *PEERS])
     parser.add_argument("--write-to", type=Path, help="another disk for the results, such as /dev/shm")
     options = parser.parse_args()
     folder = make_inputs(options.folder, options.jobs)
@@ -142,10 +154,11 @@ def main() -> None:
         if comfy := find_comfy():
             for leftover in ("custom_nodes", "user"):
                 shutil.rmtree(options.folder / leftover, ignore_errors=True)
+            os.environ["WEIGHTLOOM_KERNELS"] = "always"  # as in a server that has loaded them for an earlier job
             server = stack.enter_context(running(comfy, options.folder))
         for name in options.jobs:
             able = [who for who, (_, jobs) in CONTENDERS.items() if name in jobs and (comfy or "ComfyUI" not in who)]
-            names = [OURS, BARE, FLOOR, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able[4:])]
+            names = [OURS, BARE, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able[3:])]
             measure(name, [who for who in names if who not in options.skip], folder, options, server)
 
 
