@@ -79,6 +79,12 @@ def in_comfy(server: Any, job: Workload, folder: Path, out: Path, waits: list[fl
     return Run(ended - started, processor_seconds(server.process.pid) - used, memory.rise)
 
 
+def weights_of(path: Path) -> core.StateDict:
+    """Without the record of a pruning, which a script's file lacks, so that Compare pairs the blocks by number."""
+    model = core.load(path)
+    return core.edit_metadata(model, remove=model.metadata)
+
+
 def floor(job: Workload, bare: list[Run]) -> float:
     """The processor time of bare I/O and of one pass over the values in cache, divided among the cores."""
     values, started = np.ones(2**16, np.float32), time.thread_time()
@@ -110,7 +116,7 @@ def measure(name: str, names: list[str], folder: Path, options: argparse.Namespa
                 if not size:  # ours goes first
                     size = core.load(out.rename(reference)).nbytes
                 elif who not in (OURS, BARE) and not runs[who]:
-                    notes[who] = f"{core.compare(core.load(reference), core.load(out)).total.relative_error:.1e}"
+                    notes[who] = f"{core.compare(weights_of(reference), weights_of(out)).total.relative_error:.1e}"
                 runs[who].append(result)
             except RuntimeError as error:
                 notes[who] = f"failed: {error}"
