@@ -163,8 +163,8 @@ def main() -> None:
             os.environ["WEIGHTLOOM_KERNELS"] = "always"  # as in a server that has loaded them for an earlier job
             server = stack.enter_context(running(comfy, options.folder))
         for name in options.jobs:
-            able = [who for who, (_, jobs) in CONTENDERS.items() if name in jobs and (comfy or "ComfyUI" not in who)]
-            names = [OURS, BARE, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able[3:])]
+            able = [who for who in PEERS if name in CONTENDERS[who][1] and (comfy or "ComfyUI" not in who)]
+            names = [OURS, BARE, PLAIN, *[HOSTED] * bool(server), *([] if options.no_peers else able)]
             measure(name, [who for who in names if who not in options.skip], folder, options, server)
 
 
